@@ -1,0 +1,6 @@
+#pragma once
+
+#include "envoi/error.h"
+#include "envoi/model.h"
+#include "envoi/program.h"
+#include "envoi/tensor.h"

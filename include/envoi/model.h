@@ -1,0 +1,60 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "envoi/program.h"
+#include "envoi/tensor.h"
+
+namespace envoi {
+
+/// The devices that work on this machine, best first.
+std::vector<std::string> devices();
+
+struct LoadOptions {
+  /// "cpu", "cuda", "mlx", or "auto": ENVOI_DEVICE if that is set, else the first of `devices()`.
+  std::string device = "auto";
+  /// Threads of the cpu device. 0 takes every core that the process may use.
+  int threads = 0;
+};
+
+struct RunOptions {
+  /// Empty names the program's first method.
+  std::string_view method = {};
+  /// Where the outputs are wanted. Space::Cuda needs the cuda device.
+  Space output_space = Space::Host;
+  /// The cudaStream_t on which CUDA inputs are ready and CUDA outputs will be.
+  void* stream = nullptr;
+};
+
+/// A program loaded on one device, with its own mutable state. Calls from several threads take
+/// turns.
+class Model {
+ public:
+  /// Throws DeviceError if the device is missing, UnsupportedError if it cannot run the program.
+  explicit Model(const Program& program, const LoadOptions& options = {});
+  Model(Model&&) noexcept;
+  Model& operator=(Model&&) noexcept;
+  ~Model();
+
+  /// Returns dense outputs that own their memory. Inputs that the model mutates are written back.
+  std::vector<Tensor> run(std::span<const Tensor> inputs, const RunOptions& options = {});
+
+  /// Sets the mutable state back to its exported values.
+  void reset();
+
+  /// The device that runs the model. Never "auto".
+  [[nodiscard]] const std::string& device() const;
+
+  /// The kernels that the latest call ran, a line each. The wording may change between versions.
+  [[nodiscard]] std::string describe_last_run() const;
+
+ private:
+  class Implementation;
+  std::unique_ptr<Implementation> implementation_;
+};
+
+}  // namespace envoi

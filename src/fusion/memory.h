@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "fusion/schedule.h"
+
+namespace envoi::fusion {
+
+struct Arena {
+  std::size_t bytes = 0;
+  /// For each buffer of the schedule. Only those of Temporary buffers mean anything.
+  std::vector<std::size_t> offsets;
+};
+
+/// Places the Temporary buffers so that two overlap only if their lives do not. A buffer lives
+/// `linger` steps past its last use, for a device whose neighbouring steps run at the same time.
+Arena plan_memory(const Schedule& schedule, std::size_t alignment, std::size_t linger = 0);
+
+}  // namespace envoi::fusion

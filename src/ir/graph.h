@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <vector>
+
+#include "ir/ops.h"
+#include "ir/text.h"
+
+namespace envoi::ir {
+
+/// The position of a node in its graph, which also names the node's result.
+using ValueId = std::uint32_t;
+
+struct Node {
+  Op op;
+  std::vector<ValueId> inputs;
+  Type type;
+
+  template <class... Kinds>
+  [[nodiscard]] bool is() const {
+    return (std::holds_alternative<Kinds>(op) || ...);
+  }
+
+  /// Null if the node is another operator.
+  template <class Kind>
+  [[nodiscard]] const Kind* as() const {
+    return std::get_if<Kind>(&op);
+  }
+
+  [[nodiscard]] bool is(ElementOp element_op) const {
+    return is<Elementwise>() && as<Elementwise>()->op == element_op;
+  }
+};
+
+/// Nodes in an order in which they can run. Adding a node verifies it, so every graph is valid.
+class Graph {
+ public:
+  /// Throws GraphError if the operands or attributes break the operator's rule.
+  ValueId add(Op op, std::vector<ValueId> inputs = {});
+  void add_output(ValueId value);
+
+  /// The reference stays valid as nodes are added.
+  const Node& operator[](ValueId id) const { return nodes_[id]; }
+  [[nodiscard]] ValueId size() const { return static_cast<ValueId>(nodes_.size()); }
+  [[nodiscard]] auto begin() const { return nodes_.begin(); }
+  [[nodiscard]] auto end() const { return nodes_.end(); }
+
+  /// The inputs are the nodes 0 to input_count() - 1.
+  [[nodiscard]] ValueId input_count() const { return input_count_; }
+  [[nodiscard]] const std::vector<ValueId>& outputs() const { return outputs_; }
+
+ private:
+  std::deque<Node> nodes_;
+  ValueId input_count_ = 0;
+  std::vector<ValueId> outputs_;
+};
+
+/// How many times each value is an operand or an output.
+std::vector<int> count_uses(const Graph& graph);
+
+}  // namespace envoi::ir

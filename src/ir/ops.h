@@ -1,0 +1,372 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <tuple>
+#include <variant>
+
+#include "ir/element_op.h"
+#include "ir/type.h"
+#include "ir/weight.h"
+
+/// The operators. Each has one result; casts and broadcasts are explicit; axes are never negative.
+/// `fields()` names an operator's attributes once, for the printer, the specializer and Python.
+namespace envoi::ir {
+
+class Graph;
+using GraphPtr = std::shared_ptr<const Graph>;
+
+template <class Owner, class Member>
+struct Field {
+  std::string_view name;
+  Member Owner::*member;
+};
+template <class Owner, class Member>
+Field(const char*, Member Owner::*) -> Field<Owner, Member>;
+
+// Sources.
+
+/// The graph's next input. Every input comes before any other node.
+struct Input {
+  static constexpr std::string_view kName = "input";
+  DType dtype{};
+  Shape shape;
+  static auto fields() {
+    return std::tuple(Field{"dtype", &Input::dtype}, Field{"shape", &Input::shape});
+  }
+};
+
+struct Constant {
+  static constexpr std::string_view kName = "constant";
+  WeightPtr weight;
+  static auto fields() { return std::tuple(Field{"weight", &Constant::weight}); }
+};
+
+/// A 0-d real constant. `bits` is its representation, extended with zeros.
+struct Literal {
+  static constexpr std::string_view kName = "literal";
+  DType dtype{};
+  std::uint64_t bits = 0;
+  static auto fields() {
+    return std::tuple(Field{"dtype", &Literal::dtype}, Field{"bits", &Literal::bits});
+  }
+};
+
+/// A size as a 0-d int64. Specializing turns it into a Literal.
+struct SizeValue {
+  static constexpr std::string_view kName = "size_value";
+  Size size;
+  static auto fields() { return std::tuple(Field{"size", &SizeValue::size}); }
+};
+
+/// 0, 1, ..., length - 1 in int64.
+struct Iota {
+  static constexpr std::string_view kName = "iota";
+  Size length;
+  static auto fields() { return std::tuple(Field{"length", &Iota::length}); }
+};
+
+// Elementwise. All operands have the shape of the result.
+
+struct Elementwise {
+  static constexpr std::string_view kName = "elementwise";
+  ElementOp op{};
+  static auto fields() { return std::tuple(Field{"op", &Elementwise::op}); }
+};
+
+/// To bool is `!= 0`. Floats round to nearest even. Integers wrap. A float becomes an integer by
+/// truncating to 64 bits and then wrapping; beyond 64 bits the value is unspecified.
+struct Cast {
+  static constexpr std::string_view kName = "cast";
+  DType dtype{};
+  static auto fields() { return std::tuple(Field{"dtype", &Cast::dtype}); }
+};
+
+/// The same bits as another integer or float type of the same width.
+struct Bitcast {
+  static constexpr std::string_view kName = "bitcast";
+  DType dtype{};
+  static auto fields() { return std::tuple(Field{"dtype", &Bitcast::dtype}); }
+};
+
+/// (x, ok) gives x. The call fails with InputError(message) if an element of `ok` is false.
+struct Check {
+  static constexpr std::string_view kName = "check";
+  std::string message;
+  static auto fields() { return std::tuple(Field{"message", &Check::message}); }
+};
+
+// Views.
+
+struct Reshape {
+  static constexpr std::string_view kName = "reshape";
+  Shape shape;
+  static auto fields() { return std::tuple(Field{"shape", &Reshape::shape}); }
+};
+
+/// Axis i of the result is axis `axes[i]` of the operand.
+struct Permute {
+  static constexpr std::string_view kName = "permute";
+  Dims axes;
+  static auto fields() { return std::tuple(Field{"axes", &Permute::axes}); }
+};
+
+/// Repeats axes of size 1. The rank stays.
+struct Broadcast {
+  static constexpr std::string_view kName = "broadcast";
+  Shape shape;
+  static auto fields() { return std::tuple(Field{"shape", &Broadcast::shape}); }
+};
+
+/// Along `axis`, result[i] = x[start + i * step] for i < length. The step may be negative.
+struct Slice {
+  static constexpr std::string_view kName = "slice";
+  std::int64_t axis = 0;
+  Size start;
+  Size length;
+  std::int64_t step = 1;
+  static auto fields() {
+    return std::tuple(Field{"axis", &Slice::axis}, Field{"start", &Slice::start},
+                      Field{"length", &Slice::length}, Field{"step", &Slice::step});
+  }
+};
+
+/// result[c] = flattened x[offset + sum(c * strides)], with no stride negative. It gives sliding
+/// windows and a caller's strided input.
+struct Strided {
+  static constexpr std::string_view kName = "strided";
+  Shape shape;
+  Shape strides;
+  Size offset;
+  static auto fields() {
+    return std::tuple(Field{"shape", &Strided::shape}, Field{"strides", &Strided::strides},
+                      Field{"offset", &Strided::offset});
+  }
+};
+
+/// Along `axis`, result[(i + shift) mod size] = x[i], for a shift of any sign and magnitude.
+struct Roll {
+  static constexpr std::string_view kName = "roll";
+  std::int64_t axis = 0;
+  Size shift;
+  static auto fields() {
+    return std::tuple(Field{"axis", &Roll::axis}, Field{"shift", &Roll::shift});
+  }
+};
+
+/// (x, 0-d fill). `before` and `after` have an entry for each axis, none negative.
+struct Pad {
+  static constexpr std::string_view kName = "pad";
+  Shape before;
+  Shape after;
+  static auto fields() {
+    return std::tuple(Field{"before", &Pad::before}, Field{"after", &Pad::after});
+  }
+};
+
+struct Concat {
+  static constexpr std::string_view kName = "concat";
+  std::int64_t axis = 0;
+  static auto fields() { return std::tuple(Field{"axis", &Concat::axis}); }
+};
+
+// Indexing. The k indices are int64, share one shape S, and address the first k axes of the data.
+// They are clamped into range, so no program can stray; a front end adds a Check to make that an
+// error.
+
+/// (data, indices...) gives shape S + data.shape[k:].
+struct Gather {
+  static constexpr std::string_view kName = "gather";
+  static auto fields() { return std::tuple(); }
+};
+
+/// How a scattered value meets the one already there. NaN wins in Minimum and Maximum, which are
+/// also the only ones besides Replace that take bool.
+enum class Combine : std::uint8_t { Replace, Add, Multiply, Minimum, Maximum };
+std::span<const std::string_view> names(Combine /*tag*/);
+
+/// (data, updates of shape S + data.shape[k:], indices...) gives the updated data. With Replace,
+/// any one of the updates to a repeated index wins.
+struct Scatter {
+  static constexpr std::string_view kName = "scatter";
+  Combine combine{};
+  static auto fields() { return std::tuple(Field{"combine", &Scatter::combine}); }
+};
+
+// Along axes. Half types accumulate in float32.
+
+/// NaN wins, and the first of equals wins. Sum and Product keep the dtype and refuse bool.
+enum class Reduction : std::uint8_t { Sum, Product, Minimum, Maximum, ArgMinimum, ArgMaximum };
+std::span<const std::string_view> names(Reduction /*tag*/);
+
+/// The ascending `axes` become size 1. The Arg kinds take one axis and give int64.
+struct Reduce {
+  static constexpr std::string_view kName = "reduce";
+  Reduction kind{};
+  Dims axes;
+  static auto fields() {
+    return std::tuple(Field{"kind", &Reduce::kind}, Field{"axes", &Reduce::axes});
+  }
+};
+
+/// The inclusive running Sum, Product, Minimum or Maximum along the last axis.
+struct Scan {
+  static constexpr std::string_view kName = "scan";
+  Reduction kind{};
+  static auto fields() { return std::tuple(Field{"kind", &Scan::kind}); }
+};
+
+/// The int64 positions that sort the last axis stably. NaN is the largest value, and -0 equals 0.
+struct ArgSort {
+  static constexpr std::string_view kName = "argsort";
+  bool descending = false;
+  static auto fields() { return std::tuple(Field{"descending", &ArgSort::descending}); }
+};
+
+// Composites. Each has a recipe, for the cases that a device has no kernel for.
+
+/// (a [..., M, K], b [..., K, N] or [K, N]) gives [..., M, N], in any dtype but bool.
+struct Matmul {
+  static constexpr std::string_view kName = "matmul";
+  static auto fields() { return std::tuple(); }
+};
+
+/// Channels last: (x [N, spatial..., C], w [O, window..., C / groups]) gives [N, spatial..., O].
+/// The lists have an entry for each spatial axis. `input_dilations` spreads x out with zeros before
+/// it is padded, which makes a transposed convolution. No padding is negative.
+struct Convolution {
+  static constexpr std::string_view kName = "convolution";
+  Dims strides;
+  Shape before;
+  Shape after;
+  Dims dilations;
+  Dims input_dilations;
+  std::int64_t groups = 1;
+  static auto fields() {
+    return std::tuple(Field{"strides", &Convolution::strides},
+                      Field{"before", &Convolution::before}, Field{"after", &Convolution::after},
+                      Field{"dilations", &Convolution::dilations},
+                      Field{"input_dilations", &Convolution::input_dilations},
+                      Field{"groups", &Convolution::groups});
+  }
+};
+
+/// The Sum or Maximum over windows of x [N, spatial..., C]. Padding adds nothing to either.
+struct Pool {
+  static constexpr std::string_view kName = "pool";
+  Reduction kind{};
+  Dims window;
+  Dims strides;
+  Shape before;
+  Shape after;
+  Dims dilations;
+  static auto fields() {
+    return std::tuple(Field{"kind", &Pool::kind}, Field{"window", &Pool::window},
+                      Field{"strides", &Pool::strides}, Field{"before", &Pool::before},
+                      Field{"after", &Pool::after}, Field{"dilations", &Pool::dilations});
+  }
+};
+
+/// Along the last axis.
+struct Softmax {
+  static constexpr std::string_view kName = "softmax";
+  static auto fields() { return std::tuple(); }
+};
+
+/// (x [..., C], weight [C], bias [C]), along the last axis.
+struct LayerNorm {
+  static constexpr std::string_view kName = "layer_norm";
+  double epsilon = 0;
+  static auto fields() { return std::tuple(Field{"epsilon", &LayerNorm::epsilon}); }
+};
+
+/// (x [..., C], weight [C]), along the last axis.
+struct RmsNorm {
+  static constexpr std::string_view kName = "rms_norm";
+  double epsilon = 0;
+  static auto fields() { return std::tuple(Field{"epsilon", &RmsNorm::epsilon}); }
+};
+
+/// (q [B, L, H, D], k [B, S, G, D], v [B, S, G, E], optional mask [B, H, L, S]) gives [B, L, H, E].
+/// Head h uses group h / (H / G). The mask is bool, where true is visible, or has the dtype of q
+/// and is added to the scaled scores. With `causal`, query i sees keys 0 to i. A query whose scores
+/// are all -inf gives zeros with `zero_masked_rows`, and NaN without.
+struct Attention {
+  static constexpr std::string_view kName = "attention";
+  double scale = 1;
+  bool causal = false;
+  bool zero_masked_rows = false;
+  static auto fields() {
+    return std::tuple(Field{"scale", &Attention::scale}, Field{"causal", &Attention::causal},
+                      Field{"zero_masked_rows", &Attention::zero_masked_rows});
+  }
+};
+
+// Host operators. The runtime does them between the plans of a device, so no device sees them.
+
+/// Gives `symbol` the value of a 0-d int64, for the nodes that follow. The result is the operand.
+struct ReadSize {
+  static constexpr std::string_view kName = "read_size";
+  std::int64_t symbol = 0;
+  static auto fields() { return std::tuple(Field{"symbol", &ReadSize::symbol}); }
+};
+
+/// (0-d bool, operands...) runs one of two graphs on the operands. Result nodes take its outputs.
+struct Branch {
+  static constexpr std::string_view kName = "branch";
+  GraphPtr if_true;
+  GraphPtr if_false;
+  static auto fields() {
+    return std::tuple(Field{"if_true", &Branch::if_true}, Field{"if_false", &Branch::if_false});
+  }
+};
+
+/// While `condition` gives a true 0-d bool, the outputs of `body` replace the leading operands.
+/// Both graphs take all the operands. Result nodes take the last values of the leading ones.
+struct Loop {
+  static constexpr std::string_view kName = "loop";
+  GraphPtr condition;
+  GraphPtr body;
+  static auto fields() {
+    return std::tuple(Field{"condition", &Loop::condition}, Field{"body", &Loop::body});
+  }
+};
+
+/// One output of a Branch or Loop. A symbol in `shape` that nothing else binds takes the actual
+/// size.
+struct Result {
+  static constexpr std::string_view kName = "result";
+  std::int64_t index = 0;
+  Shape shape;
+  static auto fields() {
+    return std::tuple(Field{"index", &Result::index}, Field{"shape", &Result::shape});
+  }
+};
+
+using Op = std::variant<Input, Constant, Literal, SizeValue, Iota, Elementwise, Cast, Bitcast,
+                        Check, Reshape, Permute, Broadcast, Slice, Strided, Roll, Pad, Concat,
+                        Gather, Scatter, Reduce, Scan, ArgSort, Matmul, Convolution, Pool, Softmax,
+                        LayerNorm, RmsNorm, Attention, ReadSize, Branch, Loop, Result>;
+
+std::string_view op_name(const Op& op);
+
+/// Calls `visitor(name, value)` for each attribute of one of the structs above.
+template <class Attributes, class Visitor>
+void for_each_field(Attributes& attributes, Visitor&& visitor) {
+  const auto visit_all = [&](const auto&... field) {
+    (visitor(field.name, attributes.*field.member), ...);
+  };
+  std::apply(visit_all, attributes.fields());
+}
+
+/// Builds a visitor for std::visit from lambdas.
+template <class... Cases>
+struct Overloaded : Cases... {
+  using Cases::operator()...;
+};
+template <class... Cases>
+Overloaded(Cases...) -> Overloaded<Cases...>;
+
+}  // namespace envoi::ir

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "ir/value.h"
+
+namespace envoi::ir {
+
+/// Gets a node of the old graph and its operands in the new one. It returns the node's replacement,
+/// or nothing to have the node copied.
+using Rule = std::function<std::optional<Value>(Graph& graph, ValueId old, const Values& inputs)>;
+
+/// A new graph with `rule` applied to every node in order, less the nodes that nothing needs.
+Graph rewrite(const Graph& source, const Rule& rule);
+
+/// Keeps the inputs, the ReadSize nodes and whatever the outputs need.
+Graph remove_dead_nodes(Graph graph);
+
+/// A graph of its own that computes `root`, which depends on no input.
+Graph extract(const Graph& source, ValueId root);
+
+}  // namespace envoi::ir

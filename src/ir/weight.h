@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+
+#include "ir/type.h"
+
+namespace envoi::ir {
+
+using Bytes = std::shared_ptr<const std::byte>;
+
+/// A dense row-major constant of literal shape. Its address is its identity: devices key their
+/// uploaded and packed copies on it, so that every plan of a model shares them.
+struct Weight {
+  Type type;
+  /// Host memory, aligned for the dtype and valid while the result is held. A folded weight is
+  /// computed anew on each call, so that only the device's copy of it stays in memory.
+  std::function<Bytes()> read;
+};
+
+using WeightPtr = std::shared_ptr<const Weight>;
+
+}  // namespace envoi::ir

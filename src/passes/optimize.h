@@ -1,0 +1,32 @@
+#pragma once
+
+#include <functional>
+
+#include "ir/graph.h"
+
+/// The passes that hold for any sizes.
+namespace envoi::passes {
+
+/// Computes, in host memory, the one output of a graph that has no inputs.
+using Evaluator = std::function<ir::Bytes(const ir::Graph& graph)>;
+
+/// Merges and drops views, computes before broadcasting, and shares equal nodes.
+ir::Graph simplify(const ir::Graph& graph);
+
+/// Moves permutes later, until they cancel. A chain of convolutions then stays channels-last.
+ir::Graph sink_permutes(const ir::Graph& graph);
+
+/// Moves the scale of a ScaleShift into the constant weights of the convolution or matmul before it.
+ir::Graph fold_scales(const ir::Graph& graph);
+
+/// Turns matmuls of one value by several constants, and their biases, into one matmul and slices.
+ir::Graph merge_projections(const ir::Graph& graph);
+
+/// Replaces what depends on no input by weights that are computed when they are read. Broadcasts,
+/// reshapes and matrix transposes of a weight stay views, so they cost no memory.
+ir::Graph fold_constants(const ir::Graph& graph, const Evaluator& evaluate);
+
+/// All of the above, in the order that suits a device that fuses.
+ir::Graph optimize(const ir::Graph& graph, const Evaluator& evaluate);
+
+}  // namespace envoi::passes

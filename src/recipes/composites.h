@@ -1,0 +1,16 @@
+#pragma once
+
+#include <functional>
+
+#include "ir/value.h"
+
+namespace envoi::recipes {
+
+/// Whether a device runs a Matmul, Convolution, Pool, Softmax, LayerNorm, RmsNorm or Attention node
+/// whole. It is also asked about the composites that a recipe uses.
+using HasKernel = std::function<bool(const ir::Graph& graph, const ir::Node& node)>;
+
+/// Replaces each composite that has no kernel by its recipe. The graph's sizes are literals.
+ir::Graph expand_composites(const ir::Graph& graph, const HasKernel& has_kernel);
+
+}  // namespace envoi::recipes

@@ -1,0 +1,10 @@
+find_package(GTest REQUIRED)
+
+file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
+if(test_sources)
+add_executable(envoi_tests ${test_sources})
+envoi_compile_options(envoi_tests)
+target_compile_options(envoi_tests PRIVATE -O0)
+target_link_libraries(envoi_tests PRIVATE envoi GTest::gtest_main)
+add_test(NAME core COMMAND envoi_tests)
+endif()
