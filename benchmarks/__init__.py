@@ -1,0 +1,1 @@
+"""Envoi beside its peers. `make bench` runs `python -m benchmarks`."""
