@@ -1,6 +1,7 @@
 # The system's FlatBuffers if it has both the headers and flatc, else a pinned release.
 find_path(FLATBUFFERS_INCLUDE_DIR flatbuffers/flatbuffers.h)
-find_program(FLATC flatc)
+# Generated code must match the headers, and ExecuTorch puts a flatc of another version on the PATH.
+find_program(FLATC flatc PATHS ${FLATBUFFERS_INCLUDE_DIR}/../bin NO_DEFAULT_PATH)
 add_library(envoi_flatbuffers INTERFACE)
 
 if(FLATBUFFERS_INCLUDE_DIR AND FLATC)

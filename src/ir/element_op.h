@@ -82,15 +82,21 @@ enum class ElementOp : std::uint8_t {
   Signbit,
   Hypot,
   Nextafter,
+  // With these, and the operators above that the table allows for complex dtypes, a pass splits
+  // complex values into their parts. Abs of a complex number is real.
+  Real,
+  Imag,
+  Conj,
+  Complex,  ///< (real part, imaginary part)
 };
 
 std::span<const std::string_view> names(ElementOp /*tag*/);
 
 /// How the dtypes of the operands and the result relate.
-enum class TypeRule : std::uint8_t { Same, Predicate, Select, ScaleShift };
+enum class TypeRule : std::uint8_t { Same, Predicate, Select, ScaleShift, ToReal, ToComplex };
 
 struct ElementOpInfo {
-  enum Accepts : std::uint8_t { kBool = 1, kInteger = 2, kFloat = 4 };
+  enum Accepts : std::uint8_t { kBool = 1, kInteger = 2, kFloat = 4, kComplex = 8 };
 
   std::string_view name;
   int arity;

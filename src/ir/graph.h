@@ -39,6 +39,8 @@ class Graph {
   /// Throws GraphError if the operands or attributes break the operator's rule.
   ValueId add(Op op, std::vector<ValueId> inputs = {});
   void add_output(ValueId value);
+  /// Drops the other nodes and renumbers the rest. Every input, output and operand must be kept.
+  void keep_only(const std::vector<bool>& kept);
 
   /// The reference stays valid as nodes are added.
   const Node& operator[](ValueId id) const { return nodes_[id]; }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -21,7 +22,7 @@ using GraphPtr = std::shared_ptr<const Graph>;
 template <class Owner, class Member>
 struct Field {
   std::string_view name;
-  Member Owner::*member;
+  Member Owner::* member;
 };
 template <class Owner, class Member>
 Field(const char*, Member Owner::*) -> Field<Owner, Member>;
@@ -77,7 +78,8 @@ struct Elementwise {
 };
 
 /// To bool is `!= 0`. Floats round to nearest even. Integers wrap. A float becomes an integer by
-/// truncating to 64 bits and then wrapping; beyond 64 bits the value is unspecified.
+/// truncating to 64 bits and then wrapping; beyond 64 bits the value is unspecified. A complex
+/// number becomes a real one by losing its imaginary part.
 struct Cast {
   static constexpr std::string_view kName = "cast";
   DType dtype{};
@@ -351,6 +353,11 @@ using Op = std::variant<Input, Constant, Literal, SizeValue, Iota, Elementwise, 
                         LayerNorm, RmsNorm, Attention, ReadSize, Branch, Loop, Result>;
 
 std::string_view op_name(const Op& op);
+
+/// Visits the sizes among the attributes. It does not enter the graphs of a Branch or Loop.
+void for_each_size(Op& op, const std::function<void(Size&)>& visitor);
+/// Appends the symbols in those sizes that `symbols` does not hold yet.
+void collect_symbols(Op op, std::vector<SymbolId>& symbols);
 
 /// Calls `visitor(name, value)` for each attribute of one of the structs above.
 template <class Attributes, class Visitor>

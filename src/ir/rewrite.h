@@ -14,10 +14,10 @@ using Rule = std::function<std::optional<Value>(Graph& graph, ValueId old, const
 /// A new graph with `rule` applied to every node in order, less the nodes that nothing needs.
 Graph rewrite(const Graph& source, const Rule& rule);
 
-/// Keeps the inputs, the ReadSize nodes and whatever the outputs need.
+/// Keeps the inputs, the nodes that bind symbols, and whatever the outputs need.
 Graph remove_dead_nodes(Graph graph);
 
-/// A graph of its own that computes `root`, which depends on no input.
-Graph extract(const Graph& source, ValueId root);
+/// Copies `root`, which depends on no input, and all that it is computed from, into `target`.
+Value copy_constant(const Graph& source, ValueId root, Graph& target);
 
 }  // namespace envoi::ir

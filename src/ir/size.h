@@ -66,6 +66,11 @@ Size maximum(const Size& left, const Size& right);
 bool may_equal(const Size& left, const Size& right);
 bool may_be_at_most(const Size& left, const Size& right);
 
+/// The symbol s of a size a * s + b, whose value an actual size gives away.
+std::optional<SymbolId> solvable_symbol(const Size& size);
+/// The value of that symbol for which `size` comes nearest to `actual` without passing it.
+std::int64_t solve(const Size& size, std::int64_t actual);
+
 std::ostream& operator<<(std::ostream& stream, const Size& size);
 
 using Shape = std::vector<Size>;

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <span>
+
+#include "ir/program.h"
+
+/// A program as the bytes of a .envoi file. schema/program.fbs describes them.
+namespace envoi::format {
+
+inline constexpr std::uint32_t kVersion = 1;
+inline constexpr std::size_t kWeightAlignment = 64;
+
+constexpr std::size_t align_weight(std::size_t offset) {
+  return (offset + kWeightAlignment - 1) / kWeightAlignment * kWeightAlignment;
+}
+
+struct Image {
+  ir::Bytes data;
+  std::size_t size = 0;
+};
+
+/// Weights that have the same memory are stored once. Throws GraphError for an invalid program.
+Image write(const ir::Program& program);
+
+/// Gives a part of the file's bytes, and keeps them alive while the result is held.
+using Lender = std::function<ir::Bytes(std::span<const std::byte> part)>;
+
+/// Verifies the buffer and then the graphs. `bytes` is aligned to 16. Throws FormatError.
+ir::Program read(std::span<const std::byte> bytes, const Lender& lend);
+
+}  // namespace envoi::format

@@ -1,0 +1,232 @@
+#include <bit>
+#include <cstring>
+#include <map>
+#include <memory>
+#include <tuple>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "format/format.h"
+#include "ir/enums.h"
+#include "program_generated.h"
+
+namespace envoi::format {
+namespace {
+
+static_assert(std::endian::native == std::endian::little,
+              "weights are stored as they are in memory");
+
+using flatbuffers::Offset;
+
+/// Each function takes an operator's fields in their order. The list follows ir::Op.
+constexpr auto kCreators = std::tuple(
+    &stored::CreateInput, &stored::CreateConstant, &stored::CreateLiteral, &stored::CreateSizeValue,
+    &stored::CreateIota, &stored::CreateElementwise, &stored::CreateCast, &stored::CreateBitcast,
+    &stored::CreateCheck, &stored::CreateReshape, &stored::CreatePermute, &stored::CreateBroadcast,
+    &stored::CreateSlice, &stored::CreateStrided, &stored::CreateRoll, &stored::CreatePad,
+    &stored::CreateConcat, &stored::CreateGather, &stored::CreateScatter, &stored::CreateReduce,
+    &stored::CreateScan, &stored::CreateArgSort, &stored::CreateMatmul, &stored::CreateConvolution,
+    &stored::CreatePool, &stored::CreateSoftmax, &stored::CreateLayerNorm, &stored::CreateRmsNorm,
+    &stored::CreateAttention, &stored::CreateReadSize, &stored::CreateBranch, &stored::CreateLoop,
+    &stored::CreateResult);
+static_assert(std::tuple_size_v<decltype(kCreators)> == std::variant_size_v<ir::Op>);
+
+struct SizeHash {
+  std::size_t operator()(const ir::Size& size) const { return size.hash(); }
+};
+
+class Writer {
+ public:
+  Image write(const ir::Program& program) {
+    std::vector<Offset<stored::State>> states;
+    for (const ir::State& state : program.states) {
+      states.push_back(
+          stored::CreateStateDirect(builder_, state.name.c_str(), encode(state.initial)));
+    }
+    std::vector<Offset<stored::Method>> methods;
+    for (const ir::Method& method : program.methods) {
+      methods.push_back(write_method(method));
+    }
+    const auto root = stored::CreateProgramDirect(builder_, kVersion, &weights_, weight_bytes_,
+                                                  &states, &methods);
+    stored::FinishSizePrefixedProgramBuffer(builder_, root);
+    return assemble();
+  }
+
+ private:
+  struct Blob {
+    ir::Bytes data;
+    std::size_t offset;
+  };
+
+  Image assemble() {
+    const std::size_t start = align_weight(builder_.GetSize());
+    const std::size_t size = start + weight_bytes_;
+    // Zeroed, so that the same program always gives the same bytes.
+    const std::shared_ptr<void> memory(std::calloc(size, 1), std::free);
+    if (!memory) {
+      throw std::bad_alloc();
+    }
+    auto* data = static_cast<std::byte*>(memory.get());
+    std::memcpy(data, builder_.GetBufferPointer(), builder_.GetSize());
+    for (const auto& [extent, blob] : blobs_) {
+      std::copy_n(extent.first, extent.second, data + start + blob.offset);
+    }
+    return {ir::Bytes(memory, data), size};
+  }
+
+  Offset<stored::Method> write_method(const ir::Method& method) {
+    sizes_.clear();
+    size_positions_.clear();
+    graphs_.clear();
+    write_graph(method.graph);
+
+    std::vector<Offset<stored::Symbol>> symbols;
+    for (const ir::Symbol& symbol : method.symbols) {
+      symbols.push_back(
+          stored::CreateSymbolDirect(builder_, symbol.name.c_str(), symbol.min, symbol.max));
+    }
+    std::vector<Offset<flatbuffers::String>> input_names;
+    for (const std::string& name : method.input_names) {
+      input_names.push_back(encode(name));
+    }
+    std::vector<Offset<stored::OutputRole>> roles;
+    for (const ir::OutputRole& role : method.output_roles) {
+      roles.push_back(
+          stored::CreateOutputRole(builder_, static_cast<stored::RoleKind>(role.kind), role.input));
+    }
+    return stored::CreateMethodDirect(builder_, method.name.c_str(), &sizes_, &graphs_, &symbols,
+                                      &input_names, &method.states, &roles,
+                                      method.call_spec.c_str());
+  }
+
+  std::uint32_t write_graph(const ir::Graph& graph) {
+    std::vector<Offset<stored::Node>> nodes;
+    for (const ir::Node& node : graph) {
+      nodes.push_back(write_node(node));
+    }
+    graphs_.push_back(stored::CreateGraphDirect(builder_, &nodes, &graph.outputs()));
+    return graphs_.size() - 1;
+  }
+
+  template <std::size_t Position = 0>
+  Offset<stored::Node> write_node(const ir::Node& node) {
+    if constexpr (Position + 1 < std::variant_size_v<ir::Op>) {
+      if (node.op.index() != Position) {
+        return write_node<Position + 1>(node);
+      }
+    }
+    const auto& op = std::get<Position>(node.op);
+    const auto create = [&](const auto&... field) {
+      // Braces fix the order of evaluation, and with it the order of the bytes.
+      const std::tuple encoded{std::ref(builder_), encode(op.*field.member)...};
+      return std::apply(std::get<Position>(kCreators), encoded);
+    };
+    return finish_node(std::apply(create, op.fields()), node);
+  }
+
+  template <class Table>
+  Offset<stored::Node> finish_node(Offset<Table> op, const ir::Node& node) {
+    return stored::CreateNodeDirect(builder_, stored::OpTraits<Table>::enum_value, op.Union(),
+                                    &node.inputs);
+  }
+
+  template <class Number>
+    requires std::is_arithmetic_v<Number>
+  static Number encode(Number number) {
+    return number;
+  }
+
+  static stored::DType encode(DType dtype) { return static_cast<stored::DType>(dtype); }
+  static stored::Combine encode(ir::Combine kind) { return static_cast<stored::Combine>(kind); }
+  static stored::Reduction encode(ir::Reduction kind) {
+    return static_cast<stored::Reduction>(kind);
+  }
+
+  /// By name, since the IR's enum is free to change its order and has values that are not stored.
+  static stored::ElementOp encode(ir::ElementOp op) {
+    for (const stored::ElementOp candidate : stored::EnumValuesElementOp()) {
+      if (ir::name_of(op) == stored::EnumNameElementOp(candidate)) {
+        return candidate;
+      }
+    }
+    throw ir::GraphError(ir::text(ir::name_of(op), " cannot be stored"));
+  }
+
+  Offset<flatbuffers::String> encode(const std::string& string) {
+    return builder_.CreateSharedString(string);
+  }
+
+  Offset<flatbuffers::Vector<std::int64_t>> encode(const ir::Dims& dims) {
+    return builder_.CreateVector(dims);
+  }
+
+  Offset<flatbuffers::Vector<std::uint32_t>> encode(const ir::Shape& shape) {
+    std::vector<std::uint32_t> positions;
+    for (const ir::Size& size : shape) {
+      positions.push_back(encode(size));
+    }
+    return builder_.CreateVector(positions);
+  }
+
+  std::uint32_t encode(const ir::GraphPtr& graph) { return write_graph(*graph); }
+
+  std::uint32_t encode(const ir::Size& size) {
+    if (const auto known = size_positions_.find(size); known != size_positions_.end()) {
+      return known->second;
+    }
+    std::int64_t left = 0;
+    std::int64_t right = 0;
+    if (size.is_literal()) {
+      left = size.value();
+    } else if (size.kind() == ir::Size::Kind::Symbol) {
+      left = size.symbol_id();
+    } else {
+      left = encode(size.left());
+      right = encode(size.right());
+    }
+    sizes_.emplace_back(static_cast<stored::SizeKind>(size.kind()), left, right);
+    return size_positions_[size] = sizes_.size() - 1;
+  }
+
+  std::uint32_t encode(const ir::WeightPtr& weight) {
+    const ir::Bytes data = weight->read();
+    const std::size_t bytes = weight->type.bytes();
+    const auto [blob, is_new_memory] =
+        blobs_.try_emplace({data.get(), bytes}, Blob{data, weight_bytes_});
+    if (is_new_memory) {
+      weight_bytes_ = align_weight(weight_bytes_ + bytes);
+    }
+    const std::size_t offset = blob->second.offset;
+    const DType dtype = weight->type.dtype;
+    const ir::Dims dims = weight->type.dims();
+    const auto [position, is_new] =
+        weight_positions_.try_emplace({offset, dtype, dims}, weights_.size());
+    if (is_new) {
+      weights_.push_back(stored::CreateWeightDirect(builder_, encode(dtype), &dims, offset));
+    }
+    return position->second;
+  }
+
+  flatbuffers::FlatBufferBuilder builder_;
+
+  std::map<std::pair<const std::byte*, std::size_t>, Blob> blobs_;
+  std::map<std::tuple<std::size_t, DType, ir::Dims>, std::uint32_t> weight_positions_;
+  std::vector<Offset<stored::Weight>> weights_;
+  std::size_t weight_bytes_ = 0;
+
+  // Of the method that is being written.
+  std::vector<stored::SizeEntry> sizes_;
+  std::unordered_map<ir::Size, std::uint32_t, SizeHash> size_positions_;
+  std::vector<Offset<stored::Graph>> graphs_;
+};
+
+}  // namespace
+
+Image write(const ir::Program& program) {
+  ir::verify(program);
+  return Writer().write(program);
+}
+
+}  // namespace envoi::format

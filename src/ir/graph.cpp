@@ -1,0 +1,63 @@
+#include "ir/graph.h"
+
+#include <utility>
+
+#include "ir/infer.h"
+
+namespace envoi::ir {
+
+ValueId Graph::add(Op op, std::vector<ValueId> inputs) {
+  for (const ValueId input : inputs) {
+    require(input < size(), op_name(op), ": operand %", input, " is not an earlier node");
+  }
+  Node node{std::move(op), std::move(inputs), {}};
+  node.type = infer_type(*this, node);
+  if (node.is<Input>()) {
+    require(input_count_ == size(), "every input must come before any other node");
+    ++input_count_;
+  }
+  nodes_.push_back(std::move(node));
+  return size() - 1;
+}
+
+void Graph::add_output(ValueId value) {
+  require(value < size(), "output %", value, " is not a node");
+  require(!nodes_[value].is<Branch, Loop>(), "a branch or loop is used only through its results");
+  outputs_.push_back(value);
+}
+
+void Graph::keep_only(const std::vector<bool>& kept) {
+  std::vector<ValueId> renumbered(size());
+  ValueId next = 0;
+  for (ValueId id = 0; id < size(); ++id) {
+    if (!kept[id]) {
+      continue;
+    }
+    for (ValueId& input : nodes_[id].inputs) {
+      input = renumbered[input];
+    }
+    if (next != id) {
+      nodes_[next] = std::move(nodes_[id]);
+    }
+    renumbered[id] = next++;
+  }
+  nodes_.resize(next);
+  for (ValueId& output : outputs_) {
+    output = renumbered[output];
+  }
+}
+
+std::vector<int> count_uses(const Graph& graph) {
+  std::vector<int> uses(graph.size());
+  for (const Node& node : graph) {
+    for (const ValueId input : node.inputs) {
+      ++uses[input];
+    }
+  }
+  for (const ValueId output : graph.outputs()) {
+    ++uses[output];
+  }
+  return uses;
+}
+
+}  // namespace envoi::ir

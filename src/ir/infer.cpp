@@ -1,0 +1,488 @@
+#include "ir/infer.h"
+
+#include <algorithm>
+#include <functional>
+
+#include "ir/value.h"
+
+namespace envoi::ir {
+namespace {
+
+/// Leaves room to turn any element count, or a sum of a few, into bytes.
+constexpr std::int64_t kMaxElements = std::int64_t{1} << 56;
+
+Shape slice_of(const Shape& shape, std::size_t begin, std::size_t end) {
+  return {shape.begin() + static_cast<std::ptrdiff_t>(begin),
+          shape.begin() + static_cast<std::ptrdiff_t>(end)};
+}
+
+/// The shape that both must be, with as many literals as they have between them.
+Shape unify(const Shape& left, const Shape& right) {
+  require(std::ranges::equal(left, right, may_equal), "the shapes ", left, " and ", right,
+          " must be equal");
+  Shape result = left;
+  for (std::size_t axis = 0; axis < right.size(); ++axis) {
+    if (right[axis].is_literal()) {
+      result[axis] = right[axis];
+    }
+  }
+  return result;
+}
+
+void require_same_dtype(const Type& left, const Type& right) {
+  require(left.dtype == right.dtype, "the dtypes ", left.dtype, " and ", right.dtype,
+          " must be equal");
+}
+
+void require_axis(std::int64_t axis, const Type& type) {
+  require(axis >= 0 && axis < std::ssize(type.shape), "axis ", axis, " is not one of ", type);
+}
+
+void require_float(const Type& type) {
+  require(is_float(type.dtype), "expected a real floating-point operand, got ", type);
+}
+
+void require_positive(const Dims& values, std::size_t count) {
+  require(values.size() == count, "expected ", count, " values, got ", to_shape(values));
+  require(std::ranges::all_of(values, [](std::int64_t value) { return value > 0; }),
+          "expected positive values, got ", to_shape(values));
+}
+
+void require_padding(const Shape& amounts, std::size_t count) {
+  require(amounts.size() == count, "expected ", count, " paddings, got ", amounts);
+  require(std::ranges::all_of(amounts, [](const Size& size) { return may_be_at_most(0, size); }),
+          "the padding ", amounts, " is negative");
+}
+
+void require_reducible(Reduction kind, DType dtype) {
+  if (kind == Reduction::Sum || kind == Reduction::Product) {
+    require(dtype != DType::Bool, "bool cannot be added or multiplied");
+  } else {
+    require(!is_complex(dtype), "complex numbers have no order");
+  }
+}
+
+void require_valid(const Shape& shape) {
+  require(shape.size() <= kMaxRank, "rank ", shape.size(), " is above the limit of ", kMaxRank);
+  // Empty axes are left out, since the others still make strides.
+  Size count = 1;
+  for (const Size& size : shape) {
+    require(may_be_at_most(0, size), "the shape ", shape, " has a negative size");
+    if (size.is_literal()) {
+      count = count * maximum(size, 1);
+    }
+  }
+  require(count.value() <= kMaxElements, "the shape ", shape, " is too large");
+}
+
+/// One rule for each operator.
+class Rules {
+ public:
+  Rules(const Graph& graph, const Node& node) : graph_(graph), inputs_(node.inputs) {}
+
+  Type operator()(const Input& op) const { return source(op.dtype, op.shape); }
+
+  Type operator()(const Constant& op) const {
+    require(op.weight != nullptr && is_literal(op.weight->type.shape), "expected a weight");
+    return source(op.weight->type.dtype, op.weight->type.shape);
+  }
+
+  Type operator()(const Literal& op) const {
+    require(!is_complex(op.dtype), "a literal is real");
+    const std::size_t width = op.dtype == DType::Bool ? 1 : 8 * dtype_size(op.dtype);
+    require(width == 64 || op.bits >> width == 0, "the bits do not fit ", op.dtype);
+    return source(op.dtype, {});
+  }
+
+  Type operator()(const SizeValue& /*op*/) const { return source(DType::Int64, {}); }
+  Type operator()(const Iota& op) const { return source(DType::Int64, {op.length}); }
+
+  Type operator()(const Elementwise& op) const {
+    const ElementOpInfo& row = info(op.op);
+    expect(row.arity);
+    const std::size_t first = row.rule == TypeRule::Select ? 1 : 0;
+    const DType dtype = in(first).dtype;
+    require(accepts(op.op, dtype), "not defined for ", dtype);
+    require(first == 0 || in(0).dtype == DType::Bool, "the condition must be bool");
+    const DType others = row.rule == TypeRule::ScaleShift ? compute_type(dtype) : dtype;
+    Shape shape = in(0).shape;
+    for (std::size_t position = 1; position < inputs_.size(); ++position) {
+      require(in(position).dtype == others, "expected ", others, ", got ", in(position));
+      shape = unify(shape, in(position).shape);
+    }
+    switch (row.rule) {
+      case TypeRule::Predicate:
+        return {DType::Bool, shape};
+      case TypeRule::ToReal:
+        return {real_type(dtype), shape};
+      case TypeRule::ToComplex:
+        require(!is_half(dtype), "there is no complex type of ", dtype);
+        return {dtype == DType::Float32 ? DType::Complex64 : DType::Complex128, shape};
+      default:
+        return {dtype, shape};
+    }
+  }
+
+  Type operator()(const Cast& op) const { return {op.dtype, only().shape}; }
+
+  Type operator()(const Bitcast& op) const {
+    const auto has_bits = [](DType dtype) { return is_integer(dtype) || is_float(dtype); };
+    const DType from = only().dtype;
+    require(has_bits(from) && has_bits(op.dtype) && dtype_size(from) == dtype_size(op.dtype), from,
+            " cannot be read as ", op.dtype);
+    return {op.dtype, only().shape};
+  }
+
+  Type operator()(const Check& /*op*/) const {
+    expect(2);
+    require(in(1).dtype == DType::Bool, "the condition must be bool");
+    return {in(0).dtype, unify(in(0).shape, in(1).shape)};
+  }
+
+  Type operator()(const Reshape& op) const {
+    const Type& x = only();
+    const bool decidable = is_literal(x.shape) && is_literal(op.shape);
+    require(!decidable || product(x.shape) == product(op.shape), x, " cannot become ", op.shape);
+    return {x.dtype, op.shape};
+  }
+
+  Type operator()(const Permute& op) const {
+    const Type& x = only();
+    require(std::ranges::is_permutation(op.axes, identity_axes(x.rank())), to_shape(op.axes),
+            " does not list the axes of ", x);
+    return {x.dtype, permuted(x.shape, op.axes)};
+  }
+
+  Type operator()(const Broadcast& op) const {
+    const auto stretches = [](const Size& from, const Size& to) {
+      return may_equal(from, 1) || may_equal(from, to);
+    };
+    require(std::ranges::equal(only().shape, op.shape, stretches), only(), " cannot become ",
+            op.shape);
+    return {only().dtype, op.shape};
+  }
+
+  Type operator()(const Slice& op) const {
+    Type result = only();
+    require_axis(op.axis, result);
+    require(op.step != 0, "the step is 0");
+    if (op.length.is_literal() && op.length.value() > 0) {
+      const Size last = op.start + (op.length - 1) * op.step;
+      require(may_be_at_most(0, minimum(op.start, last)) &&
+                  may_be_at_most(maximum(op.start, last), result.shape[op.axis] - 1),
+              "elements ", op.start, " to ", last, " are outside axis ", op.axis, " of ", result);
+    }
+    result.shape[op.axis] = op.length;
+    return result;
+  }
+
+  Type operator()(const Strided& op) const {
+    const Type& x = only();
+    require(op.strides.size() == op.shape.size(), "expected a stride for each axis");
+    Size last = op.offset;
+    for (std::size_t axis = 0; axis < op.shape.size(); ++axis) {
+      require(may_be_at_most(0, op.strides[axis]), "a stride is negative");
+      last = last + (op.shape[axis] - 1) * op.strides[axis];
+    }
+    if (is_literal(op.shape) && product(op.shape) != 0) {
+      require(may_be_at_most(0, op.offset) && may_be_at_most(last, product(x.shape) - 1),
+              "elements ", op.offset, " to ", last, " are outside ", x);
+    }
+    return {x.dtype, op.shape};
+  }
+
+  Type operator()(const Roll& op) const {
+    require_axis(op.axis, only());
+    return only();
+  }
+
+  Type operator()(const Pad& op) const {
+    expect(2);
+    Type result = in(0);
+    require_same_dtype(result, in(1));
+    require(in(1).rank() == 0, "the fill must be 0-d");
+    require_padding(op.before, result.rank());
+    require_padding(op.after, result.rank());
+    for (std::size_t axis = 0; axis < result.rank(); ++axis) {
+      result.shape[axis] = result.shape[axis] + op.before[axis] + op.after[axis];
+    }
+    return result;
+  }
+
+  Type operator()(const Concat& op) const {
+    expect_at_least(1);
+    Type result = in(0);
+    for (std::size_t position = 0; position < inputs_.size(); ++position) {
+      require_axis(op.axis, in(position));
+      require_same_dtype(result, in(position));
+      Shape shape = in(position).shape;
+      const Size total = shape[op.axis] + (position == 0 ? 0 : result.shape[op.axis]);
+      shape[op.axis] = result.shape[op.axis] = total;
+      result.shape = unify(result.shape, shape);
+    }
+    return result;
+  }
+
+  Type operator()(const Gather& /*op*/) const {
+    const Shape shape = indexed_shape(1);
+    return {in(0).dtype, shape};
+  }
+
+  Type operator()(const Scatter& op) const {
+    const Shape shape = indexed_shape(2);
+    unify(shape, in(1).shape);
+    require_same_dtype(in(0), in(1));
+    if (op.combine != Combine::Replace) {
+      const bool orders = op.combine == Combine::Minimum || op.combine == Combine::Maximum;
+      require_reducible(orders ? Reduction::Maximum : Reduction::Sum, in(0).dtype);
+    }
+    return in(0);
+  }
+
+  Type operator()(const Reduce& op) const {
+    Type result = only();
+    require_reducible(op.kind, result.dtype);
+    require(std::ranges::adjacent_find(op.axes, std::greater_equal()) == op.axes.end(), "the axes ",
+            to_shape(op.axes), " must ascend");
+    const bool finds_position = op.kind >= Reduction::ArgMinimum;
+    require(!finds_position || op.axes.size() == 1, "expected one axis");
+    for (const std::int64_t axis : op.axes) {
+      require_axis(axis, result);
+      require(!finds_position || result.shape[axis] != 0, "an empty axis has no extreme");
+      result.shape[axis] = 1;
+    }
+    return {finds_position ? DType::Int64 : result.dtype, result.shape};
+  }
+
+  Type operator()(const Scan& op) const {
+    require_axis(0, only());
+    require(op.kind <= Reduction::Maximum, "a scan cannot find positions");
+    require_reducible(op.kind, only().dtype);
+    return only();
+  }
+
+  Type operator()(const ArgSort& /*op*/) const {
+    require_axis(0, only());
+    require_reducible(Reduction::Maximum, only().dtype);
+    return {DType::Int64, only().shape};
+  }
+
+  Type operator()(const Matmul& /*op*/) const {
+    expect(2);
+    const Type& left = in(0);
+    const Type& right = in(1);
+    require_same_dtype(left, right);
+    require_reducible(Reduction::Sum, left.dtype);
+    const bool ranks_fit = left.rank() >= 2 && (right.rank() == 2 || right.rank() == left.rank());
+    require(ranks_fit && may_equal(left.shape.back(), right.shape[right.rank() - 2]), left,
+            " cannot be multiplied by ", right);
+    if (right.rank() > 2) {
+      unify(slice_of(left.shape, 0, left.rank() - 2), slice_of(right.shape, 0, left.rank() - 2));
+    }
+    Type result = left;
+    result.shape.back() = right.shape.back();
+    return result;
+  }
+
+  Type operator()(const Convolution& op) const {
+    expect(2);
+    Type spread = in(0);
+    const Type& weight = in(1);
+    require_same_dtype(spread, weight);
+    require_reducible(Reduction::Sum, spread.dtype);
+    require(spread.rank() >= 3 && weight.rank() == spread.rank() && op.groups > 0 &&
+                may_equal(spread.shape.back(), weight.shape.back() * op.groups) &&
+                may_equal(modulo(weight.shape[0], op.groups), 0),
+            spread, " does not fit the weight ", weight, " in ", op.groups, " groups");
+    require_positive(op.input_dilations, spread.rank() - 2);
+    for (std::size_t axis = 1; axis + 1 < spread.rank(); ++axis) {
+      require(may_be_at_most(1, weight.shape[axis]), "the window is empty");
+      const std::int64_t dilation = op.input_dilations[axis - 1];
+      if (dilation > 1) {
+        spread.shape[axis] = maximum((spread.shape[axis] - 1) * dilation + 1, 0);
+      }
+    }
+    Type result = slide(spread, slice_of(weight.shape, 1, weight.rank() - 1), op);
+    result.shape.back() = weight.shape[0];
+    return result;
+  }
+
+  Type operator()(const Pool& op) const {
+    const Type& x = only();
+    require(op.kind == Reduction::Sum || op.kind == Reduction::Maximum, "expected sum or maximum");
+    require_reducible(op.kind, x.dtype);
+    require(x.rank() >= 3, x, " has no spatial axis");
+    require_positive(op.window, x.rank() - 2);
+    return slide(x, to_shape(op.window), op);
+  }
+
+  Type operator()(const Softmax& /*op*/) const { return normalized(1); }
+  Type operator()(const LayerNorm& /*op*/) const { return normalized(3); }
+  Type operator()(const RmsNorm& /*op*/) const { return normalized(2); }
+
+  Type operator()(const Attention& /*op*/) const {
+    require(inputs_.size() == 3 || inputs_.size() == 4, "expected 3 or 4 operands");
+    for (std::size_t position = 0; position < inputs_.size(); ++position) {
+      require(in(position).rank() == 4, "expected rank 4, got ", in(position));
+      if (position < 3 || in(position).dtype != DType::Bool) {
+        require_same_dtype(in(0), in(position));
+      }
+    }
+    require_float(in(0));
+    const Shape& query = in(0).shape;
+    const Shape& key = in(1).shape;
+    const Shape& value = in(2).shape;
+    unify(key, {query[0], value[1], value[2], query[3]});
+    unify({value[0]}, {query[0]});
+    require(query[2] == 0 || may_equal(modulo(query[2], key[2]), 0), query[2],
+            " heads do not divide into ", key[2], " groups");
+    if (inputs_.size() == 4) {
+      unify(in(3).shape, {query[0], query[2], query[1], key[1]});
+    }
+    return {in(0).dtype, {query[0], query[1], query[2], value[3]}};
+  }
+
+  Type operator()(const ReadSize& op) const {
+    require(op.symbol >= 0, "the symbol is negative");
+    require(only() == Type{DType::Int64, {}}, "expected a 0-d int64, got ", only());
+    return only();
+  }
+
+  Type operator()(const Branch& op) const {
+    expect_at_least(1);
+    require(in(0) == Type{DType::Bool, {}}, "expected a 0-d bool, got ", in(0));
+    require_callable(op.if_true, 1);
+    require_callable(op.if_false, 1);
+    const Graph& first = *op.if_true;
+    const Graph& second = *op.if_false;
+    require(first.outputs().size() == second.outputs().size(), "the arms' outputs differ");
+    for (std::size_t index = 0; index < first.outputs().size(); ++index) {
+      require_same_dtype(first[first.outputs()[index]].type, second[second.outputs()[index]].type);
+    }
+    return {DType::Bool, {}};
+  }
+
+  Type operator()(const Loop& op) const {
+    require_callable(op.condition, 0);
+    require_callable(op.body, 0);
+    const Graph& condition = *op.condition;
+    const Graph& body = *op.body;
+    require(condition.outputs().size() == 1 &&
+                condition[condition.outputs()[0]].type == Type{DType::Bool, {}},
+            "the condition must give one 0-d bool");
+    require(body.outputs().size() <= inputs_.size(), "the body has more outputs than inputs");
+    for (std::size_t index = 0; index < body.outputs().size(); ++index) {
+      require_same_dtype(body[body.outputs()[index]].type, in(index));
+    }
+    return {DType::Bool, {}};
+  }
+
+  Type operator()(const Result& op) const {
+    expect(1);
+    const Node& owner = graph_[inputs_[0]];
+    require(owner.is<Branch, Loop>(), "the operand must be a branch or loop");
+    const Graph& inner = owner.is<Loop>() ? *owner.as<Loop>()->body : *owner.as<Branch>()->if_true;
+    require(op.index >= 0 && op.index < std::ssize(inner.outputs()), "no output ", op.index);
+    return {inner[inner.outputs()[op.index]].type.dtype, op.shape};
+  }
+
+ private:
+  void expect(std::size_t count) const {
+    require(inputs_.size() == count, "expected ", count, " operands, got ", inputs_.size());
+  }
+
+  void expect_at_least(std::size_t count) const {
+    require(inputs_.size() >= count, "expected ", count, " or more operands, got ", inputs_.size());
+  }
+
+  [[nodiscard]] const Type& in(std::size_t position) const {
+    const Node& operand = graph_[inputs_[position]];
+    require(!operand.is<Branch, Loop>(), "a branch or loop is used only through its results");
+    return operand.type;
+  }
+
+  [[nodiscard]] const Type& only() const {
+    expect(1);
+    return in(0);
+  }
+
+  [[nodiscard]] Type source(DType dtype, const Shape& shape) const {
+    expect(0);
+    return {dtype, shape};
+  }
+
+  /// The shape that the indices from operand `first` on select from operand 0.
+  [[nodiscard]] Shape indexed_shape(std::size_t first) const {
+    expect_at_least(first + 1);
+    const Type& data = in(0);
+    const std::size_t count = inputs_.size() - first;
+    require(count <= data.rank(), count, " indices are too many for ", data);
+    Shape shape = in(first).shape;
+    for (std::size_t axis = 0; axis < count; ++axis) {
+      require(in(first + axis).dtype == DType::Int64, "an index must be int64");
+      shape = unify(shape, in(first + axis).shape);
+    }
+    shape.insert(shape.end(), data.shape.begin() + static_cast<std::ptrdiff_t>(count),
+                 data.shape.end());
+    const bool has_elements = is_literal(shape) && product(shape) != 0;
+    require(!has_elements || product(data.shape) != 0, "an index is out of range for ", data);
+    return shape;
+  }
+
+  template <class Windowed>
+  static Type slide(Type x, const Shape& window, const Windowed& op) {
+    require_positive(op.strides, window.size());
+    require_positive(op.dilations, window.size());
+    require_padding(op.before, window.size());
+    require_padding(op.after, window.size());
+    for (std::size_t axis = 0; axis < window.size(); ++axis) {
+      const Size padded = x.shape[axis + 1] + op.before[axis] + op.after[axis];
+      const Size count = window_count(padded, window[axis], op.strides[axis], op.dilations[axis]);
+      require(may_be_at_most(1, count), "the window ", window, " is larger than the padded input");
+      x.shape[axis + 1] = count;
+    }
+    return x;
+  }
+
+  [[nodiscard]] Type normalized(std::size_t count) const {
+    expect(count);
+    require_float(in(0));
+    require_axis(0, in(0));
+    for (std::size_t position = 1; position < count; ++position) {
+      require_same_dtype(in(0), in(position));
+      unify({in(0).shape.back()}, in(position).shape);
+    }
+    return in(0);
+  }
+
+  void require_callable(const GraphPtr& callee, std::size_t first) const {
+    require(callee != nullptr && callee->input_count() == inputs_.size() - first,
+            "expected a graph of ", inputs_.size() - first, " inputs");
+    for (ValueId input = 0; input < callee->input_count(); ++input) {
+      require_same_dtype((*callee)[input].type, in(first + input));
+      unify((*callee)[input].type.shape, in(first + input).shape);
+    }
+  }
+
+  const Graph& graph_;
+  const std::vector<ValueId>& inputs_;
+};
+
+}  // namespace
+
+Size window_count(const Size& size, const Size& window, std::int64_t stride,
+                  std::int64_t dilation) {
+  return floor_divide(size - ((window - 1) * dilation + 1), stride) + 1;
+}
+
+Type infer_type(const Graph& graph, const Node& node) {
+  try {
+    Type type = std::visit(Rules(graph, node), node.op);
+    require_valid(type.shape);
+    return type;
+  } catch (const GraphError& error) {
+    throw GraphError(text(op_name(node.op), ": ", error.what()));
+  }
+}
+
+}  // namespace envoi::ir
