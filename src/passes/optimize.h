@@ -16,7 +16,8 @@ ir::Graph simplify(const ir::Graph& graph);
 /// Moves permutes later, until they cancel. A chain of convolutions then stays channels-last.
 ir::Graph sink_permutes(const ir::Graph& graph);
 
-/// Moves the scale of a ScaleShift into the constant weights of the convolution or matmul before it.
+/// Moves the scale of a ScaleShift into the constant weights of the convolution or matmul before
+/// it.
 ir::Graph fold_scales(const ir::Graph& graph);
 
 /// Turns matmuls of one value by several constants, and their biases, into one matmul and slices.

@@ -1,0 +1,96 @@
+#include <algorithm>
+#include <cstring>
+#include <memory>
+
+#include "ir/rewrite.h"
+#include "passes/constness.h"
+#include "passes/optimize.h"
+
+namespace envoi::passes {
+namespace {
+
+using ir::ValueId;
+
+/// A constant that is larger than both of these is cheaper to compute where it is used than to
+/// keep.
+constexpr double kAlwaysFoldedBytes = 16 << 20;
+constexpr double kMaxGrowth = 4;
+
+/// For each value, the bytes of the weights that it is computed from.
+std::vector<double> weight_bytes(const ir::Graph& graph) {
+  std::vector<double> bytes;
+  for (const ir::Node& node : graph) {
+    double sum = node.is<ir::Constant>() ? static_cast<double>(node.type.bytes()) : 0;
+    for (const ValueId input : node.inputs) {
+      sum += bytes[input];
+    }
+    bytes.push_back(sum);
+  }
+  return bytes;
+}
+
+bool is_worth_folding(const ir::Node& node, double source_bytes) {
+  if (node.is<ir::Literal, ir::Iota, ir::Broadcast, ir::Reshape>() || node.type.count() == 0) {
+    return false;
+  }
+  if (node.type.count() == 1) {
+    return true;
+  }
+  // A kernel turns a view of an Iota into index arithmetic, which beats loading it.
+  const bool is_free_permute = node.type.rank() == 2 || source_bytes == 0;
+  if (node.is<ir::Constant>() || (node.is<ir::Permute>() && is_free_permute)) {
+    return false;
+  }
+  const auto bytes = static_cast<double>(node.type.bytes());
+  return bytes <= std::max(kAlwaysFoldedBytes, kMaxGrowth * source_bytes);
+}
+
+/// The last constants on each path towards the outputs that are worth folding.
+std::vector<bool> choose_folded(const ir::Graph& graph) {
+  Constness constness(graph);
+  const std::vector<double> source_bytes = weight_bytes(graph);
+  std::vector<bool> needed(graph.size());
+  std::vector<bool> folded(graph.size());
+  for (const ValueId output : graph.outputs()) {
+    needed[output] = true;
+  }
+  for (ValueId id = graph.size(); id-- > 0;) {
+    if (!needed[id]) {
+      continue;
+    }
+    folded[id] = constness.holds(id) && is_worth_folding(graph[id], source_bytes[id]);
+    for (const ValueId input : graph[id].inputs) {
+      needed[input] = needed[input] || !folded[id];
+    }
+  }
+  return folded;
+}
+
+ir::Value fold(const ir::Graph& source, ValueId id, const Evaluator& evaluate, ir::Graph& graph) {
+  const ir::Type& type = source[id].type;
+  const auto recipe = std::make_shared<ir::Graph>();
+  recipe->add_output(copy_constant(source, id, *recipe).id());
+  const auto compute = [recipe, evaluate] { return evaluate(*recipe); };
+
+  // A Check must fail in a call that reaches it, not while the model loads.
+  const auto is_check = [](const ir::Node& node) { return node.is<ir::Check>(); };
+  if (type.count() > 1 || std::any_of(recipe->begin(), recipe->end(), is_check)) {
+    return emit(graph, ir::Constant{std::make_shared<ir::Weight>(ir::Weight{type, compute})});
+  }
+  const auto* constant = source[id].as<ir::Constant>();
+  const ir::Bytes value = constant != nullptr ? constant->weight->read() : compute();
+  ir::Literal literal{type.dtype, 0};
+  std::memcpy(&literal.bits, value.get(), type.bytes());
+  return full(graph, literal, type.shape);
+}
+
+}  // namespace
+
+ir::Graph fold_constants(const ir::Graph& graph, const Evaluator& evaluate) {
+  const std::vector<bool> folded = choose_folded(graph);
+  return rewrite(graph, [&](ir::Graph& result, ValueId old, const ir::Values& /*inputs*/) {
+    return folded[old] ? std::optional(fold(graph, old, evaluate, result)) : std::nullopt;
+  });
+}
+
+}  // namespace envoi::passes

@@ -1,0 +1,91 @@
+#include "ir/rewrite.h"
+#include "passes/constness.h"
+#include "passes/optimize.h"
+
+namespace envoi::passes {
+namespace {
+
+using ir::Value;
+using ir::ValueId;
+
+/// scale_shift(product + bias, scale, shift), with constants that vary along the channels alone.
+struct Match {
+  ValueId product;
+  ValueId scale;
+  ValueId shift;
+  std::optional<ValueId> bias;
+};
+
+class Matcher {
+ public:
+  explicit Matcher(const ir::Graph& graph)
+      : graph_(graph), uses_(count_uses(graph)), constness_(graph) {}
+
+  std::optional<Match> match(const ir::Node& node) {
+    if (!node.is(ir::ElementOp::ScaleShift)) {
+      return std::nullopt;
+    }
+    // A single scale is left alone: it may be far outside the range of half-type weights.
+    const std::optional<ValueId> scale = constness_.channel_vector(node.inputs[1]);
+    const std::optional<ValueId> shift = constness_.channel_vector(node.inputs[2]);
+    if (!scale || !shift || node.type.shape.back() == 1) {
+      return std::nullopt;
+    }
+    Match found{node.inputs[0], *scale, *shift, std::nullopt};
+    const ir::Node& sum = graph_[found.product];
+    if (sum.is(ir::ElementOp::Add) && uses_[found.product] == 1) {
+      found.bias = constness_.channel_vector(sum.inputs[1]);
+      found.product = found.bias ? sum.inputs[0] : found.product;
+    }
+    const ir::Node& product = graph_[found.product];
+    if (!product.is<ir::Convolution, ir::Matmul>() || uses_[found.product] != 1 ||
+        !constness_.holds(product.inputs[1])) {
+      return std::nullopt;
+    }
+    return found;
+  }
+
+ private:
+  const ir::Graph& graph_;
+  std::vector<int> uses_;
+  Constness constness_;
+};
+
+Value fold(const ir::Graph& source, const Match& match, Value x) {
+  const Value product = match.bias ? x.input(0) : x;
+  const DType wide = ir::compute_type(x.dtype());
+  const ir::Size channels = x.shape().back();
+  const auto channel_vector = [&](ValueId id) {
+    return cast(reshape(copy_constant(source, id, x.graph()), {channels}), wide);
+  };
+  const Value scale = channel_vector(match.scale);
+  Value shift = channel_vector(match.shift);
+  if (match.bias) {
+    shift = channel_vector(*match.bias) * scale + shift;
+  }
+
+  const Value weight = product.input(1);
+  ir::Shape along_outputs(weight.rank(), 1);
+  (product.node().is<ir::Convolution>() ? along_outputs.front() : along_outputs.back()) = channels;
+  const Value factors = broadcast(reshape(scale, along_outputs), weight.shape());
+  const Value scaled = cast(cast(weight, wide) * factors, x.dtype());
+
+  const Value result = emit(product.node().op, {product.input(0), scaled});
+  shift = broadcast(shift, result.shape());
+  if (wide == x.dtype()) {
+    return result + shift;
+  }
+  return apply(ir::ElementOp::ScaleShift, {result, full_like(shift, 1), shift});
+}
+
+}  // namespace
+
+ir::Graph fold_scales(const ir::Graph& graph) {
+  Matcher matcher(graph);
+  return rewrite(graph, [&](ir::Graph& /*result*/, ValueId old, const ir::Values& inputs) {
+    const std::optional<Match> match = matcher.match(graph[old]);
+    return match ? std::optional(fold(graph, *match, inputs[0])) : std::nullopt;
+  });
+}
+
+}  // namespace envoi::passes

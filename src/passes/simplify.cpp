@@ -1,0 +1,180 @@
+#include <algorithm>
+#include <type_traits>
+#include <unordered_map>
+#include <utility>
+
+#include "ir/hash.h"
+#include "ir/rewrite.h"
+#include "passes/optimize.h"
+
+namespace envoi::passes {
+namespace {
+
+using ir::Value;
+using ir::Values;
+
+/// Only has to spread the nodes that share operands: above all, those that have none.
+std::uint64_t hash_of(const ir::Node& node) {
+  std::uint64_t hash = node.op.index();
+  for (const ir::ValueId input : node.inputs) {
+    hash = ir::hash_mix(hash, input);
+  }
+  for (const ir::Size& size : node.type.shape) {
+    hash = ir::hash_mix(hash, size.hash());
+  }
+  if (const auto* constant = node.as<ir::Constant>()) {
+    return ir::hash_mix(hash, reinterpret_cast<std::uintptr_t>(constant->weight.get()));
+  }
+  if (const auto* slice = node.as<ir::Slice>()) {
+    return ir::hash_mix(hash, slice->start.hash());
+  }
+  return node.is<ir::Literal>() ? ir::hash_mix(hash, node.as<ir::Literal>()->bits) : hash;
+}
+
+bool same_computation(const ir::Node& left, const ir::Node& right) {
+  const auto same_fields = [&]<class Kind>(const Kind& op) {
+    const Kind* other = right.as<Kind>();
+    const auto compare = [&](const auto&... field) {
+      return other != nullptr && ((op.*field.member == other->*field.member) && ...);
+    };
+    return std::apply(compare, Kind::fields());
+  };
+  return left.inputs == right.inputs && std::visit(same_fields, left.op);
+}
+
+bool is_all_ones(const ir::Shape& shape) {
+  return std::ranges::all_of(shape, [](const ir::Size& size) { return size == 1; });
+}
+
+/// Builds each node in its simplest form, once.
+class Simplifier {
+ public:
+  Value build(ir::Graph& graph, const ir::Op& op, const Values& inputs) {
+    // Adding the node first checks it and gives its type. If it goes unused it is dropped later.
+    const Value plain = emit(graph, op, inputs);
+    if (plain.node().is<ir::Input, ir::ReadSize, ir::Branch, ir::Loop, ir::Result>()) {
+      return plain;
+    }
+    const std::optional<Value> simpler = simplify(plain, inputs);
+    return simpler ? *simpler : share(plain);
+  }
+
+ private:
+  Value build(const ir::Op& op, const Values& inputs) {
+    return build(inputs.front().graph(), op, inputs);
+  }
+
+  Value share(Value value) {
+    const std::uint64_t hash = hash_of(value.node());
+    const auto [first, last] = seen_.equal_range(hash);
+    for (auto candidate = first; candidate != last; ++candidate) {
+      if (same_computation(value.graph()[candidate->second], value.node())) {
+        return {value.graph(), candidate->second};
+      }
+    }
+    seen_.emplace(hash, value.id());
+    return value;
+  }
+
+  std::optional<Value> simplify(Value value, const Values& inputs) {
+    const ir::Node& node = value.node();
+    if (is_identity(node, inputs)) {
+      return inputs[0];
+    }
+    if (node.is<ir::Reshape>()) {
+      return simplify_reshape(inputs[0], value.shape());
+    }
+    if (const auto* permute = node.as<ir::Permute>()) {
+      return simplify_permute(inputs[0], permute->axes);
+    }
+    if (node.is<ir::Broadcast>() && inputs[0].node().is<ir::Broadcast>()) {
+      return build(node.op, {inputs[0].input(0)});
+    }
+    if (node.is<ir::Elementwise, ir::Cast, ir::Bitcast>()) {
+      return compute_before_broadcasting(value, inputs);
+    }
+    return std::nullopt;
+  }
+
+  static bool is_identity(const ir::Node& node, const Values& inputs) {
+    if (node.is<ir::Reshape, ir::Broadcast, ir::Pad, ir::Cast, ir::Bitcast>()) {
+      return node.type == inputs[0].node().type;
+    }
+    if (const auto* permute = node.as<ir::Permute>()) {
+      return std::ranges::is_sorted(permute->axes);
+    }
+    if (const auto* slice = node.as<ir::Slice>()) {
+      return slice->start == 0 && slice->step == 1 && node.type == inputs[0].node().type;
+    }
+    if (const auto* roll = node.as<ir::Roll>()) {
+      return roll->shift == 0;
+    }
+    if (const auto* reduce = node.as<ir::Reduce>()) {
+      return reduce->axes.empty();
+    }
+    return node.is<ir::Concat>() && inputs.size() == 1;
+  }
+
+  std::optional<Value> simplify_reshape(Value x, const ir::Shape& shape) {
+    if (x.node().is<ir::Reshape>()) {
+      return build(ir::Reshape{shape}, {x.input(0)});
+    }
+    if (x.node().is<ir::Broadcast>() && is_all_ones(x.input(0).shape())) {
+      const Value single = build(ir::Reshape{ir::Shape(shape.size(), 1)}, {x.input(0)});
+      return build(ir::Broadcast{shape}, {single});
+    }
+    return std::nullopt;
+  }
+
+  std::optional<Value> simplify_permute(Value x, const ir::Dims& axes) {
+    if (const auto* inner = x.node().as<ir::Permute>()) {
+      return build(ir::Permute{ir::permuted(inner->axes, axes)}, {x.input(0)});
+    }
+    const ir::Shape shape = ir::permuted(x.shape(), axes);
+    if (x.node().is<ir::Broadcast>()) {
+      return build(ir::Broadcast{shape}, {build(ir::Permute{axes}, {x.input(0)})});
+    }
+    ir::Dims moved = axes;
+    std::erase_if(moved, [&](std::int64_t axis) { return x.shape()[axis] == 1; });
+    if (std::ranges::is_sorted(moved)) {
+      return build(ir::Reshape{shape}, {x});
+    }
+    return std::nullopt;
+  }
+
+  /// An axis along which every operand repeats is computed once.
+  std::optional<Value> compute_before_broadcasting(Value value, Values inputs) {
+    ir::Shape needed(value.rank(), 1);
+    for (Value& input : inputs) {
+      if (!input.node().is<ir::Broadcast>()) {
+        return std::nullopt;
+      }
+      input = input.input(0);
+      for (std::int64_t axis = 0; axis < value.rank(); ++axis) {
+        if (input.shape()[axis] != 1) {
+          needed[axis] = value.shape()[axis];
+        }
+      }
+    }
+    if (needed == value.shape()) {
+      return std::nullopt;
+    }
+    for (Value& input : inputs) {
+      input = build(ir::Broadcast{needed}, {input});
+    }
+    return build(ir::Broadcast{value.shape()}, {build(value.node().op, inputs)});
+  }
+
+  std::unordered_multimap<std::uint64_t, ir::ValueId> seen_;
+};
+
+}  // namespace
+
+ir::Graph simplify(const ir::Graph& graph) {
+  Simplifier simplifier;
+  return rewrite(graph, [&](ir::Graph& result, ir::ValueId old, const Values& inputs) {
+    return simplifier.build(result, graph[old].op, inputs);
+  });
+}
+
+}  // namespace envoi::passes

@@ -1,0 +1,72 @@
+#include <algorithm>
+
+#include "ir/rewrite.h"
+#include "passes/optimize.h"
+
+namespace envoi::passes {
+namespace {
+
+using ir::Value;
+using ir::Values;
+
+Value permute_once(Value x, const ir::Dims& axes) {
+  const auto* inner = x.node().as<ir::Permute>();
+  return inner == nullptr ? permute(x, axes) : permute(x.input(0), ir::permuted(inner->axes, axes));
+}
+
+/// The operator that does before Permute{axes} what `node` does after it.
+std::optional<ir::Op> before_permute(const ir::Node& node, const ir::Dims& axes) {
+  if (node.is<ir::Elementwise, ir::Cast, ir::Bitcast, ir::Check>()) {
+    return node.op;
+  }
+  if (const auto* slice = node.as<ir::Slice>()) {
+    return ir::Slice{axes[slice->axis], slice->start, slice->length, slice->step};
+  }
+  if (const auto* roll = node.as<ir::Roll>()) {
+    return ir::Roll{axes[roll->axis], roll->shift};
+  }
+  if (const auto* concat = node.as<ir::Concat>()) {
+    return ir::Concat{axes[concat->axis]};
+  }
+  if (const auto* pad = node.as<ir::Pad>()) {
+    const ir::Dims inverse = ir::inverse_axes(axes);
+    return ir::Pad{ir::permuted(pad->before, inverse), ir::permuted(pad->after, inverse)};
+  }
+  if (const auto* reduce = node.as<ir::Reduce>()) {
+    ir::Dims reduced = ir::permuted(axes, reduce->axes);
+    std::ranges::sort(reduced);
+    return ir::Reduce{reduce->kind, reduced};
+  }
+  return std::nullopt;
+}
+
+std::optional<Value> sink(const ir::Node& node, Values inputs) {
+  if (const auto* permute = node.as<ir::Permute>()) {
+    return permute_once(inputs[0], permute->axes);
+  }
+  const auto leader =
+      std::ranges::find_if(inputs, [](Value input) { return input.node().is<ir::Permute>(); });
+  if (leader == inputs.end()) {
+    return std::nullopt;
+  }
+  const ir::Dims axes = leader->node().as<ir::Permute>()->axes;
+  const std::optional<ir::Op> op = before_permute(node, axes);
+  if (!op) {
+    return std::nullopt;
+  }
+  for (Value& input : inputs) {
+    const bool is_fill = input.rank() == 0;
+    input = is_fill ? input : permute_once(input, ir::inverse_axes(axes));
+  }
+  return permute(emit(*op, inputs), axes);
+}
+
+}  // namespace
+
+ir::Graph sink_permutes(const ir::Graph& graph) {
+  return rewrite(graph, [&](ir::Graph& /*result*/, ir::ValueId old, const Values& inputs) {
+    return sink(graph[old], inputs);
+  });
+}
+
+}  // namespace envoi::passes

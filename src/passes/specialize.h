@@ -1,0 +1,31 @@
+#pragma once
+
+#include <span>
+
+#include "ir/graph.h"
+
+namespace envoi::passes {
+
+/// How an array's elements lie in its memory.
+struct Layout {
+  ir::Dims dims;
+  /// In elements. Empty when the array is dense and row-major.
+  ir::Dims strides = {};
+
+  /// Drops strides that make no difference, so that equal layouts compare equal.
+  static Layout of(const ir::Dims& dims, const ir::Dims& strides);
+
+  [[nodiscard]] bool is_dense() const { return strides.empty(); }
+  /// Elements from the lowest address to the highest, gaps included.
+  [[nodiscard]] std::int64_t span() const;
+  /// Elements from the lowest address to the one whose coordinates are all zero.
+  [[nodiscard]] std::int64_t origin() const;
+};
+
+/// The graph for one call: every size is a literal, and no operator has an empty operand. An input
+/// with strides becomes its flat memory and views of that, so that kernels read it where it lies.
+/// Throws GraphError if these sizes break a shape rule.
+ir::Graph specialize(const ir::Graph& graph, const ir::Bindings& bindings,
+                     std::span<const Layout> inputs);
+
+}  // namespace envoi::passes

@@ -1,0 +1,239 @@
+#include "recipes/composites.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "ir/infer.h"
+#include "ir/literal.h"
+#include "ir/rewrite.h"
+
+namespace envoi::recipes {
+namespace {
+
+using ir::Dims;
+using ir::ElementOp;
+using ir::Reduction;
+using ir::Shape;
+using ir::Size;
+using ir::Value;
+using ir::Values;
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+Value widen(Value x) {
+  return cast(x, ir::compute_type(x.dtype()));
+}
+
+Value insert_axis(Value x, std::int64_t axis) {
+  Shape shape = x.shape();
+  shape.insert(shape.begin() + axis, 1);
+  return reshape(x, shape);
+}
+
+Value reduce_last(Reduction kind, Value x) {
+  return reduce(kind, x, {x.rank() - 1});
+}
+
+Value mean_of_last(Value x) {
+  const Value sum = reduce_last(Reduction::Sum, x);
+  return sum / full_like(sum, static_cast<double>(x.shape().back().value()));
+}
+
+/// Puts `dilation - 1` zeros between the elements along `axis`.
+Value spread(Value x, std::int64_t axis, std::int64_t dilation) {
+  if (dilation == 1 || x.shape()[axis] == 1) {
+    return x;
+  }
+  const Shape none(x.rank() + 1, 0);
+  Shape gaps = none;
+  gaps[axis + 1] = dilation - 1;
+  Shape shape = x.shape();
+  shape[axis] = shape[axis] * dilation;
+  const Value spaced = pad(insert_axis(x, axis + 1), none, gaps, ir::Literal{x.dtype(), 0});
+  return slice(reshape(spaced, shape), axis, 0, shape[axis] - (dilation - 1));
+}
+
+/// [N, spatial..., C] as [N, positions..., window..., C].
+template <class Windowed>
+Value windows(Value x, const Shape& window, const Windowed& op, const ir::Literal& fill) {
+  const auto on_all_axes = [](Shape amounts) {
+    amounts.insert(amounts.begin(), 0);
+    amounts.emplace_back(0);
+    return amounts;
+  };
+  x = pad(x, on_all_axes(op.before), on_all_axes(op.after), fill);
+  const Shape dense = row_major_strides(x.shape());
+  ir::Strided view{{x.shape().front()}, {dense.front()}, 0};
+  for (std::size_t axis = 0; axis < window.size(); ++axis) {
+    view.shape.push_back(
+        window_count(x.shape()[axis + 1], window[axis], op.strides[axis], op.dilations[axis]));
+    view.strides.push_back(dense[axis + 1] * op.strides[axis]);
+  }
+  for (std::size_t axis = 0; axis < window.size(); ++axis) {
+    view.shape.push_back(window[axis]);
+    view.strides.push_back(dense[axis + 1] * op.dilations[axis]);
+  }
+  view.shape.push_back(x.shape().back());
+  view.strides.emplace_back(1);
+  return emit(view, {x});
+}
+
+Value matmul(Value left, Value right, const Shape& shape) {
+  Shape terms = left.shape();
+  terms.push_back(shape.back());
+  const Value rows = broadcast(insert_axis(widen(left), left.rank()), terms);
+  const Value columns = broadcast(insert_axis(widen(right), right.rank() - 2), terms);
+  const Value sum = reduce(Reduction::Sum, rows * columns, {left.rank() - 1});
+  return cast(reshape(sum, shape), left.dtype());
+}
+
+Value pool(const ir::Pool& op, Value x, const Shape& shape) {
+  const Value all = windows(x, ir::to_shape(op.window), op, identity_of(op.kind, x.dtype()));
+  Dims axes;
+  for (std::int64_t axis = x.rank() - 1; axis + 1 < all.rank(); ++axis) {
+    axes.push_back(axis);
+  }
+  return reshape(reduce(op.kind, all, axes), shape);
+}
+
+Value softmax(Value x) {
+  const Value wide = widen(x);
+  const Value largest = broadcast(reduce_last(Reduction::Maximum, wide), x.shape());
+  const Value powers = apply(ElementOp::Exp, {wide - largest});
+  return cast(powers / broadcast(reduce_last(Reduction::Sum, powers), x.shape()), x.dtype());
+}
+
+/// `x` is in the compute type already, and so is the result.
+Value divide_by_rms(Value x, Value weight, double epsilon) {
+  const Value mean_square = mean_of_last(x * x);
+  const Value factor = apply(ElementOp::Rsqrt, {mean_square + full_like(mean_square, epsilon)});
+  return x * broadcast(factor, x.shape()) * broadcast(widen(weight), x.shape());
+}
+
+Value layer_norm(const ir::LayerNorm& op, const Values& inputs) {
+  const Value x = widen(inputs[0]);
+  const Value centred = x - broadcast(mean_of_last(x), x.shape());
+  const Value bias = broadcast(widen(inputs[2]), x.shape());
+  return cast(divide_by_rms(centred, inputs[1], op.epsilon) + bias, inputs[0].dtype());
+}
+
+class Expander {
+ public:
+  explicit Expander(const HasKernel& has_kernel) : has_kernel_(has_kernel) {}
+
+  [[nodiscard]] bool needs_recipe(const ir::Graph& graph, const ir::Node& node) const {
+    const bool is_composite = node.is<ir::Matmul, ir::Convolution, ir::Pool, ir::Softmax,
+                                      ir::LayerNorm, ir::RmsNorm, ir::Attention>();
+    return is_composite && !has_kernel_(graph, node);
+  }
+
+  Value build(ir::Graph& graph, const ir::Op& op, const Values& inputs) const {
+    const Value whole = emit(graph, op, inputs);
+    const ir::Node& node = whole.node();
+    if (!needs_recipe(graph, node)) {
+      return whole;
+    }
+    if (node.is<ir::Matmul>()) {
+      return matmul(inputs[0], inputs[1], whole.shape());
+    }
+    if (const auto* kind = node.as<ir::Convolution>()) {
+      return convolution(*kind, inputs[0], inputs[1], whole.shape());
+    }
+    if (const auto* kind = node.as<ir::Pool>()) {
+      return pool(*kind, inputs[0], whole.shape());
+    }
+    if (const auto* kind = node.as<ir::LayerNorm>()) {
+      return layer_norm(*kind, inputs);
+    }
+    if (const auto* kind = node.as<ir::RmsNorm>()) {
+      return cast(divide_by_rms(widen(inputs[0]), inputs[1], kind->epsilon), whole.dtype());
+    }
+    if (const auto* kind = node.as<ir::Attention>()) {
+      return attention(*kind, inputs);
+    }
+    return softmax(inputs[0]);
+  }
+
+ private:
+  [[nodiscard]] Value product(Value left, Value right) const {
+    return build(left.graph(), ir::Matmul{}, {left, right});
+  }
+
+  [[nodiscard]] Value convolution(ir::Convolution op, Value x, Value weight,
+                                  const Shape& shape) const {
+    const Dims undilated(op.input_dilations.size(), 1);
+    if (op.input_dilations != undilated) {
+      for (std::size_t axis = 0; axis < undilated.size(); ++axis) {
+        x = spread(x, static_cast<std::int64_t>(axis) + 1, op.input_dilations[axis]);
+      }
+      op.input_dilations = undilated;
+      return build(x.graph(), op, {x, weight});
+    }
+    const Shape window(weight.shape().begin() + 1, weight.shape().end() - 1);
+    const Size taps = ir::product(window);
+    const Size positions = ir::product(std::span(shape).first(shape.size() - 1));
+    const Size inputs = weight.shape().back();
+    const Size outputs = floor_divide(shape.back(), op.groups);
+
+    Value patches = windows(x, window, op, ir::Literal{x.dtype(), 0});
+    patches = permute(reshape(patches, {positions, taps, op.groups, inputs}), {2, 0, 1, 3});
+    patches = reshape(patches, {op.groups, positions, taps * inputs});
+    const Value filters = permute(reshape(weight, {op.groups, outputs, taps * inputs}), {0, 2, 1});
+    return reshape(permute(product(patches, filters), {1, 0, 2}), shape);
+  }
+
+  [[nodiscard]] Value attention(const ir::Attention& op, const Values& inputs) const {
+    const Shape& sizes = inputs[0].shape();
+    const Size& batch = sizes[0];
+    const Size& queries = sizes[1];
+    const Size& heads = sizes[2];
+    const Size& keys = inputs[1].shape()[1];
+    const Size& groups = inputs[1].shape()[2];
+    // The heads of a group are stacked as rows, so that keys and values are not repeated.
+    const Size rows = floor_divide(heads, groups) * queries;
+    const Dims swap_heads = {0, 2, 1, 3};
+
+    const Value query =
+        reshape(permute(widen(inputs[0]), swap_heads), {batch, groups, rows, sizes[3]});
+    Value scores = product(query, permute(widen(inputs[1]), {0, 2, 3, 1}));
+    scores = reshape(scores, {batch, heads, queries, keys});
+    scores = scores * full_like(scores, op.scale);
+    const Value hidden = full_like(scores, -kInfinity);
+    if (inputs.size() == 4) {
+      const Value mask = inputs[3];
+      scores = mask.dtype() == DType::Bool ? select(mask, scores, hidden) : scores + widen(mask);
+    }
+    if (op.causal) {
+      const Value key = coordinates(scores.graph(), scores.shape(), 3);
+      scores = select(key <= coordinates(scores.graph(), scores.shape(), 2), scores, hidden);
+    }
+    Value weights = build(scores.graph(), ir::Softmax{}, {scores});
+    if (op.zero_masked_rows) {
+      const Value best = broadcast(reduce_last(Reduction::Maximum, scores), scores.shape());
+      weights = select(equal(best, hidden), full_like(weights, 0), weights);
+    }
+    const Value value = permute(widen(inputs[2]), swap_heads);
+    const Value mixed = product(reshape(weights, {batch, groups, rows, keys}), value);
+    const Value by_head = reshape(mixed, {batch, heads, queries, value.shape()[3]});
+    return cast(permute(by_head, swap_heads), inputs[0].dtype());
+  }
+
+  const HasKernel& has_kernel_;
+};
+
+}  // namespace
+
+ir::Graph expand_composites(const ir::Graph& graph, const HasKernel& has_kernel) {
+  const Expander expander(has_kernel);
+  const auto needs_recipe = [&](const ir::Node& node) {
+    return expander.needs_recipe(graph, node);
+  };
+  if (std::none_of(graph.begin(), graph.end(), needs_recipe)) {
+    return graph;
+  }
+  return rewrite(graph, [&](ir::Graph& result, ir::ValueId old, const Values& inputs) {
+    return expander.build(result, graph[old].op, inputs);
+  });
+}
+
+}  // namespace envoi::recipes

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "ir/value.h"
+
+/// Floating-point operators over the primitives.
+namespace envoi::recipes::real {
+
+using ir::Value;
+
+Value abs(Value x);
+Value is_nan(Value x);
+Value is_infinite(Value x);
+Value is_zero(Value x);
+Value signbit(Value x);
+Value copysign(Value magnitude, Value sign);
+Value nextafter(Value from, Value towards);
+Value hypot(Value x, Value y);
+Value trunc_divide(Value dividend, Value divisor);
+/// These two follow Python and PyTorch: inf // 2 is NaN, and -4.0 % 2 is -0.
+Value floor_divide(Value dividend, Value divisor);
+Value remainder(Value dividend, Value divisor);
+
+}  // namespace envoi::recipes::real
