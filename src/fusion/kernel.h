@@ -25,13 +25,15 @@ struct Instruction {
     Position,  ///< `index`, as int64.
     InRange,   ///< 0 <= index < extent, as bool.
     Apply,     ///< `op` of the operands. Never ScaleShift, nor a recipe.
-    /// The operand, cast to `storage` as ir::Cast does. From float32 to a half type, it only rounds.
+    /// The operand, cast to `storage` as ir::Cast does. From float32 to a half type, it only
+    /// rounds.
     Cast,
     /// The operand's bits as `dtype`. If either side stands for a half type, `storage` names it.
     Bitcast,
     /// The first operand. If the second is false, the call fails with Schedule::messages[message].
     Check,
-    /// buffer[index] meets the operand, converted to `storage`, as `combine` says. It has no result.
+    /// buffer[index] meets the operand, converted to `storage`, as `combine` says. It has no
+    /// result.
     Store,
   };
 

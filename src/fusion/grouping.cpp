@@ -1,0 +1,263 @@
+#include "fusion/grouping.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "fusion/views.h"
+
+namespace envoi::fusion {
+namespace {
+
+using ir::ValueId;
+
+// These keep a kernel's code, and the time to build it, in proportion to the graph.
+constexpr std::size_t kMaxPaths = 8;
+constexpr int kMaxViewDepth = 8;
+constexpr int kMaxKernelNodes = 800;
+/// Arithmetic on positions and literals up to this size is repeated rather than stored.
+constexpr int kMaxFreeOperations = 8;
+
+bool is_anchor(const ir::Node& node) {
+  return has_prologue(node) || node.is<ir::Matmul, ir::Convolution, ir::Pool, ir::Attention>();
+}
+
+/// One way in which a kernel reaches a value: the views between that value and what the kernel
+/// writes. Two uses on one path want the same element, so it is computed once.
+struct Path {
+  /// A position in `node_counts_`.
+  std::size_t kernel;
+  /// The group whose anchor may lie on this path, which then visits each element once, by rows.
+  std::optional<std::size_t> group;
+  std::vector<ValueId> shuffles = {};
+  int depth = 0;
+  /// Some elements are wanted more than once.
+  bool repeats = false;
+};
+
+/// Walks from the outputs to the inputs, so that all uses of a value are known when it is placed.
+class Grouper {
+ public:
+  Grouper(const ir::Graph& graph, const Target& target)
+      : graph_(graph), target_(target), paths_to_(graph.size()) {
+    result_.stored.resize(graph.size());
+    for (const ir::Node& node : graph) {
+      free_operations_.push_back(count_free_operations(node));
+    }
+  }
+
+  Grouping run() {
+    for (const ValueId output : graph_.outputs()) {
+      if (graph_[output].type.count() > 0) {
+        result_.stored[skip_reshapes(graph_, output)] = true;
+      }
+    }
+    for (ValueId id = graph_.size(); id-- > 0;) {
+      if (result_.stored[id] || !paths_to_[id].empty()) {
+        place(id);
+      }
+    }
+    std::ranges::reverse(result_.groups);
+    return std::move(result_);
+  }
+
+ private:
+  void place(ValueId id) {
+    const ir::Node& node = graph_[id];
+    if (node.is<ir::Input, ir::Constant>()) {
+      result_.stored[id] = true;
+    } else if (is_anchor(node)) {
+      place_anchor(id);
+    } else if (node.is<ir::Scatter>()) {
+      place_scatter(id);
+    } else if (node.is<ir::Concat>() && node.inputs.size() > target_.max_inlined_concat()) {
+      result_.stored[id] = true;
+      for (std::size_t part = node.inputs.size(); part-- > 0;) {
+        reach(node.inputs[part], open_group(id, part));
+      }
+    } else {
+      if (result_.stored[id] || !can_inline(id)) {
+        result_.stored[id] = true;
+        paths_to_[id] = {open_group(id, std::nullopt)};
+      }
+      for (const std::size_t path : paths_to_[id]) {
+        reach_operands(id, path);
+      }
+    }
+  }
+
+  [[nodiscard]] int count_free_operations(const ir::Node& node) const {
+    const bool computes = node.is<ir::Elementwise, ir::Cast>();
+    if (!computes && !is_plain_view(node) && !node.is<ir::Literal, ir::Iota>()) {
+      return kMaxFreeOperations + 1;
+    }
+    int count = computes ? 1 : 0;
+    for (const ValueId input : node.inputs) {
+      count += free_operations_[input];
+    }
+    return std::min(count, kMaxFreeOperations + 1);
+  }
+
+  /// Whether computing the value again costs no more than loading it.
+  [[nodiscard]] bool is_cheap(ValueId id) const {
+    const ir::Node& node = graph_[id];
+    if (is_plain_view(node) || node.is<ir::Pad, ir::Concat>()) {
+      return true;
+    }
+    if (node.is<ir::Cast, ir::Bitcast>()) {
+      const ir::Node& source = graph_[skip_plain_views(graph_, node.inputs[0])];
+      if (source.is<ir::Input, ir::Constant>()) {
+        return true;
+      }
+    }
+    return free_operations_[id] <= kMaxFreeOperations;
+  }
+
+  [[nodiscard]] bool can_inline(ValueId id) const {
+    if (free_operations_[id] == 0 && graph_[skip_plain_views(graph_, id)].is<ir::Literal>()) {
+      return true;
+    }
+    const std::vector<std::size_t>& paths = paths_to_[id];
+    const bool cheap = is_cheap(id);
+    const auto has_room = [&](std::size_t index) {
+      const Path& path = paths_[index];
+      return path.depth <= kMaxViewDepth && node_counts_[path.kernel] < kMaxKernelNodes &&
+             (cheap || !path.repeats);
+    };
+    return paths.size() <= (cheap ? kMaxPaths : 1) && std::ranges::all_of(paths, has_room);
+  }
+
+  std::size_t open_kernel(std::optional<std::size_t> group) {
+    node_counts_.push_back(0);
+    paths_.push_back({node_counts_.size() - 1, group});
+    return paths_.size() - 1;
+  }
+
+  std::size_t open_group(ValueId owner, std::optional<std::size_t> part) {
+    result_.groups.push_back({owner, part});
+    return open_kernel(result_.groups.size() - 1);
+  }
+
+  void reach(ValueId id, std::size_t path) {
+    if (std::ranges::find(paths_to_[id], path) == paths_to_[id].end()) {
+      paths_to_[id].push_back(path);
+    }
+  }
+
+  /// A path that goes on through a view that no anchor can be fused through.
+  std::size_t bend(std::size_t path, bool repeats) {
+    const Path& from = paths_[path];
+    paths_.push_back({from.kernel, std::nullopt, {}, from.depth + 1, from.repeats || repeats});
+    return paths_.size() - 1;
+  }
+
+  static bool keeps_rows(const ir::Node& node) {
+    const auto last = std::ssize(node.type.shape) - 1;
+    if (const auto* permute = node.as<ir::Permute>()) {
+      return last >= 0 && permute->axes.back() == last;
+    }
+    return node.is<ir::Roll>() && node.as<ir::Roll>()->axis != last;
+  }
+
+  void reach_operands(ValueId id, std::size_t path) {
+    const ir::Node& node = graph_[id];
+    ++node_counts_[paths_[path].kernel];
+    if (node.is<ir::Elementwise, ir::Cast, ir::Bitcast, ir::Check, ir::Reshape>()) {
+      for (const ValueId input : node.inputs) {
+        reach(input, path);
+      }
+    } else if (keeps_rows(node)) {
+      const std::size_t next = bend(path, false);
+      paths_[next].group = paths_[path].group;
+      paths_[next].shuffles = paths_[path].shuffles;
+      paths_[next].shuffles.insert(paths_[next].shuffles.begin(), id);
+      reach(node.inputs[0], next);
+    } else {
+      for (const ValueId input : node.inputs) {
+        // Padding adds little, and is not counted as repeating.
+        const bool grows = !node.is<ir::Pad>() && node.type.count() > graph_[input].type.count();
+        reach(input, bend(path, grows));
+      }
+    }
+  }
+
+  void place_scatter(ValueId id) {
+    const ir::Node& node = graph_[id];
+    result_.stored[id] = true;
+    result_.groups.push_back({id, 1});
+    const std::size_t path = open_kernel(std::nullopt);
+    reach(node.inputs[1], path);
+    const bool repeats = graph_[node.inputs[1]].type.count() > graph_[node.inputs[2]].type.count();
+    for (const ValueId index : std::span(node.inputs).subspan(2)) {
+      reach(index, repeats ? bend(path, true) : path);
+    }
+    reach(node.inputs[0], open_group(id, 0));
+  }
+
+  /// The group whose work the anchor can take on as its epilogue.
+  [[nodiscard]] std::optional<std::size_t> find_epilogue(ValueId id) const {
+    if (result_.stored[id] || paths_to_[id].size() != 1) {
+      return std::nullopt;
+    }
+    const std::optional<std::size_t> group = paths_[paths_to_[id][0]].group;
+    const bool is_free = group && !result_.groups[*group].anchor;
+    return is_free && target_.fuses_epilogue(graph_, graph_[id]) ? group : std::nullopt;
+  }
+
+  void place_anchor(ValueId id) {
+    const ir::Node& node = graph_[id];
+    const std::optional<std::size_t> epilogue = find_epilogue(id);
+    if (!epilogue) {
+      result_.stored[id] = true;
+      result_.groups.push_back({id});
+    }
+    Group& group = epilogue ? result_.groups[*epilogue] : result_.groups.back();
+    group.anchor = id;
+    if (epilogue) {
+      group.shuffles = paths_[paths_to_[id][0]].shuffles;
+    }
+    for (std::size_t position = 0; position < node.inputs.size(); ++position) {
+      if (position == 0 && has_prologue(node)) {
+        reach(node.inputs[0], open_kernel(std::nullopt));
+      } else {
+        group.operands.push_back(store_operand(node, position));
+      }
+    }
+  }
+
+  Operand store_operand(const ir::Node& anchor, std::size_t position) {
+    const ValueId value = anchor.inputs[position];
+    const ir::Type& type = graph_[value].type;
+    ir::Dims dims = type.dims();
+    if (anchor.is<ir::Matmul>() && graph_[anchor.inputs[1]].type.rank() == 2) {
+      dims = {type.count() / dims.back(), dims.back()};
+    }
+    const std::optional<View> view = strided_view(graph_, value, dims);
+    const View dense{-1, type.dtype, 0, dims, ir::row_major_strides(dims)};
+    Operand operand = view && target_.reads(anchor, position, *view)
+                          ? Operand{skip_plain_views(graph_, value), *view}
+                          : Operand{skip_reshapes(graph_, value), dense};
+    result_.stored[operand.base] = true;
+    return operand;
+  }
+
+  const ir::Graph& graph_;
+  const Target& target_;
+  Grouping result_;
+  std::vector<Path> paths_;
+  std::vector<std::vector<std::size_t>> paths_to_;
+  std::vector<int> node_counts_;
+  /// For each value, the operations that make it from positions and literals, up to the limit + 1.
+  std::vector<int> free_operations_;
+};
+
+}  // namespace
+
+bool has_prologue(const ir::Node& node) {
+  return node.is<ir::Reduce, ir::Scan, ir::ArgSort, ir::Softmax, ir::LayerNorm, ir::RmsNorm>();
+}
+
+Grouping group_nodes(const ir::Graph& graph, const Target& target) {
+  return Grouper(graph, target).run();
+}
+
+}  // namespace envoi::fusion

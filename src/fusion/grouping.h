@@ -1,0 +1,40 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "fusion/schedule.h"
+
+/// Decides which values go to memory, and which anchor each step has. It builds no kernel.
+namespace envoi::fusion {
+
+/// An anchor's operand: `view` of the stored value `base`.
+struct Operand {
+  ir::ValueId base;
+  View view;
+};
+
+/// One step that writes to the buffer of the stored value `owner`.
+struct Group {
+  ir::ValueId owner;
+  /// For a Concat or Scatter, the operand that the step writes. Otherwise it writes `owner` itself.
+  std::optional<std::size_t> part;
+  std::optional<ir::ValueId> anchor;
+  /// The Permute and Roll nodes between the anchor and what the step writes, in order.
+  std::vector<ir::ValueId> shuffles;
+  std::vector<Operand> operands;
+};
+
+struct Grouping {
+  /// For each value, whether kernels load it rather than compute it.
+  std::vector<bool> stored;
+  /// In an order in which they can run.
+  std::vector<Group> groups;
+};
+
+Grouping group_nodes(const ir::Graph& graph, const Target& target);
+
+/// Whether the node is an anchor whose first operand is computed by a prologue.
+bool has_prologue(const ir::Node& node);
+
+}  // namespace envoi::fusion

@@ -1,0 +1,150 @@
+#include "fusion/schedule.h"
+
+#include <algorithm>
+
+#include "fusion/steps.h"
+#include "fusion/views.h"
+
+namespace envoi::fusion {
+namespace {
+
+using Kind = Instruction::Kind;
+
+BufferId add_buffer(Schedule& schedule, Buffer::Kind kind, const ir::Type& type) {
+  schedule.buffers.push_back({kind, type.dtype, type.count()});
+  return static_cast<BufferId>(schedule.buffers.size()) - 1;
+}
+
+/// The buffer of each value. Those of the inputs come first, so their ids are the inputs' own.
+std::vector<BufferId> add_buffers(Schedule& schedule, const ir::Graph& graph,
+                                  const std::vector<bool>& stored) {
+  std::vector<BufferId> buffers(graph.size(), -1);
+  for (ir::ValueId id = 0; id < graph.size(); ++id) {
+    const ir::Node& node = graph[id];
+    if (node.is<ir::Input>()) {
+      buffers[id] = add_buffer(schedule, Buffer::Kind::Input, node.type);
+      schedule.buffers.back().input = id;
+    } else if (stored[id] && node.is<ir::Constant>()) {
+      buffers[id] = add_buffer(schedule, Buffer::Kind::Constant, node.type);
+      schedule.buffers.back().weight = node.as<ir::Constant>()->weight;
+    } else if (stored[id]) {
+      buffers[id] = add_buffer(schedule, Buffer::Kind::Temporary, node.type);
+    }
+  }
+  return buffers;
+}
+
+void add_output(Schedule& schedule, const ir::Type& type, BufferId source) {
+  if (type.count() > 0 && schedule.buffers[source].kind == Buffer::Kind::Temporary) {
+    schedule.buffers[source].kind = Buffer::Kind::Output;
+    schedule.outputs.push_back(source);
+    return;
+  }
+  const BufferId output = add_buffer(schedule, Buffer::Kind::Output, type);
+  schedule.outputs.push_back(output);
+  if (type.count() > 0) {
+    // An input is copied first, so that it is free to be overwritten later.
+    const bool is_input = schedule.buffers[source].kind == Buffer::Kind::Input;
+    schedule.steps.insert(is_input ? schedule.steps.begin() : schedule.steps.end(),
+                          copy_step(source, output, schedule.buffers[output]));
+  }
+}
+
+/// Calls `visit` with a reference to each buffer id that the step loads from.
+template <class AnyStep, class Visitor>
+void for_each_source(AnyStep& step, const Visitor& visit) {
+  const auto visit_loads = [&](auto& kernel) {
+    for (auto& instruction : kernel.code) {
+      if (instruction.kind == Kind::Load) {
+        visit(instruction.buffer);
+      }
+    }
+  };
+  for (auto& operand : step.operands) {
+    visit(operand.buffer);
+  }
+  if (step.prologue) {
+    visit_loads(*step.prologue);
+  }
+  visit_loads(step.body);
+}
+
+int count_loads(const Step& step, BufferId buffer) {
+  int count = 0;
+  for_each_source(step, [&](BufferId source) { count += source == buffer ? 1 : 0; });
+  return count;
+}
+
+/// How many times the body loads, from `buffer`, the very element that it stores.
+int count_aligned_loads(const Step& step, BufferId buffer) {
+  const auto is_aligned = [&](const Instruction& instruction) {
+    return instruction.kind == Kind::Load && instruction.buffer == buffer &&
+           instruction.index == step.body.code.back().index;
+  };
+  return static_cast<int>(std::ranges::count_if(step.body.code, is_aligned));
+}
+
+/// Writes the output over the input, if nothing needs the input once that writing has begun.
+void reuse_input(Schedule& schedule, BufferId input, std::size_t output) {
+  std::vector<Step>& steps = schedule.steps;
+  const BufferId fresh = schedule.outputs[output];
+  const auto first = std::ranges::find(steps, fresh, &Step::target);
+  if (first == steps.end() || schedule.buffers[input].bytes() != schedule.buffers[fresh].bytes()) {
+    return;
+  }
+  const auto needs_input = [&](const Step& step) { return count_loads(step, input) > 0; };
+  // A library's anchor may use the step's target as scratch space before the body loads from it.
+  const int safe_loads = first->anchor ? 0 : count_aligned_loads(*first, input);
+  if (count_loads(*first, input) > safe_loads || std::any_of(first + 1, steps.end(), needs_input)) {
+    return;
+  }
+  if (safe_loads == 1 && first->body.code.size() == 2) {
+    steps.erase(first);
+  }
+  const auto rename = [&](BufferId& buffer) { buffer = buffer == fresh ? input : buffer; };
+  for (Step& step : steps) {
+    for_each_source(step, rename);
+    rename(step.body.code.back().buffer);
+  }
+  schedule.outputs[output] = input;
+  schedule.buffers[fresh] = {Buffer::Kind::Temporary, schedule.buffers[fresh].dtype, 0};
+}
+
+}  // namespace
+
+bool Step::stores_anchor_directly() const {
+  const Index dense = variable(kRow, body.rows) * body.columns + variable(kColumn, body.columns);
+  return body.code.size() == 2 && body.code[0].kind == Kind::Anchor &&
+         body.code[1].storage == result.dtype && body.code[1].index == dense;
+}
+
+std::vector<BufferId> Step::sources() const {
+  std::vector<BufferId> buffers;
+  for_each_source(*this, [&](BufferId buffer) {
+    if (std::ranges::find(buffers, buffer) == buffers.end()) {
+      buffers.push_back(buffer);
+    }
+  });
+  return buffers;
+}
+
+Schedule make_schedule(const ir::Graph& graph, const Target& target,
+                       std::span<const Reuse> reuses) {
+  const Grouping grouping = group_nodes(graph, target);
+  Schedule schedule;
+  const std::vector<BufferId> buffers = add_buffers(schedule, graph, grouping.stored);
+  const KernelContext context{graph, buffers, schedule.messages};
+  schedule.steps.reserve(grouping.groups.size());
+  for (const Group& group : grouping.groups) {
+    schedule.steps.push_back(build_step(context, group));
+  }
+  for (const ir::ValueId output : graph.outputs()) {
+    add_output(schedule, graph[output].type, buffers[skip_reshapes(graph, output)]);
+  }
+  for (const auto& [input, output] : reuses) {
+    reuse_input(schedule, static_cast<BufferId>(input), output);
+  }
+  return schedule;
+}
+
+}  // namespace envoi::fusion

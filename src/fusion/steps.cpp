@@ -1,0 +1,191 @@
+#include "fusion/steps.h"
+
+#include <algorithm>
+#include <functional>
+#include <numeric>
+#include <utility>
+
+#include "fusion/views.h"
+#include "ir/value.h"
+
+namespace envoi::fusion {
+namespace {
+
+using ir::ValueId;
+using KernelWriter = std::function<Kernel(KernelBuilder)>;
+
+/// The greatest common divisor of `width` and every place at which `index` splits `position`.
+std::int64_t unsplit_width(const Index& index, const Index& position, std::int64_t width) {
+  for (const Term& term : index.terms()) {
+    const Atom& atom = *term.atom;
+    if (atom.kind == Atom::Kind::Digit && atom.operand == position) {
+      width = std::gcd(width, atom.divisor > 1 ? atom.divisor : atom.modulus);
+    } else {
+      width = unsplit_width(atom.operand, position, width);
+    }
+  }
+  return width;
+}
+
+/// A kernel over all of `type`, with rows as long as they can be without a division in a row.
+Kernel build_on_best_grid(const KernelContext& context, const ir::Type& type,
+                          const KernelWriter& write) {
+  const std::int64_t count = type.count();
+  Kernel flat = write(KernelBuilder(context, 1, count));
+  const Index position = variable(kColumn, count);
+  std::int64_t columns = count;
+  for (const Instruction& instruction : flat.code) {
+    columns = unsplit_width(instruction.index, position, columns);
+  }
+  if (columns == count || columns == 1) {
+    return flat;
+  }
+  return write(KernelBuilder(context, count / columns, columns));
+}
+
+/// The value that the group computes.
+ValueId written_value(const ir::Graph& graph, const Group& group) {
+  return group.part ? graph[group.owner].inputs[*group.part] : group.owner;
+}
+
+Kernel write_body(const ir::Graph& graph, const Group& group, KernelBuilder builder) {
+  Index position = builder.position();
+  if (group.anchor) {
+    builder.set_anchor(*group.anchor);
+  }
+  for (const ValueId shuffle : group.shuffles) {
+    position = target_position(graph, graph[shuffle], position);
+  }
+  if (!group.part) {
+    const int value = builder.compute(group.owner, position);
+    return std::move(builder).finish_with_store(value, group.owner, position);
+  }
+
+  const ir::Node& owner = graph[group.owner];
+  const int value = builder.element(owner.inputs[*group.part], position);
+  ir::Combine combine = ir::Combine::Replace;
+  if (const auto* concat = owner.as<ir::Concat>()) {
+    std::int64_t start = 0;
+    for (const ValueId earlier : std::span(owner.inputs).first(*group.part)) {
+      start += graph[earlier].type.shape[concat->axis].value();
+    }
+    const AxisPosition at(position, graph[owner.inputs[*group.part]].type.dims(), concat->axis);
+    position = at.moved_to(at.coordinate + start, owner.type.shape[concat->axis].value());
+  } else if (group.part == 1) {
+    position = builder.indexed_position(owner, 2, position);
+    combine = owner.as<ir::Scatter>()->combine;
+  }
+  return std::move(builder).finish_with_store(value, group.owner, position, combine);
+}
+
+/// How a Reduce walks its operand.
+struct ReductionOrder {
+  ReductionExtents extents;
+  /// The operand's axes as [outer, length, inner] runs over them.
+  ir::Dims axes;
+};
+
+ReductionOrder reduction_order(const ir::Dims& dims, const ir::Dims& reduced) {
+  const auto is_reduced = [&](std::int64_t axis) {
+    return std::ranges::binary_search(reduced, axis);
+  };
+  // The kept axes after the last reduced one stay innermost, where they are contiguous.
+  ReductionOrder order{{}, ir::identity_axes(dims.size())};
+  const auto inner = order.axes.begin() + (reduced.empty() ? 0 : reduced.back() + 1);
+  std::stable_partition(order.axes.begin(), inner, std::not_fn(is_reduced));
+  for (auto axis = order.axes.begin(); axis != order.axes.end(); ++axis) {
+    std::int64_t& kept = axis < inner ? order.extents.outer : order.extents.inner;
+    (is_reduced(*axis) ? order.extents.length : kept) *= dims[*axis];
+  }
+  return order;
+}
+
+struct Grid {
+  std::int64_t rows;
+  std::int64_t columns;
+};
+
+Grid rows_of(const ir::Type& type, std::size_t axes_in_row) {
+  const std::int64_t columns = ir::product(std::span(type.shape).last(axes_in_row)).value();
+  return {type.count() / columns, columns};
+}
+
+/// Sets the step's extents and prologue. Returns the grid of its body.
+Grid build_reduction(const KernelContext& context, const ir::Node& node, Step& step) {
+  const ir::Dims dims = context.graph[node.inputs[0]].type.dims();
+  const ReductionOrder order = reduction_order(dims, node.as<ir::Reduce>()->axes);
+  step.extents = order.extents;
+  const auto [outer, length, inner] = order.extents;
+  KernelBuilder builder = inner == 1 ? KernelBuilder(context, outer, length)
+                                     : KernelBuilder(context, outer * length, inner);
+  Index position = builder.position();
+  if (!std::ranges::is_sorted(order.axes)) {
+    const std::vector<Index> walked = unravel(position, ir::permuted(dims, order.axes));
+    position = ravel(ir::permuted(walked, ir::inverse_axes(order.axes)), dims);
+  }
+  const bool finds_position = node.as<ir::Reduce>()->kind >= ir::Reduction::ArgMinimum;
+  const int value = finds_position ? builder.rounded_element(node.inputs[0], position)
+                                   : builder.element(node.inputs[0], position);
+  step.prologue = std::move(builder).finish_with_value(value);
+  return inner == 1 ? Grid{1, outer} : Grid{outer, inner};
+}
+
+/// Sets the step's prologue, if it has one. Returns the grid of its body.
+Grid build_anchor(const KernelContext& context, const ir::Node& node, Step& step) {
+  if (node.is<ir::Reduce>()) {
+    return build_reduction(context, node, step);
+  }
+  const Grid grid = rows_of(node.type, node.is<ir::Attention>() ? 2 : 1);
+  if (has_prologue(node)) {
+    KernelBuilder builder(context, grid.rows, grid.columns);
+    const int value = node.is<ir::ArgSort>()
+                          ? builder.rounded_element(node.inputs[0], builder.position())
+                          : builder.element(node.inputs[0], builder.position());
+    step.prologue = std::move(builder).finish_with_value(value);
+  }
+  return grid;
+}
+
+}  // namespace
+
+Step build_step(const KernelContext& context, const Group& group) {
+  const ir::Graph& graph = context.graph;
+  const auto write = [&](KernelBuilder builder) {
+    return write_body(graph, group, std::move(builder));
+  };
+  Step step;
+  if (!group.anchor) {
+    step.result = graph[written_value(graph, group)].type;
+    step.scatters = graph[group.owner].is<ir::Scatter>() && group.part == 1;
+    step.body = build_on_best_grid(context, step.result, write);
+    return step;
+  }
+  const ir::Node& anchor = graph[*group.anchor];
+  step.anchor = anchor.op;
+  step.result = anchor.type;
+  for (const Operand& operand : group.operands) {
+    step.operands.push_back(operand.view);
+    step.operands.back().buffer = context.buffers[operand.base];
+  }
+  const Grid grid = build_anchor(context, anchor, step);
+  step.body = write(KernelBuilder(context, grid.rows, grid.columns));
+  return step;
+}
+
+Step copy_step(BufferId source, BufferId target, const Buffer& like) {
+  const Instruction load{.kind = Instruction::Kind::Load,
+                         .dtype = ir::compute_type(like.dtype),
+                         .storage = like.dtype,
+                         .buffer = source,
+                         .index = variable(kColumn, like.count)};
+  Instruction store = load;
+  store.kind = Instruction::Kind::Store;
+  store.operands = {0};
+  store.buffer = target;
+  Step step;
+  step.result = {like.dtype, {like.count}};
+  step.body = {1, like.count, {load, store}};
+  return step;
+}
+
+}  // namespace envoi::fusion

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "fusion/schedule.h"
+
+/// What views do to the row-major position of an element.
+namespace envoi::fusion {
+
+std::vector<Index> unravel(const Index& position, const ir::Dims& dims);
+Index ravel(const std::vector<Index>& coordinates, const ir::Dims& dims);
+
+/// A position as (before, coordinate, after) around one axis.
+struct AxisPosition {
+  AxisPosition(const Index& position, const ir::Dims& dims, std::int64_t axis);
+
+  /// The position with another coordinate, along an axis of another size.
+  [[nodiscard]] Index moved_to(const Index& target, std::int64_t size) const;
+
+  std::int64_t stride;
+  Index before;
+  Index coordinate;
+  Index after;
+};
+
+/// Whether each element of the node's result is one of its only operand's.
+bool is_plain_view(const ir::Node& node);
+
+/// Where in its operand a plain view finds the element at `position`.
+Index source_position(const ir::Graph& graph, const ir::Node& view, const Index& position);
+
+/// Where a Permute or Roll puts its operand's element at `position`.
+Index target_position(const ir::Graph& graph, const ir::Node& view, const Index& position);
+
+ir::ValueId skip_reshapes(const ir::Graph& graph, ir::ValueId value);
+ir::ValueId skip_plain_views(const ir::Graph& graph, ir::ValueId value);
+
+/// `value`, taken in the shape `dims`, as strides over `skip_plain_views(value)`. Nothing if no
+/// strides give it. The view's buffer is not set.
+std::optional<View> strided_view(const ir::Graph& graph, ir::ValueId value, const ir::Dims& dims);
+
+}  // namespace envoi::fusion
