@@ -1,0 +1,77 @@
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings/python/bindings.h"
+#include "runtime/contents.h"
+
+namespace nb = nanobind;
+
+namespace envoi::python {
+namespace {
+
+template <class Exception>
+nb::object bind_error(nb::module_& module, const char* name, nb::handle base, const char* doc) {
+  nb::exception<Exception> type(module, name, base);
+  type.attr("__module__") = "envoi";
+  type.attr("__doc__") = doc;
+  return type;
+}
+
+void bind_errors(nb::module_& module) {
+  // The latest translator is tried first, so the base class comes first.
+  const nb::object base = bind_error<Error>(module, "Error", PyExc_Exception,
+                                            "The base of every error that Envoi raises.");
+  bind_error<UnsupportedError>(module, "UnsupportedError", base,
+                               "An operator, argument or dtype that cannot be run.");
+  bind_error<FormatError>(module, "FormatError", base,
+                          "A file that cannot be read or written, is damaged, or is too new.");
+  bind_error<InputError>(module, "InputError", base,
+                         "Arguments that do not fit the model, or fail one of its checks.");
+  bind_error<DeviceError>(module, "DeviceError", base,
+                          "A device that is missing, out of memory or has failed.");
+  nb::exception<ir::GraphError>(module, "GraphError", base);
+}
+
+Program program_from_bytes(const nb::bytes& data) {
+  const std::span bytes(static_cast<const std::byte*>(data.data()), data.size());
+  return Program::from_bytes(bytes, keep_alive(data));
+}
+
+void bind_program(nb::module_& module) {
+  nb::class_<Program>(module, "Program")
+      .def_static("open", &Program::open, nb::call_guard<nb::gil_scoped_release>())
+      .def_static("from_bytes", &program_from_bytes)
+      .def("save", &Program::save, nb::call_guard<nb::gil_scoped_release>())
+      .def("to_bytes",
+           [](const Program& self) { return nb::bytes(self.bytes().data(), self.bytes().size()); })
+      .def("method_names", &Program::method_names)
+      .def("call_spec",
+           [](const Program& self, std::string_view method) {
+             const Program::Contents& contents = self.contents();
+             return contents.program.methods[contents.find_method(method)].call_spec;
+           })
+      .def("__str__", &Program::to_string);
+}
+
+}  // namespace
+
+std::shared_ptr<void> keep_alive(nb::handle object) {
+  const auto release = [](void* pointer) {
+    if (nb::is_alive()) {
+      const nb::gil_scoped_acquire lock;
+      nb::handle(static_cast<PyObject*>(pointer)).dec_ref();
+    }
+  };
+  return {object.inc_ref().ptr(), release};
+}
+
+}  // namespace envoi::python
+
+NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
+  envoi::python::bind_errors(module);
+  envoi::python::bind_program(module);
+  envoi::python::bind_builder(module);
+}

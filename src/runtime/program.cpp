@@ -1,0 +1,70 @@
+#include "envoi/program.h"
+
+#include <cstdint>
+#include <utility>
+
+#include "ir/print.h"
+#include "runtime/contents.h"
+#include "runtime/file.h"
+
+namespace envoi {
+
+Program::Program(std::shared_ptr<const Contents> contents) : contents_(std::move(contents)) {}
+
+Program Program::open(const std::filesystem::path& path) {
+  const auto file = std::make_shared<runtime::MappedFile>(path);
+  // Once a device has packed or uploaded a weight, the mapped copy need not stay resident.
+  const auto lend = [file](std::span<const std::byte> part) {
+    return ir::Bytes(part.data(), [file, part](const std::byte*) { file->evict(part); });
+  };
+  try {
+    return Program(std::make_shared<Contents>(file->bytes(), lend));
+  } catch (const FormatError& error) {
+    throw FormatError(ir::text("cannot load '", path.string(), "': ", error.what()));
+  }
+}
+
+Program Program::from_bytes(std::span<const std::byte> bytes, std::shared_ptr<const void> owner) {
+  if (reinterpret_cast<std::uintptr_t>(bytes.data()) % alignof(std::max_align_t) != 0) {
+    const auto aligned = std::make_shared<std::vector<std::byte>>(bytes.begin(), bytes.end());
+    bytes = *aligned;
+    owner = aligned;
+  }
+  const auto lend = [owner = std::move(owner)](std::span<const std::byte> part) {
+    return ir::Bytes(owner, part.data());
+  };
+  return Program(std::make_shared<Contents>(bytes, lend));
+}
+
+void Program::save(const std::filesystem::path& path) const {
+  runtime::replace_file(path, bytes());
+}
+
+std::span<const std::byte> Program::bytes() const {
+  return contents_->bytes;
+}
+
+std::vector<std::string> Program::method_names() const {
+  std::vector<std::string> names;
+  for (const ir::Method& method : contents_->program.methods) {
+    names.push_back(method.name);
+  }
+  return names;
+}
+
+std::string Program::to_string() const {
+  return ir::to_string(contents_->program);
+}
+
+std::size_t Program::Contents::find_method(std::string_view name) const {
+  std::string known;
+  for (std::size_t position = 0; position < program.methods.size(); ++position) {
+    if (name.empty() || name == program.methods[position].name) {
+      return position;
+    }
+    known += (position == 0 ? "" : ", ") + program.methods[position].name;
+  }
+  throw InputError(ir::text("the program has no method '", name, "'; it has ", known));
+}
+
+}  // namespace envoi
