@@ -11,5 +11,6 @@ namespace envoi::python {
 std::shared_ptr<void> keep_alive(nanobind::handle object);
 
 void bind_builder(nanobind::module_& module);
+void bind_model(nanobind::module_& module);
 
 }  // namespace envoi::python

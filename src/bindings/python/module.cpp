@@ -74,4 +74,5 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   envoi::python::bind_errors(module);
   envoi::python::bind_program(module);
   envoi::python::bind_builder(module);
+  envoi::python::bind_model(module);
 }

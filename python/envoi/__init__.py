@@ -1,0 +1,36 @@
+"""Run a PyTorch model, exported once, on MLX, CUDA or the CPU."""
+
+from typing import TYPE_CHECKING, Any
+
+from envoi._core import DeviceError, Error, FormatError, InputError, UnsupportedError
+from envoi._model import Model, devices, load
+from envoi._program import Program
+
+if TYPE_CHECKING:
+    from envoi._export import export
+
+__all__ = [
+    "DeviceError",
+    "Error",
+    "FormatError",
+    "InputError",
+    "Model",
+    "Program",
+    "UnsupportedError",
+    "devices",
+    "export",
+    "load",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Exporting needs torch and running does not, so torch is imported only for the first export.
+    if name == "export":
+        from envoi._export import export
+
+        return export
+    raise AttributeError(f"module 'envoi' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

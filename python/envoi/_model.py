@@ -1,0 +1,67 @@
+"""Loads a program on a device and calls it."""
+
+import operator
+import os
+from typing import Any
+
+from envoi import _arrays, _core
+from envoi._libraries import preload_mlx
+from envoi._program import Program
+from envoi._signature import Signature
+
+
+class Model:
+    """A program on one device, with its own mutable state. `envoi.load` makes one.
+
+    Calls from several threads take turns, and release the GIL while they run.
+    """
+
+    def __init__(self, program: _core.Program, device: str, threads: int) -> None:
+        self._core = _core.Model(program, device, threads)
+        self._parameters = [_arrays.Parameter(*row) for row in self._core.parameters()]
+        call_spec = program.call_spec(program.method_names()[0])
+        self._signature = Signature(call_spec, self._parameters, self._core.result_count())
+
+    @property
+    def device(self) -> str:
+        """The device that runs the model: "cpu", "cuda" or "mlx"."""
+        return self._core.device()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs the model. The results are arrays of the same library as the inputs."""
+        inputs = self._signature.flatten(args, kwargs)
+        return self._signature.nest(_arrays.run(self._core, self._parameters, inputs))
+
+    def reset(self) -> None:
+        """Sets the mutable state back to its exported values."""
+        self._core.reset()
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{p.name}: {p.dtype}" for p in self._parameters)
+        return f"<envoi.Model({inputs}) on {self.device}>"
+
+
+def load(
+    program: Program | str | os.PathLike[str], device: str = "auto", threads: int | None = None
+) -> Model:
+    """Prepares a Program, or the .envoi file at a path, to run on `device`.
+
+    "auto" means ENVOI_DEVICE if that is set, else the first of `devices()`. `threads` limits the
+    cpu device, which otherwise takes every core that the process may use.
+    """
+    if not isinstance(program, Program | str | os.PathLike):
+        raise TypeError(f"load takes a Program or a path, not {type(program).__name__}")
+    if not isinstance(device, str):
+        raise TypeError(f"device must be a name, such as 'cpu', not {device!r}")
+    if threads is not None and not 1 <= operator.index(threads) < 2**31:
+        raise ValueError(f"threads must be None or a positive count, not {threads}")
+    core = program._core if isinstance(program, Program) else _core.Program.open(program)
+    if device in ("auto", "mlx"):
+        preload_mlx()
+    return Model(core, device, threads or 0)
+
+
+def devices() -> list[str]:
+    """The devices that work on this machine, best first."""
+    preload_mlx()
+    return _core.devices()

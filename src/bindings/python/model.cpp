@@ -1,0 +1,245 @@
+#include "envoi/model.h"
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <utility>
+
+#include "bindings/python/bindings.h"
+#include "ir/text.h"
+#include "runtime/contents.h"
+
+namespace envoi::python {
+namespace {
+
+namespace nb = nanobind;
+using Code = nb::dlpack::dtype_code;
+using ReadableArray = nb::ndarray<nb::ro>;
+
+/// In the order of DType.
+constexpr std::array kDlpackCodes = {Code::Bool,  Code::Int,     Code::Int,    Code::Int,
+                                     Code::Int,   Code::UInt,    Code::UInt,   Code::UInt,
+                                     Code::UInt,  Code::Float,   Code::Bfloat, Code::Float,
+                                     Code::Float, Code::Complex, Code::Complex};
+static_assert(kDlpackCodes.size() == static_cast<std::size_t>(DType::Complex128) + 1);
+
+nb::dlpack::dtype to_dlpack(DType dtype) {
+  return {.code = static_cast<std::uint8_t>(kDlpackCodes[static_cast<std::size_t>(dtype)]),
+          .bits = static_cast<std::uint8_t>(dtype_size(dtype) * 8),
+          .lanes = 1};
+}
+
+struct Parameter {
+  std::string name;
+  DType dtype;
+  bool written = false;
+};
+
+std::vector<Parameter> parameters_of(const ir::Method& method) {
+  std::vector<Parameter> parameters;
+  for (const std::string& name : method.input_names) {
+    parameters.push_back({name, method.graph[parameters.size()].type.dtype});
+  }
+  for (const ir::OutputRole& role : method.output_roles) {
+    if (role.kind == ir::OutputRole::Kind::WriteInput && role.input < parameters.size()) {
+      parameters[role.input].written = true;
+    }
+  }
+  return parameters;
+}
+
+template <class... Parts>
+[[noreturn]] void reject(const Parameter& parameter, const Parts&... problem) {
+  throw InputError(ir::text("input '", parameter.name, "' ", problem...));
+}
+
+DType dtype_of(const ReadableArray& array, const Parameter& parameter) {
+  if (array.dtype() == to_dlpack(parameter.dtype)) {
+    return parameter.dtype;
+  }
+  for (std::size_t index = 0; index < kDlpackCodes.size(); ++index) {
+    if (array.dtype() == to_dlpack(static_cast<DType>(index))) {
+      return static_cast<DType>(index);
+    }
+  }
+  reject(parameter, "must be ", parameter.dtype, ", but has a dtype that Envoi lacks (DLPack code ",
+         +array.dtype().code, " of ", +array.dtype().bits, " bits)");
+}
+
+Space space_of(const ReadableArray& array, const Parameter& parameter) {
+  switch (array.device_type()) {
+    case nb::device::cpu::value:
+    case nb::device::cuda_host::value:
+      return Space::Host;
+    case nb::device::cuda::value:
+    case nb::device::cuda_managed::value:
+      if (array.device_id() != 0) {
+        reject(parameter, "is on GPU ", array.device_id(),
+               ", but Envoi uses GPU 0; CUDA_VISIBLE_DEVICES chooses which one that is");
+      }
+      return Space::Cuda;
+    default:
+      reject(parameter, "is neither in host nor in CUDA memory (DLPack device type ",
+             array.device_type(), ")");
+  }
+}
+
+ReadableArray borrow_array(nb::handle object, const Parameter& parameter) {
+  if (parameter.written) {
+    nb::ndarray<> array;
+    if (!nb::try_cast(object, array, false) || !array.is_valid()) {
+      reject(parameter, "must be a writable array, since the model changes it");
+    }
+    return ReadableArray(array);
+  }
+  ReadableArray array;
+  if (!nb::try_cast(object, array, false) || !array.is_valid()) {
+    reject(parameter, "must be an array of ", parameter.dtype, " that DLPack can describe");
+  }
+  return array;
+}
+
+Tensor view_of(const ReadableArray& array, const Parameter& parameter) {
+  Tensor tensor{.dtype = dtype_of(array, parameter),
+                .shape = {array.shape_ptr(), array.shape_ptr() + array.ndim()},
+                .data = const_cast<void*>(array.data()),
+                .strides = {array.stride_ptr(), array.stride_ptr() + array.ndim()},
+                .space = space_of(array, parameter)};
+  if (tensor.data == nullptr && array.size() != 0) {
+    reject(parameter, "has no data");
+  }
+  return tensor;
+}
+
+template <class... Framework>
+nb::object wrap(Tensor& tensor, DType dtype) {
+  auto held = std::make_unique<std::shared_ptr<void>>(std::move(tensor.owner));
+  const nb::capsule owner(held.get(), [](void* pointer) noexcept {
+    delete static_cast<std::shared_ptr<void>*>(pointer);
+  });
+  std::ignore = held.release();
+  const std::vector<std::size_t> shape(tensor.shape.begin(), tensor.shape.end());
+  const int device = tensor.space == Space::Cuda ? nb::device::cuda::value : nb::device::cpu::value;
+  return nb::ndarray<Framework...>(tensor.data, shape.size(), shape.data(), owner, nullptr,
+                                   to_dlpack(dtype), device)
+      .cast(nb::rv_policy::reference);
+}
+
+/// NumPy's bfloat16 comes from another package, and neither DLPack nor buffers can carry it.
+nb::object to_numpy(Tensor& tensor) {
+  if (tensor.dtype != DType::BFloat16) {
+    return wrap<nb::numpy>(tensor, tensor.dtype);
+  }
+  nb::object bfloat16;
+  try {
+    bfloat16 = nb::module_::import_("ml_dtypes").attr("bfloat16");
+  } catch (const nb::python_error&) {
+    throw UnsupportedError(
+        "a result is bfloat16, which NumPy has only with: pip install ml_dtypes");
+  }
+  return wrap<nb::numpy>(tensor, DType::UInt16).attr("view")(bfloat16);
+}
+
+nb::object to_capsule(Tensor& tensor) {
+  return wrap<>(tensor, tensor.dtype);
+}
+
+nb::object to_dlpack_object(Tensor& tensor) {
+  return wrap<nb::array_api>(tensor, tensor.dtype);
+}
+
+nb::object view_as_bfloat16(const ReadableArray& bits) {
+  const std::vector<std::size_t> shape(bits.shape_ptr(), bits.shape_ptr() + bits.ndim());
+  return nb::ndarray<>(const_cast<void*>(bits.data()), shape.size(), shape.data(), nb::cast(bits),
+                       bits.stride_ptr(), to_dlpack(DType::BFloat16), nb::device::cpu::value)
+      .cast(nb::rv_policy::reference);
+}
+
+/// A model's first method, on flat lists of arrays.
+class BoundModel {
+ public:
+  BoundModel(const Program& program, const std::string& device, int threads)
+      : model_(program, {.device = device, .threads = threads}),
+        parameters_(parameters_of(program.contents().program.methods.at(0))) {
+    const auto& roles = program.contents().program.methods[0].output_roles;
+    result_count_ = std::ranges::count(roles, ir::OutputRole::Kind::Result, &ir::OutputRole::kind);
+  }
+
+  [[nodiscard]] Model& model() { return model_; }
+  [[nodiscard]] std::size_t result_count() const { return result_count_; }
+
+  [[nodiscard]] auto parameters() const {
+    std::vector<std::tuple<std::string, std::string, bool>> rows;
+    rows.reserve(parameters_.size());
+    for (const Parameter& parameter : parameters_) {
+      rows.emplace_back(parameter.name, dtype_name(parameter.dtype), parameter.written);
+    }
+    return rows;
+  }
+
+  /// The results are in CUDA memory if an input is.
+  template <nb::object (*Convert)(Tensor&)>
+  nb::list run(const nb::list& objects, std::uintptr_t stream) {
+    if (objects.size() != parameters_.size()) {
+      throw InputError(
+          ir::text("the model takes ", parameters_.size(), " inputs, but got ", objects.size()));
+    }
+    RunOptions options{.stream = reinterpret_cast<void*>(stream)};
+    std::vector<ReadableArray> arrays;
+    std::vector<Tensor> inputs;
+    arrays.reserve(parameters_.size());
+    inputs.reserve(parameters_.size());
+    for (const Parameter& parameter : parameters_) {
+      arrays.push_back(borrow_array(objects[arrays.size()], parameter));
+      inputs.push_back(view_of(arrays.back(), parameter));
+      if (inputs.back().space == Space::Cuda) {
+        options.output_space = Space::Cuda;
+      }
+    }
+
+    std::vector<Tensor> outputs;
+    {
+      const nb::gil_scoped_release unlocked;
+      outputs = model_.run(inputs, options);
+    }
+    nb::list results;
+    for (Tensor& output : outputs) {
+      results.append(Convert(output));
+    }
+    return results;
+  }
+
+ private:
+  Model model_;
+  std::vector<Parameter> parameters_;
+  std::size_t result_count_;
+};
+
+}  // namespace
+
+void bind_model(nb::module_& module) {
+  const nb::call_guard<nb::gil_scoped_release> unlocked;
+  module.def("devices", &devices, unlocked);
+  module.def("view_as_bfloat16", &view_as_bfloat16);
+  nb::class_<BoundModel>(module, "Model")
+      .def(nb::init<const Program&, const std::string&, int>(), unlocked)
+      .def("parameters", &BoundModel::parameters)
+      .def("result_count", &BoundModel::result_count)
+      .def("run_to_capsules", &BoundModel::run<to_capsule>)
+      .def("run_to_numpy", &BoundModel::run<to_numpy>)
+      .def("run_to_dlpack", &BoundModel::run<to_dlpack_object>)
+      .def("device", [](BoundModel& self) { return self.model().device(); })
+      .def(
+          "reset", [](BoundModel& self) { self.model().reset(); }, unlocked)
+      .def(
+          "describe_last_run", [](BoundModel& self) { return self.model().describe_last_run(); },
+          unlocked);
+}
+
+}  // namespace envoi::python
