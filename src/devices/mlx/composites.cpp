@@ -1,0 +1,118 @@
+#include <mlx/fast.h>
+
+#include <limits>
+#include <optional>
+
+#include "devices/mlx/operators.h"
+
+namespace envoi::mlx_device {
+namespace {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+/// On its CPU, MLX's norms add a row up in one float32 sequence, whose error grows with the length.
+constexpr std::int64_t kLongestCpuNorm = 4096;
+
+/// Metal's attention multiplies the mask by log2(e), which must not turn a finite value into -inf.
+/// This value still absorbs any score, as the lowest float does.
+constexpr double kLowestFiniteMask = -1e38;
+
+/// MLX's GPU kernels accumulate half types in float32, but its CPU kernels do not all.
+mx::array to_kernel_type(const mx::array& x) {
+  return on_gpu() ? x : to_compute_type(x);
+}
+
+/// Between the IR's [B, L, H, D] and MLX's [B, H, L, D].
+mx::array swap_heads(const mx::array& x) {
+  return mx::swapaxes(x, 1, 2);
+}
+
+mx::array with_causal_mask(const std::optional<mx::array>& mask, int queries, int keys) {
+  mx::array visible = mx::tri(queries, keys, 0, mx::bool_);
+  if (!mask) {
+    return visible;
+  }
+  return mask->dtype() == mx::bool_ ? visible && *mask
+                                    : mx::where(visible, *mask, number(-kInfinity, *mask));
+}
+
+}  // namespace
+
+bool has_kernel(const ir::Graph& /*graph*/, const ir::Node& node) {
+  if (!ir::is_float(node.type.dtype) || node.is<ir::Pool>()) {
+    return false;
+  }
+  if (const auto* op = node.as<ir::Convolution>()) {
+    const std::size_t spatial_axes = op->strides.size();
+    return spatial_axes >= 1 && spatial_axes <= (op->groups == 1 ? 3U : 2U);
+  }
+  if (node.is<ir::LayerNorm, ir::RmsNorm>()) {
+    return on_gpu() || node.type.shape.back().value() <= kLongestCpuNorm;
+  }
+  return true;
+}
+
+mx::array matmul(const Arrays& operands) {
+  return mx::matmul(to_kernel_type(operands[0]), to_kernel_type(operands[1]));
+}
+
+mx::array convolution(const ir::Convolution& op, const Arrays& operands) {
+  return mx::conv_general(to_kernel_type(operands[0]), to_kernel_type(operands[1]),
+                          to_ints(op.strides), to_ints(ir::to_dims(op.before)),
+                          to_ints(ir::to_dims(op.after)), to_ints(op.dilations),
+                          to_ints(op.input_dilations), to_int(op.groups));
+}
+
+mx::array row_softmax(const mx::array& x) {
+  return mx::softmax(on_gpu() ? x : to_accurate_type(x), -1, /*precise=*/true);
+}
+
+mx::array layer_norm(const ir::LayerNorm& op, const Arrays& operands) {
+  return mx::fast::layer_norm(to_kernel_type(operands[0]), to_kernel_type(operands[1]),
+                              to_kernel_type(operands[2]), static_cast<float>(op.epsilon));
+}
+
+mx::array rms_norm(const ir::RmsNorm& op, const Arrays& operands) {
+  return mx::fast::rms_norm(to_kernel_type(operands[0]), to_kernel_type(operands[1]),
+                            static_cast<float>(op.epsilon));
+}
+
+mx::array attention(const ir::Attention& op, const Arrays& operands) {
+  // Without a fused kernel for the shape MLX keeps scores in the type of q, where float16
+  // overflows.
+  const auto prepare = [](const mx::array& x) {
+    return x.dtype() == mx::float16 ? to_compute_type(x) : to_kernel_type(x);
+  };
+  const mx::array q = swap_heads(prepare(operands[0]));
+  const mx::array k = swap_heads(prepare(operands[1]));
+  const mx::array v = swap_heads(prepare(operands[2]));
+  std::optional<mx::array> mask;
+  if (operands.size() > 3) {
+    mask = prepare(operands[3]);
+  }
+  // MLX lines its causal diagonal up with the last key, which is the IR's only in a square.
+  const bool is_plain_causal = op.causal && !mask && q.shape(2) == k.shape(2);
+  if (op.causal && !is_plain_causal) {
+    mask = with_causal_mask(mask, q.shape(2), k.shape(2));
+  }
+  const auto attend = [&](const std::optional<mx::array>& with_mask) {
+    return mx::fast::scaled_dot_product_attention(q, k, v, static_cast<float>(op.scale),
+                                                  /*window_size=*/-1,
+                                                  is_plain_causal ? "causal" : "", with_mask);
+  };
+  if (!mask) {
+    return swap_heads(attend(std::nullopt));
+  }
+
+  mx::array visible = *mask;
+  if (mask->dtype() != mx::bool_) {
+    visible = *mask != number(-kInfinity, *mask);
+    mask = mx::where(visible, mx::maximum(*mask, number(kLowestFiniteMask, *mask)), *mask);
+  }
+  // What MLX gives for a query that sees no key depends on which of its kernels runs.
+  const double unseen = op.zero_masked_rows ? 0 : std::numeric_limits<double>::quiet_NaN();
+  const mx::array sees_a_key = mx::any(visible, -1, /*keepdims=*/true);
+  return swap_heads(mx::where(sees_a_key, attend(mask), number(unseen, q)));
+}
+
+}  // namespace envoi::mlx_device

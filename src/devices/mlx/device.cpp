@@ -1,0 +1,79 @@
+#include "runtime/device.h"
+
+#include <mlx/device.h>
+#include <mlx/version.h>
+
+#include <cstring>
+
+#include "devices/mlx/plan.h"
+
+namespace envoi::mlx_device {
+namespace {
+
+class Device final : public runtime::Device {
+ public:
+  [[nodiscard]] Space space() const override { return Space::Host; }
+
+  ir::Graph optimize(ir::Graph graph, const passes::Evaluator& evaluate) override {
+    graph = passes::simplify(graph);
+    for (const ir::Node& node : graph) {
+      if (ir::real_type(node.type.dtype) == DType::Float64) {
+        to_mlx(node.type.dtype);  // Throws, so the model fails to load and not at its first call.
+      }
+    }
+    return passes::optimize(graph, evaluate);
+  }
+
+  std::unique_ptr<runtime::Plan> plan(const ir::Graph& graph,
+                                      std::span<const runtime::Donation> donations) override {
+    weights_.forget_unused();
+    return std::make_unique<Plan>(graph, donations, weights_, *worker_);
+  }
+
+  runtime::BufferPtr allocate(std::size_t bytes, runtime::Stream /*stream*/) override {
+    return ArrayBuffer::allocate(bytes);
+  }
+
+  void copy(runtime::Buffer& target, const runtime::Buffer& source,
+            runtime::Stream /*stream*/) override {
+    for (const runtime::Buffer* buffer : {&std::as_const(target), &source}) {
+      if (const auto* ours = dynamic_cast<const ArrayBuffer*>(buffer)) {
+        ours->require_contents();
+      }
+    }
+    if (source.bytes() != 0) {
+      std::memmove(target.data(), source.data(), source.bytes());
+    }
+  }
+
+ private:
+  Worker* worker_ = &Worker::next();
+  WeightCache weights_;
+};
+
+class Driver final : public runtime::Driver {
+ public:
+  bool probe() override {
+    // MLX has no stable ABI. Its version may go on with ".dev" and a date.
+    const std::string wanted =
+        ir::text(MLX_VERSION_MAJOR, ".", MLX_VERSION_MINOR, ".", MLX_VERSION_PATCH);
+    const std::string found = mx::version();
+    if (found != wanted && !found.starts_with(wanted + ".")) {
+      throw DeviceError(ir::text("Envoi was built for MLX ", wanted, ", but found ", found,
+                                 "; install it with: pip install 'envoi[mlx]'"));
+    }
+    return mx::is_available(mx::Device::gpu);
+  }
+
+  std::unique_ptr<runtime::Device> open(const runtime::DeviceOptions& /*options*/) override {
+    return std::make_unique<Device>();
+  }
+};
+
+}  // namespace
+}  // namespace envoi::mlx_device
+
+envoi::runtime::Driver* envoi_driver() {
+  static envoi::mlx_device::Driver driver;
+  return &driver;
+}

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <mlx/ops.h>
+
+#include "devices/mlx/storage.h"
+#include "ir/graph.h"
+
+/// The IR's operators as lazy MLX arrays, with the IR's semantics wherever MLX's differ.
+/// Only a Worker calls these.
+namespace envoi::mlx_device {
+
+inline bool on_gpu() {
+  return mx::default_device() == mx::Device::gpu;
+}
+
+inline bool is_float(const mx::array& x) {
+  return mx::issubdtype(x.dtype(), mx::floating);
+}
+
+/// A half type as float32, and any other type as it is.
+inline mx::array to_compute_type(const mx::array& x) {
+  return is_float(x) ? mx::astype(x, mx::float32) : x;
+}
+
+/// The type in which MLX's float functions and sums are accurate to float32. On its CPU that is
+/// float64: in float32 exp is up to 62 ULP off and overflows early, sin, cos and erf are worse,
+/// and sums run in one sequence.
+inline mx::array to_accurate_type(const mx::array& x) {
+  return is_float(x) ? mx::astype(x, on_gpu() ? mx::float32 : mx::float64) : x;
+}
+
+/// A 0-d number that does not promote `like`.
+inline mx::array number(double value, const mx::array& like) {
+  return mx::array(value, like.dtype());
+}
+
+// elementwise.cpp
+mx::array elementwise(ir::ElementOp op, const Arrays& operands);
+mx::array cast(const mx::array& x, mx::Dtype dtype);
+
+// composites.cpp
+bool has_kernel(const ir::Graph& graph, const ir::Node& node);
+mx::array matmul(const Arrays& operands);
+mx::array convolution(const ir::Convolution& op, const Arrays& operands);
+mx::array row_softmax(const mx::array& x);
+mx::array layer_norm(const ir::LayerNorm& op, const Arrays& operands);
+mx::array rms_norm(const ir::RmsNorm& op, const Arrays& operands);
+/// The mask may have size 1 along the axes where it repeats.
+mx::array attention(const ir::Attention& op, const Arrays& operands);
+
+/// Any node that is not an input, a constant, a literal or a Check.
+mx::array compute(const ir::Node& node, const Arrays& operands);
+
+}  // namespace envoi::mlx_device

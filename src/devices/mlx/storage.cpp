@@ -1,0 +1,135 @@
+#include "devices/mlx/storage.h"
+
+#include <algorithm>
+#include <cstring>
+#include <limits>
+#include <utility>
+
+#include "ir/text.h"
+
+namespace envoi::mlx_device {
+namespace {
+
+mx::array allocate_array(std::size_t bytes, const mx::Shape& shape, mx::Dtype dtype) {
+  try {
+    // Metal has no buffers of length zero.
+    mx::allocator::Data data = mx::allocator::malloc(std::max<std::size_t>(bytes, 1));
+    if (data.buffer().ptr() != nullptr) {
+      return mx::array(std::move(data), shape, dtype);
+    }
+  } catch (const std::runtime_error& error) {
+    throw DeviceError(ir::text("mlx: ", error.what()));
+  }
+  throw DeviceError(ir::text("mlx: out of memory while allocating ", bytes, " bytes"));
+}
+
+}  // namespace
+
+mx::Dtype to_mlx(DType dtype) {
+  switch (dtype) {
+    case DType::Bool:
+      return mx::bool_;
+    case DType::Int8:
+      return mx::int8;
+    case DType::Int16:
+      return mx::int16;
+    case DType::Int32:
+      return mx::int32;
+    case DType::Int64:
+      return mx::int64;
+    case DType::UInt8:
+      return mx::uint8;
+    case DType::UInt16:
+      return mx::uint16;
+    case DType::UInt32:
+      return mx::uint32;
+    case DType::UInt64:
+      return mx::uint64;
+    case DType::Float16:
+      return mx::float16;
+    case DType::BFloat16:
+      return mx::bfloat16;
+    case DType::Float32:
+      return mx::float32;
+    default:
+      throw UnsupportedError(ir::text("the mlx device has no ", dtype,
+                                      ", since Apple's GPUs have none; use the cpu device, or "
+                                      "export the model in float32"));
+  }
+}
+
+int to_int(std::int64_t number) {
+  if (!std::in_range<int>(number)) {
+    throw UnsupportedError(ir::text("the mlx device takes sizes up to ",
+                                    std::numeric_limits<int>::max(), ", but got ", number));
+  }
+  return static_cast<int>(number);
+}
+
+std::vector<int> to_ints(const ir::Dims& numbers) {
+  std::vector<int> result(numbers.size());
+  std::ranges::transform(numbers, result.begin(), to_int);
+  return result;
+}
+
+mx::Shape to_mlx(const ir::Shape& shape) {
+  mx::Shape result;
+  for (const ir::Size& size : shape) {
+    result.push_back(to_int(size.value()));
+  }
+  return result;
+}
+
+mx::array copy_to_mlx(const void* data, const mx::Shape& shape, mx::Dtype dtype) {
+  std::size_t bytes = dtype.size();
+  for (const int size : shape) {
+    bytes *= size;
+  }
+  mx::array array = allocate_array(bytes, shape, dtype);
+  if (bytes != 0) {
+    std::memcpy(array.data<void>(), data, bytes);
+  }
+  return array;
+}
+
+ArrayBuffer::ArrayBuffer(mx::array array, std::size_t bytes)
+    : Buffer(array.data<void>(), bytes, Space::Host), array_(std::move(array)) {}
+
+std::shared_ptr<ArrayBuffer> ArrayBuffer::allocate(std::size_t bytes) {
+  // The array only holds the memory, whose length may not fit in a shape.
+  return std::make_shared<ArrayBuffer>(allocate_array(bytes, {}, mx::uint8), bytes);
+}
+
+mx::array ArrayBuffer::view(const ir::Type& type) const {
+  require_contents();
+  mx::array result(mx::allocator::Data(mx::allocator::Buffer(nullptr), nullptr), to_mlx(type.shape),
+                   to_mlx(type.dtype));
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): require_contents has checked.
+  result.copy_shared_buffer(*array_, result.strides(), result.flags(), result.size());
+  return result;
+}
+
+void ArrayBuffer::require_contents() const {
+  if (!array_) {
+    throw DeviceError("mlx: an earlier call failed while it updated the state; reset the model");
+  }
+}
+
+std::shared_ptr<const WeightCache::Entry> WeightCache::get(const ir::WeightPtr& weight) {
+  if (const auto found = entries_.find(weight.get()); found != entries_.end()) {
+    if (auto entry = found->second.lock()) {
+      return entry;
+    }
+  }
+  const ir::Type& type = weight->type;
+  auto entry = std::make_shared<const Entry>(
+      Entry{weight, copy_to_mlx(weight->read().get(), to_mlx(type.shape), to_mlx(type.dtype))});
+  entries_[weight.get()] = entry;
+  return entry;
+}
+
+void WeightCache::forget_unused() {
+  std::erase_if(entries_, [](const auto& entry) { return entry.second.expired(); });
+}
+
+}  // namespace envoi::mlx_device
