@@ -1,0 +1,19 @@
+#pragma once
+
+#include <executorch/runtime/core/evalue.h>
+
+#include "envoi/tensor.h"
+
+/// The arguments of a delegate call, between ExecuTorch and Envoi.
+namespace envoi::delegate {
+
+namespace et = ::executorch::runtime;
+
+/// A tensor's memory in its own dim order, or a number as a 0-d tensor. Throws InputError.
+Tensor to_input(const et::EValue& argument);
+
+/// Resizes `argument` and fills it, in its own dim order, from a dense host tensor.
+/// Throws InputError if it does not fit.
+void write_output(const Tensor& result, et::EValue& argument);
+
+}  // namespace envoi::delegate

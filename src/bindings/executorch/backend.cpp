@@ -1,0 +1,93 @@
+#include <executorch/runtime/backend/interface.h>
+
+#include <algorithm>
+#include <string_view>
+
+#include "bindings/executorch/arguments.h"
+#include "bindings/executorch/reports.h"
+#include "envoi/envoi.h"
+#include "runtime/contents.h"
+
+namespace envoi::delegate {
+namespace {
+
+/// ExecuTorch keeps the blob until the delegate is destroyed. A misaligned one is copied.
+Program read_program(const et::FreeableBuffer& blob) {
+  return Program::from_bytes({static_cast<const std::byte*>(blob.data()), blob.size()}, nullptr);
+}
+
+LoadOptions read_options(et::ArrayRef<et::CompileSpec> specs) {
+  LoadOptions options;
+  for (const et::CompileSpec& spec : specs) {
+    if (std::string_view(spec.key) == "device") {
+      options.device.assign(static_cast<const char*>(spec.value.buffer), spec.value.nbytes);
+    }
+  }
+  return options;
+}
+
+/// One delegated part of a method. Its arguments are the model's inputs and then its results.
+class Delegate {
+ public:
+  Delegate(const Program& program, const LoadOptions& options) : model_(program, options) {
+    const ir::Method& method = program.contents().program.methods.at(0);
+    input_count_ = method.input_names.size();
+    result_count_ = std::ranges::count(method.output_roles, ir::OutputRole::Kind::Result,
+                                       &ir::OutputRole::kind);
+  }
+
+  void run(et::Span<et::EValue*> arguments) {
+    if (arguments.size() != input_count_ + result_count_) {
+      throw FormatError(ir::text("the delegate has ", input_count_, " inputs and ", result_count_,
+                                 " results, but was called with ", arguments.size(), " arguments"));
+    }
+    std::vector<Tensor> inputs;
+    inputs.reserve(input_count_);
+    for (std::size_t index = 0; index < input_count_; ++index) {
+      inputs.push_back(to_input(*arguments[index]));
+    }
+    const std::vector<Tensor> results = model_.run(inputs);
+    for (std::size_t index = 0; index < result_count_; ++index) {
+      write_output(results[index], *arguments[input_count_ + index]);
+    }
+    report_call(model_.device());
+  }
+
+ private:
+  Model model_;
+  std::size_t input_count_;
+  std::size_t result_count_;
+};
+
+class Backend final : public et::BackendInterface {
+ public:
+  [[nodiscard]] bool is_available() const override { return true; }
+
+  et::Result<et::DelegateHandle*> init(et::BackendInitContext& /*context*/,
+                                       et::FreeableBuffer* blob,
+                                       et::ArrayRef<et::CompileSpec> specs) const override {
+    try {
+      return new Delegate(read_program(*blob), read_options(specs));
+    } catch (...) {
+      return report_exception();
+    }
+  }
+
+  et::Error execute(et::BackendExecutionContext& /*context*/, et::DelegateHandle* handle,
+                    et::Span<et::EValue*> arguments) const override {
+    try {
+      static_cast<Delegate*>(handle)->run(arguments);
+      return et::Error::Ok;
+    } catch (...) {
+      return report_exception();
+    }
+  }
+
+  void destroy(et::DelegateHandle* handle) const override { delete static_cast<Delegate*>(handle); }
+};
+
+// Never destroyed, since a method may still be freed while the process exits.
+[[maybe_unused]] const et::Error kRegistration = et::register_backend({kBackendId, new Backend()});
+
+}  // namespace
+}  // namespace envoi::delegate
