@@ -75,37 +75,12 @@ def integers(dtype):
     return torch.tensor([value for value in values if value >= info.min], dtype=dtype)
 
 
-UNARY = {
-    name: getattr(torch, name)
-    for name in [
-        "sqrt",
-        "rsqrt",
-        "exp",
-        "expm1",
-        "log",
-        "log1p",
-        "log2",
-        "log10",
-        "sin",
-        "cos",
-        "tan",
-        "asin",
-        "acos",
-        "atan",
-        "sinh",
-        "cosh",
-        "tanh",
-        "asinh",
-        "acosh",
-        "atanh",
-        "erf",
-        "sigmoid",
-        "floor",
-        "ceil",
-        "trunc",
-        "abs",
-    ]
-} | {"rint": torch.round, "negate": torch.neg}
+NAMED_AS_IN_TORCH = (
+    "sqrt rsqrt exp expm1 log log1p log2 log10 sin cos tan asin acos atan sinh cosh tanh "
+    "asinh acosh atanh erf sigmoid floor ceil trunc abs"
+)
+UNARY = {name: getattr(torch, name) for name in NAMED_AS_IN_TORCH.split()}
+UNARY |= {"rint": torch.round, "negate": torch.neg}
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=name_of)
