@@ -1,28 +1,20 @@
 #include "recipes/composites.h"
 
 #include <algorithm>
-#include <limits>
 
 #include "ir/infer.h"
 #include "ir/literal.h"
 #include "ir/rewrite.h"
+#include "recipes/formula.h"
 
 namespace envoi::recipes {
 namespace {
 
 using ir::Dims;
-using ir::ElementOp;
 using ir::Reduction;
 using ir::Shape;
 using ir::Size;
-using ir::Value;
 using ir::Values;
-
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
-
-Value widen(Value x) {
-  return cast(x, ir::compute_type(x.dtype()));
-}
 
 Value insert_axis(Value x, std::int64_t axis) {
   Shape shape = x.shape();
@@ -99,7 +91,7 @@ Value pool(const ir::Pool& op, Value x, const Shape& shape) {
 Value softmax(Value x) {
   const Value wide = widen(x);
   const Value largest = broadcast(reduce_last(Reduction::Maximum, wide), x.shape());
-  const Value powers = apply(ElementOp::Exp, {wide - largest});
+  const Value powers = exp(wide - largest);
   return cast(powers / broadcast(reduce_last(Reduction::Sum, powers), x.shape()), x.dtype());
 }
 

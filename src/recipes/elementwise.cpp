@@ -3,6 +3,7 @@
 #include "ir/rewrite.h"
 #include "recipes/integer.h"
 #include "recipes/real.h"
+#include "recipes/split_complex.h"
 
 namespace envoi::recipes {
 namespace {
@@ -46,7 +47,8 @@ std::optional<Value> expand(const ir::Node& node, const ir::Values& inputs) {
 
 }  // namespace
 
-ir::Graph expand_elementwise(const ir::Graph& graph) {
+ir::Graph expand_elementwise(const ir::Graph& source) {
+  const ir::Graph graph = split_complex(source);
   return rewrite(graph, [&](ir::Graph& /*result*/, ir::ValueId old, const ir::Values& inputs) {
     return expand(graph[old], inputs);
   });

@@ -1,11 +1,10 @@
 #include "recipes/integer.h"
 
 #include "ir/literal.h"
+#include "recipes/formula.h"
 
 namespace envoi::recipes::integer {
 namespace {
-
-using ir::ElementOp;
 
 int width(Value x) {
   return 8 * static_cast<int>(dtype_size(x.dtype()));
@@ -13,10 +12,6 @@ int width(Value x) {
 
 bool is_signed(Value x) {
   return ir::is_signed_integer(x.dtype());
-}
-
-Value is(Value x, double number) {
-  return equal(x, full_like(x, number));
 }
 
 /// Whether truncating the quotient rounded it up.

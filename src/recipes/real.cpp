@@ -1,22 +1,13 @@
 #include "recipes/real.h"
 
-#include <limits>
-
 #include "ir/literal.h"
+#include "recipes/formula.h"
 
 namespace envoi::recipes::real {
 namespace {
 
-using ir::ElementOp;
-
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
-
 Value bits_of(Value x) {
   return bitcast(x, ir::signed_type(x.dtype()));
-}
-
-Value widen(Value x) {
-  return cast(x, ir::compute_type(x.dtype()));
 }
 
 /// Whether the rest of a truncating division has the wrong sign for a flooring one.
@@ -26,22 +17,6 @@ Value rounded_up(Value rest, Value divisor) {
 }
 
 }  // namespace
-
-Value abs(Value x) {
-  return apply(ElementOp::Abs, {x});
-}
-
-Value is_nan(Value x) {
-  return not_equal(x, x);
-}
-
-Value is_infinite(Value x) {
-  return equal(abs(x), full_like(x, kInfinity));
-}
-
-Value is_zero(Value x) {
-  return equal(x, full_like(x, 0));
-}
 
 Value signbit(Value x) {
   const Value bits = bits_of(x);
@@ -61,8 +36,7 @@ Value nextafter(Value from, Value towards) {
   const Value grows = (from < towards) ^ signbit(from);
   const Value stepped = bitcast(select(grows, bits + one, bits - one), from.dtype());
   const Value smallest = copysign(bitcast(one, from.dtype()), towards);
-  const Value next =
-      select(equal(from, towards), towards, select(is_zero(from), smallest, stepped));
+  const Value next = select(equal(from, towards), towards, select(is(from, 0), smallest, stepped));
   return select(is_nan(from) | is_nan(towards), from + towards, next);
 }
 
@@ -72,9 +46,9 @@ Value hypot(Value x, Value y) {
   y = widen(y);
   // Scaling by a power of two is exact, and keeps the larger square inside the normal range.
   const bool is_double = dtype == DType::Float64;
-  const Value larger = apply(ElementOp::Maximum, {abs(x), abs(y)});
-  const Value is_huge = full_like(x, is_double ? 0x1p500 : 0x1p50) < larger;
-  const Value is_tiny = larger < full_like(x, is_double ? 0x1p-450 : 0x1p-40);
+  const Value size = larger(abs(x), abs(y));
+  const Value is_huge = size > (is_double ? 0x1p500 : 0x1p50);
+  const Value is_tiny = size < (is_double ? 0x1p-450 : 0x1p-40);
   const double step = is_double ? 0x1p700 : 0x1p90;
   const auto by_size = [&](double if_huge, double if_tiny) {
     return select(is_huge, full_like(x, if_huge),
@@ -83,9 +57,9 @@ Value hypot(Value x, Value y) {
   const Value scale = by_size(1 / step, step);
   const Value scaled_x = x * scale;
   const Value scaled_y = y * scale;
-  const Value root = apply(ElementOp::Sqrt, {scaled_x * scaled_x + scaled_y * scaled_y});
+  const Value root = sqrt(scaled_x * scaled_x + scaled_y * scaled_y);
   const Value length = root * by_size(step, 1 / step);
-  return cast(select(is_infinite(x) | is_infinite(y), full_like(x, kInfinity), length), dtype);
+  return cast(select(is_infinite(x) | is_infinite(y), kInfinity, length), dtype);
 }
 
 Value trunc_divide(Value dividend, Value divisor) {
@@ -104,8 +78,8 @@ Value floor_divide(Value dividend, Value divisor) {
   const Value below = apply(ElementOp::Floor, {quotient});
   const Value whole = below + cast(full_like(below, 0.5) < quotient - below, below.dtype());
   const Value plain = dividend / divisor;
-  const Value result = select(is_zero(quotient), copysign(full_like(plain, 0), plain), whole);
-  return cast(select(is_zero(divisor), plain, result), dtype);
+  const Value result = select(is(quotient, 0), copysign(full_like(plain, 0), plain), whole);
+  return cast(select(is(divisor, 0), plain, result), dtype);
 }
 
 Value remainder(Value dividend, Value divisor) {

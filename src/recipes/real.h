@@ -7,10 +7,6 @@ namespace envoi::recipes::real {
 
 using ir::Value;
 
-Value abs(Value x);
-Value is_nan(Value x);
-Value is_infinite(Value x);
-Value is_zero(Value x);
 Value signbit(Value x);
 Value copysign(Value magnitude, Value sign);
 Value nextafter(Value from, Value towards);
