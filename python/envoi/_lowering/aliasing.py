@@ -1,0 +1,157 @@
+"""Gives in-place operators and views their meaning in a graph of immutable values.
+
+The example tensors that torch records on the nodes tell which of them share memory. The first
+tensor of a storage is its root. A write through a view becomes a new value of the root, and the
+other views are then taken again.
+"""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from envoi._lowering.builder import Unsupported
+from envoi._lowering.ops.scatter import write_slice, write_strided
+from envoi._lowering.registry import aten_op, named_arguments
+from envoi._lowering.value import Value
+
+# These update their running statistics, although their schemas do not say so.
+_HIDDEN_WRITERS = {
+    "aten::batch_norm": "training",
+    "aten::native_batch_norm": "training",
+    "aten::instance_norm": "use_input_stats",
+}
+
+
+@functools.cache
+def _written_arguments(target: Any) -> list[int]:
+    if not isinstance(target, torch._ops.OpOverload) or torch.Tag.inplace_view in target.tags:
+        return []
+    arguments = enumerate(target._schema.arguments)
+    return [
+        at for at, argument in arguments if argument.alias_info and argument.alias_info.is_write
+    ]
+
+
+def is_in_place(node: Node) -> bool:
+    return _written_arguments(aten_op(node.target)) == [0]
+
+
+def _storage(example: Any) -> int | None:
+    if isinstance(example, torch.Tensor) and example.layout == torch.strided:
+        return int(example.untyped_storage()._cdata)
+    return None
+
+
+def _wrapped_graph(node: Node) -> tuple[GraphModule, list[Any]] | None:
+    """The body and the operands of a `no_grad` block, or of one that turns autocast off."""
+    name = getattr(node.target, "__name__", None)
+    if name == "wrap_with_set_grad_enabled":
+        body, *operands = node.args[1:]
+    elif name == "wrap_with_autocast" and not node.args[2]:
+        body, *operands = node.args[4:]
+    else:
+        return None
+    return operator.attrgetter(body.target)(node.graph.owning_module), operands
+
+
+class Aliases:
+    """A graph's nodes in order, with blocks inlined, and the memory that they share."""
+
+    def __init__(self, graph: torch.fx.Graph) -> None:
+        # Nodes that are only another name for something else.
+        self._same_as: dict[Node, Any] = {}
+        self.nodes = list(self._inline(graph))
+        self._roots: dict[int, Node] = {}
+        # The roots from which each view is taken.
+        self.sources: dict[Node, list[Node]] = {}
+        self.written: set[Node] = set()
+        for node in self.nodes:
+            self._record(node)
+
+    def resolve(self, argument: Any) -> Any:
+        return self._same_as.get(argument, argument) if isinstance(argument, Node) else argument
+
+    def root(self, node: Node) -> Node:
+        node = self.resolve(node)
+        return self.sources.get(node, [node])[0]
+
+    def needs_functionalizing(self) -> bool:
+        """Whether the graph does something that only torch's own, slower, rewriting can follow."""
+        return any(self._is_beyond_us(node) for node in self.nodes if node.op == "call_function")
+
+    def _is_beyond_us(self, node: Node) -> bool:
+        target = aten_op(node.target)
+        if not isinstance(target, torch._ops.OpOverload):
+            return getattr(target, "__name__", None) == "wrap_with_autocast"
+        if flag := _HIDDEN_WRITERS.get(target._schema.name):
+            arguments = named_arguments(node)
+            return bool(arguments[flag]) and arguments["running_mean"] is not None
+        if not is_in_place(node):
+            return bool(_written_arguments(target))
+        # A program that was saved and loaded has forgotten which examples shared memory.
+        written = node.args[0]
+        storage = _storage(node.meta.get("val"))
+        return not isinstance(written, Node) or storage != _storage(written.meta.get("val"))
+
+    def _inline(self, graph: torch.fx.Graph) -> Iterator[Node]:
+        for node in graph.nodes:
+            if node in self._same_as or node.op == "output":
+                continue
+            if wrapped := _wrapped_graph(node):
+                body, operands = wrapped
+                inputs = body.graph.find_nodes(op="placeholder")
+                self._same_as.update(zip(inputs, map(self.resolve, operands), strict=True))
+                yield from self._inline(body.graph)
+                results = body.graph.output_node().args[0]
+                for user in node.users:
+                    self._same_as[user] = self.resolve(results[user.args[1]])
+                continue
+            yield node
+            if is_in_place(node):
+                self._same_as[node] = self.resolve(node.args[0])
+
+    def _record(self, node: Node) -> None:
+        if is_in_place(node):
+            if isinstance(node.args[0], Node):
+                self.written.add(self.root(node.args[0]))
+            return
+        example = node.meta.get("val")
+        examples = example if isinstance(example, list | tuple) else [example]
+        roots = [self._roots[key] for key in map(_storage, examples) if key in self._roots]
+        if roots and node.op == "call_function":
+            self.sources[node] = roots
+        elif (key := _storage(example)) is not None:
+            self._roots.setdefault(key, node)
+
+
+def sealed(value: Value) -> Value:
+    """The same value, but views of it are not merged with the views that made it."""
+    return dataclasses.replace(value, op="sealed") if value.op in ("reshape", "permute") else value
+
+
+def write_through(root: Value, view: Value, new: Value) -> Value:
+    """The value of `root` once `view`, which was taken from it, holds `new`."""
+    while view.id != root.id:
+        source, attributes = view.inputs[0], view.attributes
+        match view.op:
+            case "reshape":
+                new = new.reshape(source.shape)
+            case "permute":
+                new = new.unpermute(attributes["axes"])
+            case "bitcast":
+                new = new.then("bitcast", dtype=source.dtype)
+            case "slice":
+                where = (attributes[name] for name in ("axis", "start", "step"))
+                new = write_slice(source, new, *where)
+            case "strided":
+                positions = source.builder.iota(source.count).then("strided", **attributes)
+                new = write_strided(source, new, positions)
+            case _:
+                raise Unsupported(f"it writes through a view ({view.op}) that cannot be undone")
+        view = source
+    return new

@@ -1,0 +1,149 @@
+"""Traces torch's own definition of an operator that has no handler."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch._decomp import decomposition_table
+from torch._dynamo.source import ConstantSource
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.node import map_arg
+
+from envoi._lowering.aliasing import is_in_place
+from envoi._lowering.builder import Unsupported
+from envoi._lowering.registry import aten_op, functional_name
+from envoi._lowering.symbolic import expression_of
+
+# Stands in, while tracing, for a size that depends on data.
+_TYPICAL_SIZE = 8
+
+
+@dataclass(frozen=True)
+class Decomposition:
+    """Its inputs are the node's `all_input_nodes`."""
+
+    module: GraphModule
+    # Each symbol is one axis of an input, or a whole input that is a number.
+    symbols: list[tuple[sympy.Symbol, int, int | None]]
+    # What tracing assumed about the symbols.
+    guards: list[sympy.Basic]
+
+
+@dataclass(frozen=True)
+class _Dynamic:
+    """A size known at run time. Equal ones have the same number."""
+
+    number: int
+    hint: int
+
+
+@dataclass(frozen=True)
+class _Call:
+    """All that a decomposition depends on, so that the layers of a model can share one."""
+
+    op: torch._ops.OpOverload
+    operands: tuple[Any, ...]
+    spelling: str
+    node: Node
+
+    def __hash__(self) -> int:
+        return hash((self.op, self.operands, self.spelling))
+
+    def __eq__(self, other: Any) -> bool:
+        return (self.op, self.operands, self.spelling) == (other.op, other.operands, other.spelling)
+
+
+def decompose(node: Node) -> Decomposition:
+    op = aten_op(node.target)
+    if not isinstance(op, torch._ops.OpOverload):
+        raise Unsupported("Envoi has no lowering for it")
+    dynamic: dict[sympy.Expr, _Dynamic] = {}
+
+    def describe(example: Any) -> Any:
+        if isinstance(example, torch.Tensor):
+            return example.dtype, tuple(map(describe, example.shape))
+        if not isinstance(example, int | torch.SymInt):
+            raise Unsupported(f"an argument known only at run time ({example}) is not supported")
+        expression = expression_of(example)
+        if isinstance(expression, int):
+            return expression
+        hint = _TYPICAL_SIZE if example.node.hint is None else int(example.node.hint)
+        return dynamic.setdefault(expression, _Dynamic(len(dynamic), hint))
+
+    inputs = node.all_input_nodes
+    operands = tuple(describe(operand.meta["val"]) for operand in inputs)
+    spelling = repr(map_arg((node.args, node.kwargs), lambda operand: {inputs.index(operand)}))
+    return _trace(_Call(op, operands, spelling, node))
+
+
+def _functional_form(op: torch._ops.OpOverload) -> torch._ops.OpOverload | None:
+    namespace, name = op._schema.name.split("::")
+    packet = getattr(getattr(torch.ops, namespace), functional_name(name), None)
+    wanted = [(argument.name, str(argument.type)) for argument in op._schema.arguments[1:]]
+    for overload in packet.overloads() if packet else ():
+        candidate = getattr(packet, overload)
+        arguments = candidate._schema.arguments[1:]
+        if [(argument.name, str(argument.type)) for argument in arguments] == wanted:
+            return candidate
+    return None
+
+
+def definition_of(op: torch._ops.OpOverload) -> Callable[..., Any] | None:
+    """What eager PyTorch runs if that is made of other operators, else torch's reference."""
+    if op._can_decompose():
+        return op.decompose  # type: ignore[no-any-return]
+    return decomposition_table.get(op)  # type: ignore[no-any-return]
+
+
+@functools.lru_cache(maxsize=256)
+def _trace(call: _Call) -> Decomposition:
+    node = call.node
+    definition = _functional_form(call.op) if is_in_place(node) else definition_of(call.op)
+    if definition is None:
+        raise Unsupported("Envoi has no lowering for it")
+
+    # Symbols of its own keep the tracing from specializing those of the user's program.
+    environment = ShapeEnv()
+    sizes: dict[_Dynamic, torch.SymInt] = {}
+    symbols: list[tuple[sympy.Symbol, int, int | None]] = []
+
+    def size_of(size: int | _Dynamic, position: int, axis: int | None) -> Any:
+        if isinstance(size, int):
+            return size
+        if size not in sizes:
+            symbol = environment.create_symbol(
+                size.hint,
+                ConstantSource(f"size{size.number}"),
+                DimDynamic.DYNAMIC,
+                positive=True if axis is not None else None,
+                do_not_specialize_zero_one=axis is None or size.hint < 2,
+            )
+            sizes[size] = environment.create_symintnode(symbol, hint=size.hint)
+            symbols.append((symbol, position, axis))
+        return sizes[size]
+
+    def example_of(position: int, operand: Any) -> Any:
+        if not isinstance(operand, tuple):
+            return size_of(operand, position, None)
+        dtype, shape = operand
+        return torch.empty([size_of(n, position, at) for at, n in enumerate(shape)], dtype=dtype)
+
+    def run(*examples: Any) -> Any:
+        given = dict(zip(node.all_input_nodes, examples, strict=True))
+        args, kwargs = map_arg((node.args, node.kwargs), given.__getitem__)
+        return definition(*args, **kwargs)
+
+    try:
+        with FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True), torch.no_grad():
+            examples = [example_of(*entry) for entry in enumerate(call.operands)]
+            module = make_fx(run)(*examples)
+    except Exception as error:
+        reason = str(error).partition("\n")[0]
+        raise Unsupported(f"torch could not decompose it: {reason}") from error
+    return Decomposition(module, symbols, [guard.expr for guard in environment.guards])

@@ -1,0 +1,216 @@
+"""Walks an fx graph and lowers each of its nodes."""
+
+import inspect
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from envoi._core import GraphError, Size
+from envoi._lowering import ops  # noqa: F401  (registers the handlers)
+from envoi._lowering.aliasing import Aliases, is_in_place, sealed, write_through
+from envoi._lowering.builder import Builder, Unsupported, as_tensor
+from envoi._lowering.decompose import decompose
+from envoi._lowering.patterns import rewrite
+from envoi._lowering.registry import Site, aten_op, bind, find_handler, named_arguments
+from envoi._lowering.shapes import Dim
+from envoi._lowering.symbolic import Sizes, expression_of
+from envoi._lowering.value import Value, is_integral
+from envoi._lowering.weights import constant
+
+_MAX_DECOMPOSITION_DEPTH = 12
+
+
+class NodeError(Unsupported):
+    def __init__(self, node: Node, cause: Exception) -> None:
+        super().__init__(str(cause))
+        self.node = node
+
+
+class Interpreter:
+    """A tensor is a Value. A number is itself, a Size, or a 0-d Value that is marked as one."""
+
+    def __init__(self, sizes: Sizes, aliases: Aliases, depth: int = 0) -> None:
+        self.builder = sizes.builder
+        self.sizes = sizes
+        self.aliases = aliases
+        self._depth = depth
+        self._values: dict[Node, Any] = {}
+        # When each view was taken and each root written, counted in writes.
+        self._writes = 0
+        self._times: dict[Node, int] = {}
+
+    def define(self, node: Node, value: Any) -> None:
+        """Gives a placeholder its value."""
+        self._values[node] = value
+        example = node.meta.get("val")
+        if isinstance(example, torch.Tensor):
+            for size, actual in zip(example.shape, value.shape, strict=True):
+                self.sizes.define(expression_of(size), actual)
+        elif isinstance(example, torch.SymInt):
+            self._name_number(example, value)
+
+    def run(self) -> None:
+        for node in self.aliases.nodes:
+            if node.op == "get_attr":
+                self._values[node] = operator.attrgetter(node.target)(node.graph.owning_module)
+                if isinstance(self._values[node], torch.Tensor):
+                    self._values[node] = constant(self.builder, self._values[node])
+            elif node.op != "placeholder":
+                try:
+                    self._run_node(node)
+                except (Unsupported, GraphError) as error:
+                    raise NodeError(node, error) from error
+
+    def read(self, argument: Any, as_size: bool = False) -> Any:
+        """What an argument holds now."""
+        if isinstance(argument, list | tuple):
+            return [self.read(item, as_size) for item in argument]
+        node = self.aliases.resolve(argument)
+        if not isinstance(node, Node):
+            return node
+        roots = self.aliases.sources.get(node, ()) if self._writes else ()
+        if any(self._times.get(root, 0) > self._times.get(node, 0) for root in roots):
+            self._values[node], self._times[node] = self.evaluate(node), self._writes
+        value = self._values[node]
+        if as_size and isinstance(value, Value):
+            size = self._size_of(node.meta["val"], read=True)
+            return self.builder.read_size(value) if size is None else size
+        return value
+
+    def evaluate(self, node: Node) -> Any:
+        """The result of one node. It writes nothing."""
+        example, target = node.meta.get("val"), aten_op(node.target)
+        if target is operator.getitem:
+            result = self.read(node.args[0])[node.args[1]]
+            return result if isinstance(example, torch.Tensor) else self._conform(result, example)
+        if isinstance(example, torch.SymInt) and (size := self._size_of(example)) is not None:
+            return size
+        handler, site = find_handler(target), Site(self.builder, node, self)
+        if handler is None:
+            result = self._decompose(node)
+        elif isinstance(target, torch._ops.OpOverload):
+            result = handler(site, **bind(target, handler, named_arguments(node), self.read))
+        else:
+            keywords = {name: self.read(value) for name, value in node.kwargs.items()}
+            arguments = self.read(node.args)
+            try:
+                inspect.signature(handler).bind(site, *arguments, **keywords)
+            except TypeError as error:
+                raise Unsupported(f"its arguments are not supported: {error}") from error
+            result = handler(site, *arguments, **keywords)
+        return self._conform(result, example)
+
+    def memory_of(self, node: Node) -> tuple[Value, Any]:
+        root = self.aliases.root(node)
+        if root not in self._values:
+            root = node
+        example = root.meta["val"]
+        if not torch._prims_common.is_non_overlapping_and_dense_or_false(example):
+            raise Unsupported("it addresses the memory of a tensor that is not dense")
+        if expression_of(example.storage_offset()) != 0:
+            raise Unsupported("it addresses the memory of an input that is a view")
+        order = torch._prims_common.compute_elementwise_output_logical_to_physical_perm(example)[0]
+        offset = self.sizes.find(expression_of(node.meta["val"].storage_offset()), read=True)
+        return self.read(root).permute(order).flatten(), offset
+
+    def lower_subgraph(
+        self, module: GraphModule, builder: Builder, operands: Sequence[Any]
+    ) -> list[Any]:
+        results = self._lower_graph(module.graph, self.sizes.inside(builder), operands)
+        return results if isinstance(results, list) else [results]
+
+    def _lower_graph(self, graph: torch.fx.Graph, sizes: Sizes, operands: Sequence[Any]) -> Any:
+        inner = Interpreter(sizes, Aliases(graph), self._depth + 1)
+        placeholders = graph.find_nodes(op="placeholder")
+        if inner.aliases.written.intersection(placeholders):
+            raise Unsupported("it changes one of its operands in place")
+        for placeholder, operand in zip(placeholders, operands, strict=True):
+            inner.define(placeholder, operand)
+        try:
+            inner.run()
+        except NodeError as error:
+            raise Unsupported(f"it needs {aten_op(error.node.target)}: {error}") from error
+        return inner.read(graph.output_node().args[0])
+
+    def _decompose(self, node: Node) -> Any:
+        if self._depth > _MAX_DECOMPOSITION_DEPTH:
+            raise Unsupported("Envoi has no lowering for it")
+        traced = decompose(node)
+        sizes = Sizes(self.builder)
+        operands = [
+            self.read(operand, isinstance(operand.meta["val"], torch.SymInt))
+            for operand in node.all_input_nodes
+        ]
+        for symbol, position, axis in traced.symbols:
+            operand = operands[position]
+            sizes.define(symbol, operand if axis is None else operand.shape[axis])
+        for guard in traced.guards:
+            sizes.assume(guard, str(aten_op(node.target)))
+        return self._lower_graph(traced.module.graph, sizes, operands)
+
+    def _run_node(self, node: Node) -> None:
+        result = self.evaluate(node)
+        if not is_in_place(node):
+            self._values[node], self._times[node] = result, self._writes
+            return
+        view, root = self.aliases.resolve(node.args[0]), self.aliases.root(node.args[0])
+        if view is not root:
+            self._write(root, sealed(self._values[root]))
+            result = write_through(self._values[root], self.read(view), result)
+        self._write(root, result)
+
+    def _write(self, root: Node, value: Value) -> None:
+        self._writes += 1
+        self._values[root], self._times[root] = value, self._writes
+
+    def _size_of(self, example: Any, read: bool = False) -> Dim | None:
+        if not isinstance(example, int | torch.SymInt):
+            return None
+        return self.sizes.find(expression_of(example), read=read)
+
+    def _name_number(self, example: torch.SymInt, number: Any) -> None:
+        if isinstance(number, int | Size):
+            self.sizes.define(expression_of(example), number)
+        elif isinstance(number, Value) and is_integral(number.dtype):
+            self.sizes.define_lazily(expression_of(example), number)
+
+    def _conform(self, result: Any, example: Any) -> Any:
+        """Gives a result the dtype that torch recorded, and torch's simpler sizes."""
+        if result is None:
+            return None
+        if isinstance(example, list | tuple):
+            results = result if isinstance(result, list | tuple) else [result]
+            return [self._conform(*pair) for pair in zip(results, example, strict=True)]
+        if isinstance(example, torch.SymInt):
+            self._name_number(example, result)
+        if not isinstance(example, torch.Tensor):
+            return result
+        if example.layout != torch.strided or example.is_nested:
+            raise Unsupported("only dense tensors are supported")
+        value = rewrite(as_tensor(result).to(example.dtype))
+        shape = [self._size_of(size) for size in example.shape]
+        if len(shape) != value.rank or any(
+            isinstance(ours, int) and isinstance(theirs, int) and ours != theirs
+            for ours, theirs in zip(value.shape, shape, strict=True)
+        ):
+            raise Unsupported(f"its shape would be {value.shape}, not {tuple(example.shape)}")
+        simpler = list(value.shape)
+        for axis, size in enumerate(shape):
+            if size is None:
+                self.sizes.define(expression_of(example.shape[axis]), simpler[axis])
+            elif not isinstance(simpler[axis], int):
+                simpler[axis] = size
+        return _resized(value, simpler)
+
+
+def _resized(value: Value, shape: Sequence[Dim]) -> Value:
+    """Renames sizes ahead of a permute, which can then still cancel with the next one."""
+    if value.op != "permute" or tuple(shape) == value.shape:
+        return value.reshape(shape)
+    axes = value.attributes["axes"]
+    return (
+        value.inputs[0].reshape([shape[axes.index(at)] for at in range(value.rank)]).permute(axes)
+    )

@@ -1,0 +1,89 @@
+"""Comparisons, logic and selection."""
+
+import math
+import operator
+from collections.abc import Callable
+
+import torch
+
+from envoi._lowering.ops.arithmetic import binary
+from envoi._lowering.promotion import promote
+from envoi._lowering.registry import Site, lowers
+from envoi._lowering.value import Operand, Value, is_integral
+
+binary(Value.equal, "eq")
+binary(Value.not_equal, "ne", "not_equal")
+binary(operator.lt, "lt", "less")
+binary(operator.le, "le", "less_equal")
+binary(operator.gt, "gt", "greater")
+binary(operator.ge, "ge", "greater_equal")
+
+
+def _logical(name: str, combine: Callable[[Value, Value], Value]) -> None:
+    @lowers(name)
+    def handler(site: Site, x: Value, other: Value) -> Value:
+        return combine(x.to(torch.bool), other.to(torch.bool))
+
+
+_logical("logical_and", operator.and_)
+_logical("logical_or", operator.or_)
+_logical("logical_xor", operator.xor)
+
+
+@lowers("logical_not")
+def logical_not(site: Site, x: Value) -> Value:
+    return ~x.to(torch.bool)
+
+
+@lowers("bitwise_not")
+def bitwise_not(site: Site, x: Value) -> Value:
+    return ~x
+
+
+@lowers("isnan")
+def is_nan(site: Site, x: Value) -> Value:
+    return x.is_nan()
+
+
+@lowers("isinf")
+def is_infinite(site: Site, x: Value) -> Value:
+    if x.dtype.is_complex:
+        return is_infinite(site, x.apply("real")) | is_infinite(site, x.apply("imag"))
+    return x.filled(0) if is_integral(x.dtype) else abs(x).equal(math.inf)
+
+
+@lowers("isfinite")
+def is_finite(site: Site, x: Value) -> Value:
+    if x.dtype.is_complex:
+        return is_finite(site, x.apply("real")) & is_finite(site, x.apply("imag"))
+    return x.filled(1) if is_integral(x.dtype) else abs(x) < math.inf
+
+
+@lowers("signbit")
+def signbit(site: Site, x: Value) -> Value:
+    return x < 0 if is_integral(x.dtype) else x.apply("signbit")
+
+
+@lowers("where.self", "where.Scalar", "where.ScalarSelf", "where.ScalarOther")
+def where(site: Site, condition: Value, self: Operand, other: Operand) -> Value:
+    return condition.to(torch.bool).select(*promote(site.builder, self, other))
+
+
+@lowers("masked_fill")
+def masked_fill(site: Site, x: Value, mask: Value, value: Operand) -> Value:
+    return mask.to(torch.bool).select(site.builder.lift(value, x.dtype), x)
+
+
+@lowers("tril")
+def lower_triangle(site: Site, x: Value, diagonal: Operand) -> Value:
+    return (_diagonal_numbers(x) <= diagonal).select(x, 0)
+
+
+@lowers("triu")
+def upper_triangle(site: Site, x: Value, diagonal: Operand) -> Value:
+    return (_diagonal_numbers(x) >= diagonal).select(x, 0)
+
+
+def _diagonal_numbers(x: Value) -> Value:
+    rows, columns = (x.builder.iota(size) for size in x.shape[-2:])
+    return columns - rows.unsqueeze(1)

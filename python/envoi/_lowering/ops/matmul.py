@@ -1,0 +1,143 @@
+"""Matrix products and attention."""
+
+import math
+
+import torch
+
+from envoi._lowering.builder import Unsupported
+from envoi._lowering.ops.arithmetic import is_one
+from envoi._lowering.registry import Site, lowers
+from envoi._lowering.shapes import Dim, broadcast_shapes, product
+from envoi._lowering.value import Operand, Value
+
+
+def matrix_product(left: Value, right: Value) -> Value:
+    """NumPy's matmul."""
+    if right.rank == 1:
+        return matrix_product(left, right.unsqueeze(1)).squeeze(left.rank - 1)
+    if left.rank == 1:
+        return matrix_product(left.unsqueeze(0), right).squeeze(right.rank - 2)
+    if right.rank > 2:
+        batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
+        left = left.broadcast((*batch, *left.shape[-2:]))
+        if product(right.shape[:-2]) == 1 and product(batch) != 1:
+            right = right.reshape(right.shape[-2:])
+        else:
+            right = right.broadcast((*batch, *right.shape[-2:]))
+    return left.then("matmul", right)
+
+
+@lowers("matmul", "linalg_matmul")
+def matmul(site: Site, x: Value, other: Value) -> Value:
+    return matrix_product(x, other)
+
+
+@lowers("dot")
+def dot(site: Site, x: Value, tensor: Value) -> Value:
+    return matrix_product(x, tensor)
+
+
+@lowers("mm.default", "bmm.default")
+def mm(site: Site, x: Value, mat2: Value) -> Value:
+    return matrix_product(x, mat2)
+
+
+@lowers("mv")
+def mv(site: Site, x: Value, vec: Value) -> Value:
+    return matrix_product(x, vec)
+
+
+def affine(x: Value, weight: Value, bias: Value | None) -> Value:
+    result = matrix_product(x, weight.move(0, -1))
+    return result if bias is None else result + bias
+
+
+@lowers("linear")
+def linear(site: Site, x: Value, weight: Value, bias: Value | None) -> Value:
+    return affine(x, weight, bias)
+
+
+def _add_scaled(x: Value, result: Value, beta: Operand, alpha: Operand) -> Value:
+    if not (is_one(alpha) and is_one(beta)):
+        result, x = result.widened() * alpha, x.widened()
+    # With a beta of 0, not even NaN comes through.
+    return result if beta == 0 else result + (x if is_one(beta) else x * beta)
+
+
+@lowers("addmm.default")
+def addmm(site: Site, x: Value, mat1: Value, mat2: Value, beta: Operand, alpha: Operand) -> Value:
+    return _add_scaled(x, matrix_product(mat1, mat2), beta, alpha)
+
+
+@lowers("baddbmm.default")
+def baddbmm(
+    site: Site, x: Value, batch1: Value, batch2: Value, beta: Operand, alpha: Operand
+) -> Value:
+    return _add_scaled(x, matrix_product(batch1, batch2), beta, alpha)
+
+
+def _unrepeated_heads(x: Value) -> Value:
+    """Undoes the expand and reshape with which models give each query head its own keys."""
+    spread = x.inputs[0] if x.op == "reshape" else x
+    if spread.op != "broadcast" or spread.rank != 5 or x.rank != 4:
+        return x
+    batch, groups, copies, length, width = spread.inputs[0].shape
+    others_agree = (batch, length, width) == (x.shape[0], *x.shape[2:])
+    if copies != 1 or not others_agree or groups != spread.shape[1]:
+        return x
+    return spread.inputs[0].squeeze(2)
+
+
+def attend(
+    query: Value, key: Value, value: Value, mask: Value | None, **attributes: object
+) -> Value:
+    """Attention on [..., heads, length, width], where keys and values may have fewer heads."""
+    rank = max(query.rank, key.rank, value.rank)
+    query, key, value = (x.with_rank(max(rank, 4)) for x in (query, key, value))
+    batch = broadcast_shapes(query.shape[:-3], key.shape[:-3], value.shape[:-3])
+    plain_key, plain_value = _unrepeated_heads(key), _unrepeated_heads(value)
+    if plain_key.shape[-3] == plain_value.shape[-3] and query.shape[-3] != 1:
+        key, value = plain_key, plain_value
+    (groups,) = broadcast_shapes(key.shape[-3:-2], value.shape[-3:-2])
+    heads = groups if query.shape[-3] == 1 else query.shape[-3]
+
+    def in_four_axes(x: Value, *last: Dim) -> Value:
+        return x.broadcast((*batch, *last)).reshape((product(batch), *last))
+
+    operands = [
+        in_four_axes(x, count, *x.shape[-2:]).permute([0, 2, 1, 3])
+        for x, count in ((query, heads), (key, groups), (value, groups))
+    ]
+    if mask is not None:
+        operands.append(in_four_axes(mask, heads, query.shape[-2], key.shape[-2]))
+    result = query.builder.emit("attention", *operands, **attributes).permute([0, 2, 1, 3])
+    return result.reshape((*batch, *result.shape[1:])[-rank:])
+
+
+@lowers("scaled_dot_product_attention")
+def attention(
+    site: Site,
+    query: Value,
+    key: Value,
+    value: Value,
+    attn_mask: Value | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: Operand | None,
+    enable_gqa: bool,
+) -> Value:
+    if dropout_p != 0:
+        raise Unsupported("dropout inside attention is not supported; call eval() on the model")
+    if attn_mask is not None and attn_mask.dtype not in (torch.bool, query.dtype):
+        query, key, value = query.widened(), key.widened(), value.widened()
+        attn_mask = attn_mask.to(query.dtype)
+    width = query.shape[-1]
+    if scale is None and isinstance(width, int):
+        scale = 1 / math.sqrt(max(width, 1))
+    elif scale is None:
+        scale = site.builder.lift(width, query.widened().dtype).apply("rsqrt")
+    if not isinstance(scale, int | float):
+        query, scale = query.scale_shift(scale, -0.0), 1.0
+    return attend(
+        query, key, value, attn_mask, scale=float(scale), causal=is_causal, zero_masked_rows=True
+    )

@@ -1,0 +1,145 @@
+"""Python numbers that are known only at run time, and the assertions that export inserts."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from envoi._core import Size, maximum, minimum
+from envoi._lowering.builder import Unsupported, as_number
+from envoi._lowering.ops.arithmetic import nonzero_divisor
+from envoi._lowering.registry import Site, lowers
+from envoi._lowering.shapes import Dim
+from envoi._lowering.symbolic import expression_of
+from envoi._lowering.value import Operand, Value, is_integral
+
+_ON_SIZES: dict[str, Callable[..., Dim]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "floordiv": operator.floordiv,
+    "mod": operator.mod,
+    "neg": operator.neg,
+    "sym_max": maximum,
+    "sym_min": minimum,
+}
+_ON_VALUES: dict[str, Callable[..., Value]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs")},
+    **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge", "and_", "or_", "xor")},
+    "pos": lambda x: x,
+    "eq": Value.equal,
+    "ne": Value.not_equal,
+    "floordiv": lambda x, y: x // nonzero_divisor(y, "//"),
+    "mod": lambda x, y: x % nonzero_divisor(y, "%"),
+    "truediv": lambda x, y: x.to(torch.float64) / y,
+    "pow": lambda x, y: x.apply("pow", y),
+    "lshift": lambda x, y: x.apply("shift_left", y),
+    "rshift": lambda x, y: x.apply("shift_right", y),
+    "sym_max": Value.maximum,
+    "sym_min": Value.minimum,
+    "sym_not": operator.invert,
+    "sym_float": lambda x: x.to(torch.float64),
+    "sym_int": lambda x: x.to(torch.int64),
+    "trunc": lambda x: x.to(torch.int64),
+    "floor": lambda x: x.to(torch.float64).apply("floor").to(torch.int64),
+    "ceil": lambda x: x.to(torch.float64).apply("ceil").to(torch.int64),
+    "round": lambda x: x.to(torch.float64).apply("rint").to(torch.int64),
+    "_sym_sqrt": lambda x: x.to(torch.float64).apply("sqrt"),
+    "_sym_log2": lambda x: x.to(torch.float64).apply("log2"),
+}
+
+
+def _python_type(number: Operand) -> torch.dtype:
+    if isinstance(number, Value):
+        if number.dtype == torch.bool:
+            return torch.bool
+        return torch.int64 if is_integral(number.dtype) else torch.float64
+    return {bool: torch.bool, float: torch.float64}.get(type(number), torch.int64)
+
+
+def _common(site: Site, *numbers: Operand) -> list[Value]:
+    dtype = max(map(_python_type, numbers), key=[torch.bool, torch.int64, torch.float64].index)
+    return [site.builder.lift(number, dtype) for number in numbers]
+
+
+def _python_operator(name: str) -> None:
+    @lowers(f"python::{name}")
+    def handler(site: Site, *numbers: Any) -> Dim | Value:
+        if isinstance(site.node.meta.get("val"), torch.Tensor):
+            raise Unsupported("a Python operator on tensors is not supported")
+        if name in _ON_SIZES and all(isinstance(number, int | Size) for number in numbers):
+            return _ON_SIZES[name](*numbers)
+        return as_number(_ON_VALUES[name](*_common(site, *numbers)))
+
+
+for _name in _ON_VALUES:
+    _python_operator(_name)
+
+
+@lowers("python::sym_ite")
+def if_then_else(site: Site, condition: Operand, if_true: Operand, if_false: Operand) -> Value:
+    return as_number(
+        site.builder.lift(condition, torch.bool).select(*_common(site, if_true, if_false))
+    )
+
+
+@lowers("python::sym_sum")
+def sum_of_numbers(site: Site, numbers: list[Operand]) -> Value:
+    first, *rest = _common(site, *numbers)
+    return as_number(sum(rest, first))
+
+
+@lowers("item", "_local_scalar_dense")
+def item(site: Site, x: Value) -> Value:
+    return as_number(x.reshape([]))
+
+
+@lowers("is_nonzero")
+def is_nonzero(site: Site, x: Value) -> Value:
+    return as_number(x.reshape([]).to(torch.bool))
+
+
+@lowers("sym_size.int")
+def size(site: Site, x: Value, dim: int) -> Dim:
+    return x.shape[dim]
+
+
+@lowers("sym_numel")
+def numel(site: Site, x: Value) -> Dim:
+    return x.count
+
+
+@lowers("sym_stride.int", "sym_storage_offset", "sym_is_contiguous")
+def layout(site: Site, x: Value, dim: int = 0) -> bool | int:
+    """Answers for the example's layout. Only answers that follow from no sizes come this far."""
+    example = site.node.meta["val"]
+    if isinstance(example, bool | int):
+        return example
+    if isinstance(example, torch.SymBool) and example.node.expr.is_Atom:
+        return bool(example.node.expr)
+    raise Unsupported(f"the layout {expression_of(example)} does not follow from the sizes")
+
+
+@lowers("_assert_scalar", "_assert_async")
+def assert_true(site: Site, condition: Operand, assert_msg: str = "an assertion failed") -> None:
+    if condition is not True:
+        site.builder.require(site.builder.lift(condition, torch.bool), assert_msg)
+
+
+@lowers("sym_constrain_range", "sym_constrain_range_for_size")
+def constrain_range(site: Site, size: Operand, min: Dim | None, max: Dim | None) -> None:
+    number = site.builder.lift(size, torch.int64)
+    if min is not None:
+        site.builder.require(number >= min, f"a size must be at least {min}")
+    if max is not None:
+        site.builder.require(number <= max, f"a size must be at most {max}")
+
+
+@lowers("_assert_tensor_metadata")
+def assert_metadata(
+    site: Site, x: Value, size: object, stride: object, dtype: torch.dtype | None
+) -> None:
+    """Tracing has compared the sizes, and a call's inputs are checked against the example's."""
+    if dtype is not None and dtype != x.dtype:
+        raise Unsupported(f"it expects {dtype}, but the tensor is {x.dtype}")

@@ -1,0 +1,126 @@
+"""Random numbers, from a counter-based generator whose seed and counter are state.
+
+The seed comes from torch's generator during the export, so `torch.manual_seed` fixes it, and
+`reset()` starts the stream again. The numbers are the same on every device, but not torch's.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from envoi._lowering.builder import Builder, Unsupported
+from envoi._lowering.registry import Site, lowers
+from envoi._lowering.shapes import Dim, product
+from envoi._lowering.value import Operand, Value, compute_type
+
+DType = torch.dtype | None
+
+# The constants of SplitMix64 (Steele, Lea and Flood, 2014).
+_STEP = 0x9E3779B97F4A7C15
+_MIXERS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+
+
+class NeedsRandomState(Exception):
+    """The graph draws random numbers, but has no input for the generator's state."""
+
+
+def new_random_state() -> torch.Tensor:
+    return torch.randint(-(2**63), 2**63 - 1, ())
+
+
+def declare_random_state(builder: Builder) -> Value:
+    builder.random_state = builder.input(torch.int64, [])
+    return builder.random_state
+
+
+def _top_bits(x: Value, count: int) -> Value:
+    return x.apply("shift_right", 64 - count) & (2**count - 1)
+
+
+def _random_bits(builder: Builder, shape: Sequence[Dim]) -> Value:
+    if builder.is_nested:
+        raise Unsupported("random numbers inside a branch or a loop are not supported")
+    state = builder.random_state
+    if state is None:
+        raise NeedsRandomState
+    count = product(shape)
+    builder.random_state = state + builder.lift(count, torch.int64) * _STEP
+    bits = builder.iota(count) * _STEP + state
+    for shift, factor in _MIXERS:
+        bits = (bits ^ _top_bits(bits, 64 - shift)) * factor
+    return (bits ^ _top_bits(bits, 33)).reshape(shape)
+
+
+def _uniform(builder: Builder, shape: Sequence[Dim], dtype: torch.dtype) -> Value:
+    """In [0, 1), with no more digits than `dtype` holds, so that none rounds up to 1."""
+    if not dtype.is_floating_point:
+        raise Unsupported(f"random numbers of {dtype} are not supported")
+    digits = 1 - round(math.log2(torch.finfo(dtype).eps))
+    return _top_bits(_random_bits(builder, shape), digits).to(compute_type(dtype)) * 2.0**-digits
+
+
+def _normal(builder: Builder, shape: Sequence[Dim], dtype: torch.dtype) -> Value:
+    """The Box-Muller transform."""
+    first, second = (_uniform(builder, shape, compute_type(dtype)) for _ in range(2))
+    return ((-first).apply("log1p") * -2).apply("sqrt") * (second * math.tau).apply("cos")
+
+
+@lowers("rand")
+def rand(site: Site, size: Sequence[Dim], dtype: DType) -> Value:
+    return _uniform(site.builder, size, site.dtype)
+
+
+@lowers("rand_like")
+def rand_like(site: Site, x: Value, dtype: DType) -> Value:
+    return _uniform(site.builder, x.shape, site.dtype)
+
+
+@lowers("randn")
+def randn(site: Site, size: Sequence[Dim], dtype: DType) -> Value:
+    return _normal(site.builder, size, site.dtype)
+
+
+@lowers("randn_like")
+def randn_like(site: Site, x: Value, dtype: DType) -> Value:
+    return _normal(site.builder, x.shape, site.dtype)
+
+
+@lowers("randint")
+def randint(site: Site, high: Dim, size: Sequence[Dim], dtype: DType, low: Dim = 0) -> Value:
+    return _top_bits(_random_bits(site.builder, size), 63) % (high - low) + low
+
+
+@lowers("randint_like.default", "randint_like.low_dtype")
+def randint_like(site: Site, x: Value, high: Dim, dtype: DType, low: Dim = 0) -> Value:
+    return randint(site, high, x.shape, dtype, low)
+
+
+@lowers("randperm")
+def randperm(site: Site, n: Dim, dtype: DType) -> Value:
+    return _random_bits(site.builder, [n]).then("argsort", descending=False)
+
+
+@lowers("bernoulli")
+def bernoulli(site: Site, x: Value, p: Operand | None = None) -> Value:
+    return _uniform(site.builder, x.shape, torch.float32) < (x if p is None else p)
+
+
+@lowers("native_dropout")
+def native_dropout(site: Site, x: Value, p: float, train: bool | None) -> list[Value]:
+    if train is False or p == 0:
+        return [x, site.builder.full(x.shape, True, torch.bool)]
+    kept = _uniform(site.builder, x.shape, torch.float32) >= p
+    return [x.widened() * kept * (1 / (1 - p) if p < 1 else 0), kept]
+
+
+@lowers("dropout")
+def dropout(site: Site, x: Value, p: float, train: bool) -> Value:
+    return native_dropout(site, x, p, train)[0]
+
+
+@lowers("feature_dropout", "alpha_dropout", "feature_alpha_dropout")
+def other_dropout(site: Site, x: Value, p: float, train: bool) -> Value:
+    if train and p != 0:
+        raise Unsupported("it is supported only for inference; call eval() on the model")
+    return x

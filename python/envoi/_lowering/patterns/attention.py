@@ -1,0 +1,97 @@
+"""softmax(scale * q @ k + biases) @ v."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from envoi._lowering.ops.matmul import attend
+from envoi._lowering.patterns.matching import number_in, operand_orders, split_scale
+from envoi._lowering.value import Value, compute_type
+
+_MAX_DEPTH = 8
+
+
+@dataclass(frozen=True)
+class _Scores:
+    """scale * product + sum(factor * bias), and -inf wherever a mask is false."""
+
+    product: Value
+    scale: float = 1.0
+    # Each has the elements of the product, though maybe another shape.
+    biases: tuple[tuple[Value, float], ...] = ()
+    masks: tuple[Value, ...] = ()
+
+
+def _unwrapped(value: Value, dtype: torch.dtype) -> Value:
+    """Skips reshapes, and casts between `dtype` and the wider type in which attention computes."""
+    harmless = (dtype, compute_type(dtype))
+    while value.op in ("reshape", "cast") and value.inputs[0].dtype in harmless:
+        value = value.inputs[0]
+    return value
+
+
+def _scores(value: Value, dtype: torch.dtype, depth: int = _MAX_DEPTH) -> _Scores | None:
+    value = _unwrapped(value, dtype)
+    if value.op == "matmul":
+        return _Scores(value)
+    if depth == 0:
+        return None
+    if (scaled := split_scale(value)) and (inner := _scores(scaled[0], dtype, depth - 1)):
+        factor = scaled[1]
+        if not 0 < factor < math.inf:
+            return None
+        biases = tuple((bias, weight * factor) for bias, weight in inner.biases)
+        return _Scores(inner.product, inner.scale * factor, biases, inner.masks)
+    for scores, bias in operand_orders(value, "add"):
+        if inner := _scores(scores, dtype, depth - 1):
+            return _Scores(inner.product, inner.scale, (*inner.biases, (bias, 1.0)), inner.masks)
+    if value.op == "select":
+        condition, if_true, if_false = value.inputs
+        for scores, fill in ((if_true, if_false), (if_false, if_true)):
+            if number_in(fill) == -math.inf and (inner := _scores(scores, dtype, depth - 1)):
+                visible = condition if scores is if_true else ~condition
+                return _Scores(inner.product, inner.scale, inner.biases, (*inner.masks, visible))
+    return None
+
+
+def _mask(scores: _Scores) -> Value | None:
+    shape = scores.product.shape
+    bias: Value | None = None
+    for term, factor in scores.biases:
+        term = term if factor == 1 else term.scale_shift(factor, -0.0)
+        # The later term's shape is kept, so that its broadcast stays one.
+        bias = term if bias is None else bias.reshape(term.shape) + term
+    for visible in scores.masks:
+        if bias is None:
+            bias = visible
+        elif bias.dtype == torch.bool:
+            bias = bias.reshape(visible.shape) & visible
+        else:
+            bias = visible.select(bias.reshape(visible.shape), -math.inf)
+    return None if bias is None else bias.reshape(shape)
+
+
+def attention(value: Value) -> Value | None:
+    weights, values = value.inputs
+    softmax = _unwrapped(weights, value.dtype)
+    if softmax.op != "softmax" or not (scores := _scores(softmax.inputs[0], value.dtype)):
+        return None
+    queries, keys = scores.product.inputs
+    rows, columns = scores.product.shape[-2:]
+    if (
+        weights.shape[-2:] != (rows, columns)
+        or softmax.shape[-1] != columns
+        or keys.rank != queries.rank
+        or values.rank != weights.rank
+        or any(x.dtype != values.dtype for x in (queries, keys, *(b for b, _ in scores.biases)))
+    ):
+        return None
+    scale, keys = scores.scale, keys.move(-1, -2)
+    if (scaled := split_scale(queries)) and 0 < scaled[1] < math.inf:
+        queries, scale = scaled[0], scale * scaled[1]
+    values = values.reshape((*queries.shape[:-2], *values.shape[-2:]))
+    attended = attend(
+        queries, keys, values, _mask(scores), scale=scale, causal=False, zero_masked_rows=False
+    )
+    return attended.reshape(value.shape)

@@ -1,0 +1,207 @@
+"""Lowers whole exported programs: their inputs, weights, state and outputs."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
+from torch.fx import Node
+
+from envoi import _core
+from envoi._lowering.aliasing import Aliases
+from envoi._lowering.builder import Builder, Unsupported
+from envoi._lowering.call_spec import call_spec
+from envoi._lowering.interpreter import Interpreter, NodeError
+from envoi._lowering.ops.random import NeedsRandomState, declare_random_state, new_random_state
+from envoi._lowering.promotion import result_type
+from envoi._lowering.support import declare_input, describe, why_unsupported
+from envoi._lowering.symbolic import Sizes, UnknownSize
+from envoi._lowering.value import Value
+from envoi._lowering.weights import constant, weight_of
+
+_STORED_KINDS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+_RANDOM_STATE = "<random numbers>"
+
+Role = tuple[Literal["result", "write_input", "effect"], int]
+
+
+class _Method:
+    """An exported program, with its placeholders and outputs sorted by what they are."""
+
+    def __init__(self, program: ExportedProgram) -> None:
+        self.aliases = Aliases(program.graph)
+        if self.aliases.needs_functionalizing():
+            program = program.run_decompositions({})
+            self.aliases = Aliases(program.graph)
+        self.program = program
+        signature = program.graph_signature
+
+        self.inputs: dict[Node, Any] = {}
+        self.stored: dict[Node, tuple[str, torch.Tensor]] = {}
+        by_name: dict[str, Node] = {}
+        tensors = {**program.state_dict, **program.constants}
+        placeholders = program.graph.find_nodes(op="placeholder")
+        for node, spec in zip(placeholders, signature.input_specs, strict=True):
+            by_name[spec.target or node.name] = node
+            if spec.kind == InputKind.USER_INPUT:
+                self.inputs[node] = spec.arg
+            elif spec.kind in _STORED_KINDS:
+                self.stored[node] = (spec.target, tensors[spec.target])
+            else:
+                kind = spec.kind.name.lower()
+                raise _core.UnsupportedError(f"the input {node.name} is a {kind}, not a tensor")
+
+        # The last value of each placeholder that the model changes.
+        self.updates = {node: node for node in placeholders if node in self.aliases.written}
+        self.results: list[tuple[Any, Any]] = []
+        outputs = program.graph.output_node().args[0]
+        for output, spec in zip(outputs, signature.output_specs, strict=True):
+            if spec.kind == OutputKind.USER_OUTPUT:
+                self.results.append((output, spec.arg))
+            elif spec.kind.name.endswith("_MUTATION"):
+                self.updates[by_name[spec.target]] = output
+            else:
+                raise _core.UnsupportedError(f"an output is a {spec.kind.name.lower()}")
+
+
+class _States:
+    """The tensors that some method changes. Methods share those with one name or one memory."""
+
+    def __init__(self, writer: _core.ProgramWriter) -> None:
+        self._writer = writer
+        self._positions: dict[Any, int] = {}
+
+    def find(self, name: str, tensor: torch.Tensor) -> int | None:
+        found = (self._positions.get(key) for key in self._keys(name, tensor))
+        return next((position for position in found if position is not None), None)
+
+    def add(self, name: str, tensor: torch.Tensor) -> int:
+        position = self.find(name, tensor)
+        if position is None:
+            position = self._writer.add_state(name, weight_of(tensor))
+        self._positions.update(dict.fromkeys(self._keys(name, tensor), position))
+        return position
+
+    @staticmethod
+    def _keys(name: str, tensor: torch.Tensor) -> list[Any]:
+        memory = (tensor.data_ptr() or id(tensor), tensor.stride())
+        return [(identity, tensor.dtype, tensor.shape) for identity in (memory, name)]
+
+
+def lower(programs: Mapping[str, ExportedProgram]) -> _core.Program:
+    """One method for each entry. Raises UnsupportedError."""
+    writer = _core.ProgramWriter()
+    states = _States(writer)
+    methods = {name: _Method(program) for name, program in programs.items()}
+    try:
+        for method in methods.values():
+            for node in method.updates:
+                if node in method.stored:
+                    states.add(*method.stored[node])
+        for name, method in methods.items():
+            try:
+                _write_method(writer, states, name, method, draws_random=False)
+            except NeedsRandomState:
+                # Inputs come before all other nodes, so the graph has to be begun again.
+                _write_method(writer, states, name, method, draws_random=True)
+    except Unsupported as error:
+        raise _core.UnsupportedError(_report(list(methods.values()), error)) from None
+    return writer.finish()
+
+
+def _write_method(
+    writer: _core.ProgramWriter, states: _States, name: str, method: _Method, draws_random: bool
+) -> None:
+    builder = Builder()
+    sizes = Sizes(builder, method.program.range_constraints)
+    interpreter = Interpreter(sizes, method.aliases)
+
+    values: dict[Node, Any] = {}
+    input_names = []
+    for node, argument in method.inputs.items():
+        if isinstance(argument, ConstantArgument):
+            values[node] = argument.value
+        else:
+            values[node] = _declare_argument(sizes, node.meta["val"])
+            input_names.append(node.name)
+    state_inputs: dict[int, Value] = {}
+    for node, (target, tensor) in method.stored.items():
+        if (position := states.find(target, tensor)) is not None:
+            if position not in state_inputs:
+                state_inputs[position] = builder.input(tensor.dtype, list(tensor.shape))
+            values[node] = state_inputs[position]
+    if draws_random:
+        random_input = declare_random_state(builder)
+        state_inputs[states.add(_RANDOM_STATE, new_random_state())] = random_input
+    for node, (_, tensor) in method.stored.items():
+        if node not in values and (node.users or node in method.updates):
+            values[node] = constant(builder, tensor)
+    for node, value in values.items():
+        interpreter.define(node, value)
+    for guard in _guards(method):
+        # Guards may also speak of sizes outside this graph, if it is one part of a model.
+        with contextlib.suppress(UnknownSize):
+            sizes.assume(guard, "the model")
+    interpreter.run()
+
+    outputs: list[tuple[Value, Role]] = []
+    for output, argument in method.results:
+        if not isinstance(argument, ConstantArgument):
+            result = interpreter.read(output)
+            dtype = result.dtype if isinstance(result, Value) else result_type(result)
+            outputs.append((builder.lift(result, dtype), ("result", 0)))
+    for node, output in method.updates.items():
+        target_value = values[node]
+        new = interpreter.read(output).to(target_value.dtype).broadcast(target_value.shape)
+        outputs.append((new, ("write_input", target_value.id)))
+    if builder.random_state is not None:
+        outputs.append((builder.random_state, ("write_input", random_input.id)))
+    outputs += [(effect, ("effect", 0)) for effect in builder.effects]
+    for value, _ in outputs:
+        builder.graph.add_output(value.id)
+
+    result_arguments = [argument for _, argument in method.results]
+    writer.add_method(
+        name,
+        builder.graph,
+        symbols=builder.symbols,
+        input_names=input_names,
+        states=list(state_inputs),
+        output_roles=[role for _, role in outputs],
+        call_spec=call_spec(method.program, list(method.inputs.values()), result_arguments),
+    )
+
+
+def _guards(method: _Method) -> list[Any]:
+    """What torch assumed, beyond their bounds, about the sizes that it was free to choose."""
+    for node in method.inputs:
+        example = node.meta.get("val")
+        for size in getattr(example, "shape", [example]):
+            if isinstance(size, torch.SymInt):
+                environment = size.node.shape_env
+                return list(
+                    dict.fromkeys(environment.replace(guard.expr) for guard in environment.guards)
+                )
+    return []
+
+
+def _declare_argument(sizes: Sizes, example: Any) -> Value:
+    value = declare_input(sizes, example)
+    if not isinstance(value, Value):
+        raise Unsupported(f"an input of type {type(example).__name__} is not supported")
+    return value
+
+
+def _report(methods: list[_Method], first: Unsupported) -> str:
+    """Lowering stops at its first failure. The other nodes are tried one at a time."""
+    failed = first.node if isinstance(first, NodeError) else None
+    problems = [
+        describe(node, str(first)) if node is failed else why_unsupported(node)
+        for method in methods
+        for node in method.aliases.nodes
+        if node.op == "call_function"
+    ]
+    lines = dict.fromkeys(f"\n  {problem}" for problem in problems if problem)
+    return "Envoi cannot lower this model:" + ("".join(lines) or f" {first}")

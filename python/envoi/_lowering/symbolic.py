@@ -1,0 +1,179 @@
+"""Translates the sympy expressions in which torch describes sizes."""
+
+import functools
+import operator
+from collections.abc import Callable, Mapping
+from fractions import Fraction
+from typing import Any
+
+import sympy
+import torch
+
+from envoi._core import maximum, minimum
+from envoi._lowering.builder import Builder, Unsupported
+from envoi._lowering.shapes import Dim, ceil_divide
+from envoi._lowering.value import Value
+
+_FOLDS: dict[str, Callable[[Any, Any], Any]] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "FloorDiv": operator.floordiv,
+    "CleanDiv": operator.floordiv,
+    "Mod": operator.mod,
+    "PythonMod": operator.mod,
+    "Max": maximum,
+    "Min": minimum,
+}
+_RELATIONS: dict[str, Callable[[Value, Value], Value]] = {
+    "==": Value.equal,
+    "!=": Value.not_equal,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
+# A float with no larger denominator than this multiplies any size exactly.
+EXACT_DENOMINATOR = 2**16
+
+
+class UnknownSize(Unsupported):
+    def __init__(self, expression: sympy.Basic) -> None:
+        super().__init__(f"the size {expression} cannot be computed from the inputs")
+
+
+def expression_of(size: Any) -> Any:
+    """An int, or the expression of a SymInt."""
+    if isinstance(size, int):
+        return size
+    expression = size.node.expr
+    return int(expression) if expression.is_Integer else expression
+
+
+def _only_excludes_tiny_sizes(guard: sympy.Basic) -> bool:
+    """torch asks whether sizes are 0 or 1 to choose strides. The graph holds for those sizes too."""
+    if isinstance(guard, sympy.Ne):
+        size, number = guard.args
+        return number in (0, 1) and not any(
+            type(part).__name__.endswith("Mod") for part in sympy.preorder_traversal(size)
+        )
+    if isinstance(guard, sympy.Gt | sympy.Lt):
+        return bool(guard.lts == 1)
+    return isinstance(guard, sympy.Ge | sympy.Le) and guard.lts == 2
+
+
+class Sizes:
+    """What each of torch's symbols stands for in one graph."""
+
+    def __init__(self, builder: Builder, ranges: Mapping[sympy.Expr, Any] | None = None) -> None:
+        self.builder = builder
+        self._ranges = ranges or {}
+        self._known: dict[sympy.Expr, Dim] = {}
+        # Reading a value as a size stops the device, so it waits until a size is needed.
+        self._unread: dict[sympy.Expr, Value] = {}
+
+    def inside(self, builder: Builder) -> "Sizes":
+        """The scope of a branch or a loop's body."""
+        inner = Sizes(builder, self._ranges)
+        inner._known = dict(self._known)
+        return inner
+
+    def declare(self, expression: Any) -> Dim:
+        """The size of an input's axis, in a form from which the runtime can tell its symbol."""
+        if isinstance(expression, int):
+            return expression
+        if expression not in self._known:
+            offset, term = expression.as_coeff_Add()
+            factor, symbol = term.as_coeff_Mul()
+            if expression.is_Symbol or not (symbol.is_Symbol and factor.is_Integer and factor > 0):
+                low, high = self._bounds(expression)
+                # torch assumes that a size is at least 2 while it traces, but accepts less.
+                low = 0 if low is None or low == 2 else max(low, 0)
+                self._known[expression] = self.builder.new_symbol(str(expression), low, high)
+            else:
+                self._known[expression] = self.declare(symbol) * int(factor) + int(offset)
+        return self._known[expression]
+
+    def define(self, expression: Any, size: Dim) -> None:
+        if not isinstance(expression, int):
+            self._known.setdefault(expression, size)
+
+    def define_lazily(self, expression: Any, value: Value) -> None:
+        if isinstance(expression, int) or expression in self._known:
+            return
+        # What follows from other symbols is computed from them, so that each is read only once.
+        if not expression.free_symbols <= self._unread.keys() | self._known.keys():
+            self._unread.setdefault(expression, value)
+
+    def find(self, expression: Any, *, read: bool = False) -> Dim | None:
+        """With `read`, this may make sizes of values."""
+        try:
+            return self._translate(expression, read)
+        except UnknownSize:
+            return None
+
+    def assume(self, guard: sympy.Basic, subject: str) -> None:
+        """Checks on each call what tracing took for granted about the sizes."""
+        if guard is not sympy.true and not _only_excludes_tiny_sizes(guard):
+            message = f"{subject} was exported for other sizes: it assumes {guard}"
+            self.builder.require(self._condition(guard), message)
+
+    def _condition(self, expression: sympy.Basic) -> Value:
+        """A statement about sizes, as a 0-d bool."""
+        if isinstance(expression, sympy.logic.boolalg.BooleanAtom):
+            return self.builder.literal(bool(expression), torch.bool)
+        if isinstance(expression, sympy.Rel):
+            sides = (self._translate(side, True) for side in expression.args)
+            left, right = (self.builder.lift(side, torch.int64) for side in sides)
+            return _RELATIONS[expression.rel_op](left, right)
+        if isinstance(expression, sympy.Not):
+            return ~self._condition(expression.args[0])
+        if isinstance(expression, sympy.And | sympy.Or):
+            combine = operator.and_ if isinstance(expression, sympy.And) else operator.or_
+            return functools.reduce(combine, map(self._condition, expression.args))
+        raise UnknownSize(expression)
+
+    def _bounds(self, expression: sympy.Expr) -> tuple[int | None, int | None]:
+        if expression not in self._ranges:
+            return None, None
+        declared = self._ranges[expression]
+        low, high = (
+            int(bound) if isinstance(bound, int | sympy.Integer) and abs(bound) < 2**62 else None
+            for bound in (declared.lower, declared.upper)
+        )
+        return low, high
+
+    def _translate(self, expression: Any, read: bool) -> Dim:
+        if isinstance(expression, int | sympy.Integer):
+            return int(expression)
+        if expression in self._known:
+            return self._known[expression]
+        if read and expression in self._unread:
+            self._known[expression] = self.builder.read_size(self._unread[expression])
+            return self._known[expression]
+        kind, terms = type(expression).__name__, expression.args
+        if kind in _FOLDS:
+            return functools.reduce(_FOLDS[kind], (self._translate(term, read) for term in terms))
+        if kind in ("Pow", "PowByNatural") and terms[1].is_Integer and terms[1] > 0:
+            factors = [self._translate(terms[0], read)] * int(terms[1])
+            return functools.reduce(operator.mul, factors)
+        if kind in ("FloorToInt", "CeilToInt") or (
+            kind == "TruncToInt" and terms[0].is_nonnegative
+        ):
+            numerator, denominator = self._ratio(terms[0], read)
+            divide = ceil_divide if kind == "CeilToInt" else operator.floordiv
+            return divide(numerator, denominator)
+        raise UnknownSize(expression)
+
+    def _ratio(self, expression: sympy.Expr, read: bool) -> tuple[Dim, Dim]:
+        """A float expression that involves no rounding, as a numerator and a denominator."""
+        kind, terms = type(expression).__name__, expression.args
+        if kind == "ToFloat":
+            return self._translate(terms[0], read), 1
+        if kind == "IntTrueDiv" and terms[1].is_positive:
+            return self._translate(terms[0], read), self._translate(terms[1], read)
+        if kind == "Mul" and len(terms) == 2 and terms[0].is_Float:
+            factor = Fraction(float(terms[0]))
+            numerator, denominator = self._ratio(terms[1], read)
+            if factor.denominator <= EXACT_DENOMINATOR and denominator == 1:
+                return numerator * factor.numerator, factor.denominator
+        raise UnknownSize(expression)

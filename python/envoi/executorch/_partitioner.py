@@ -1,0 +1,139 @@
+"""Chooses the parts of a model that Envoi runs."""
+
+import operator
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from executorch.exir.backend.compile_spec_schema import CompileSpec
+from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
+from executorch.exir.backend.utils import tag_constant_data
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
+from torch.fx.passes.operator_support import create_op_support
+
+from envoi._core import DeviceError
+from envoi._lowering.registry import find_handler
+from envoi._lowering.support import UnsupportedNode, why_unsupported
+from envoi.executorch._backend import EnvoiBackend
+
+_DEVICES = ("auto", "cpu", "cuda", "mlx")
+_TAG = "delegation_tag"
+
+
+class FallbackWarning(UserWarning):
+    """Some operators of a model will run on ExecuTorch's CPU kernels instead of on Envoi."""
+
+
+class EnvoiPartitioner(Partitioner):  # type: ignore[misc]
+    """Delegates every operator that Envoi can run.
+
+    `device` is where the .pte will run: "cpu", "cuda", "mlx", or "auto" to choose when it loads.
+    """
+
+    def __init__(self, device: str = "auto") -> None:
+        super().__init__()
+        if device not in _DEVICES:
+            raise DeviceError(f"the device must be one of {', '.join(_DEVICES)}, not {device!r}")
+        self._spec = DelegationSpec(EnvoiBackend.__name__, [CompileSpec("device", device.encode())])
+        #: The nodes left to ExecuTorch so far: each has an `operator`, a `reason` and a `source`.
+        self.fallbacks: list[UnsupportedNode] = []
+
+    def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], None]:
+        """Every operator that has a handler stays whole, unless the handler refuses a use of it."""
+        verdicts: dict[Any, bool] = {}
+        for module in ep.graph_module.modules():
+            for node in module.graph.nodes if isinstance(module, GraphModule) else ():
+                if verdicts.get(node.target, True) and _can_stay_whole(node):
+                    verdicts[node.target] = why_unsupported(node) is None
+        return [op for op, supported in verdicts.items() if supported], None
+
+    def partition(self, exported_program: ExportedProgram) -> PartitionResult:
+        fallbacks: list[UnsupportedNode] = []
+        groups = _find_groups(exported_program.graph_module, fallbacks)
+        tags = {f"envoi{number}": group for number, group in enumerate(groups)}
+        for tag, group in tags.items():
+            for node in group:
+                node.meta[_TAG] = tag
+        tag_constant_data(exported_program)
+        _tag_state(exported_program)
+        if fallbacks:
+            self.fallbacks += fallbacks
+            lines = "".join(dict.fromkeys(f"\n  {fallback}" for fallback in fallbacks))
+            message = f"ExecuTorch's CPU kernels will run what Envoi cannot:{lines}"
+            warnings.warn(message, FallbackWarning, stacklevel=2)
+        return PartitionResult(exported_program, dict.fromkeys(tags, self._spec))
+
+
+def _can_stay_whole(node: Node) -> bool:
+    """ExecuTorch keeps only pure operators, and has passes of its own for those that make tensors."""
+    op = node.target
+    if not isinstance(op, torch._ops.OpOverload) or find_handler(op) is None:
+        return False
+    if torch.Tag.maybe_aliasing_or_mutating in op.tags:
+        return False
+    arguments = [*op._schema.arguments, *op._schema.returns]
+    makes_tensors = all("Tensor" in str(result.type) for result in op._schema.returns)
+    return makes_tensors and not any(a.alias_info or a.name == "device" for a in arguments)
+
+
+def _find_groups(module: GraphModule, fallbacks: list[UnsupportedNode]) -> list[list[Node]]:
+    """The sets of nodes that become one delegate call each."""
+    calls = [node for node in module.graph.nodes if node.op == "call_function"]
+    supported: dict[Node, bool] = {}
+    groups: list[list[Node]] = []
+    for node in calls:
+        if node.target is operator.getitem:
+            supported[node] = supported.get(node.args[0], False)
+        elif node.target is torch.ops.higher_order.executorch_call_delegate:
+            supported[node] = False
+        else:
+            problem = why_unsupported(node)
+            supported[node] = problem is None
+            bodies = [getattr(module, operand.target) for operand in _bodies(node)]
+            if problem and bodies:
+                # ExecuTorch runs the branch or the loop, and Envoi what it can of the inside.
+                groups += [group for body in bodies for group in _find_groups(body, fallbacks)]
+            elif problem:
+                fallbacks.append(problem)
+    own = [calls] if all(supported.values()) else _acyclic_groups(module, supported)
+    useful = [group for group in own if any(map(_gives_tensors, group))]
+    return groups + [
+        [*group, *(body for node in group for body in _bodies(node))] for group in useful
+    ]
+
+
+def _acyclic_groups(module: GraphModule, supported: Mapping[Node, bool]) -> list[list[Node]]:
+    support = create_op_support(lambda _, node: supported.get(node, False))
+    partitioner = CapabilityBasedPartitioner(module, support, allows_single_node_partition=True)
+    return [list(partition.nodes) for partition in partitioner.propose_partitions()]
+
+
+def _bodies(node: Node) -> list[Node]:
+    owner = node.graph.owning_module
+    attributes = (operand for operand in node.all_input_nodes if operand.op == "get_attr")
+    return [name for name in attributes if isinstance(getattr(owner, name.target), GraphModule)]
+
+
+def _gives_tensors(node: Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.Tensor)
+
+
+def _tag_state(program: ExportedProgram) -> None:
+    """A mutable buffer that only one delegate call touches becomes that call's own state."""
+    signature, output = program.graph_signature, program.graph.output_node()
+    nodes = {node.name: node for node in program.graph.nodes}
+    inputs = {target: nodes[name] for name, target in signature.inputs_to_buffers.items()}
+    for name, target in signature.buffers_to_mutate.items():
+        buffer, update = inputs[target], nodes[name]
+        users = [*buffer.users, *(user for user in update.users if user is not output), update]
+        tags = {user.meta.get(_TAG) for user in users}
+        if (
+            len(tags) == 1
+            and None not in tags
+            and buffer.users
+            and output.args[0].count(update) == 1
+        ):
+            buffer.meta[_TAG] = tags.pop()

@@ -1,0 +1,80 @@
+"""Runs an exported program on a device, by itself or through a .pte."""
+
+import torch
+from torch.utils import _pytree as pytree
+
+import envoi
+
+
+class Function(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
+def export(function, *inputs, dynamic=None):
+    """An ExportedProgram of a function or a module. `dynamic` has an entry for each input."""
+    return torch.export.export(Function(function), inputs, dynamic_shapes=dynamic and (dynamic,))
+
+
+def load(program, device):
+    if not isinstance(program, envoi.Program):
+        program = envoi.export(program)
+    model = envoi.load(program, device=device)
+    assert model.device == device
+    return model
+
+
+def copies(inputs):
+    return pytree.tree_map_only(torch.Tensor, torch.clone, inputs)
+
+
+def assert_matches(actual, expected, *, exact=False):
+    """Within PyTorch's own tolerance for the dtype. Dtypes and shapes must be equal."""
+    tolerance = {"rtol": 0, "atol": 0} if exact else {}
+    actual, expected = pytree.tree_leaves(actual), pytree.tree_leaves(expected)
+    torch.testing.assert_close(actual, expected, equal_nan=True, **tolerance)
+
+
+class Pte:
+    """A .pte file's contents, made for whichever device ENVOI_DEVICE names when it is loaded."""
+
+    def __init__(self, exported):
+        from executorch.exir import to_edge_transform_and_lower
+
+        from envoi.executorch import EnvoiPartitioner
+
+        partitioner = EnvoiPartitioner()
+        edge = to_edge_transform_and_lower(exported, partitioner=[partitioner])
+        manager = edge.to_executorch()
+        self.fallbacks = partitioner.fallbacks
+        self.buffer = manager.buffer
+        (plan,) = manager.executorch_program.execution_plan
+        self.kernels = [operator.name for operator in plan.operators]
+        self.delegates = [delegate.id for delegate in plan.delegates]
+
+    def assert_whole(self):
+        assert (self.delegates, self.kernels, self.fallbacks) == (["EnvoiBackend"], [], [])
+
+    def load(self, device):
+        """A function from flat inputs to flat outputs, which checks where the delegates ran."""
+        import pytest
+        from executorch.runtime import Runtime
+
+        from envoi.executorch._runtime import take_delegate_calls
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("ENVOI_DEVICE", device)
+            program = Runtime.get().load_program(self.buffer)
+            method = program.load_method("forward")
+
+        def run(*inputs, program=program):
+            take_delegate_calls()
+            outputs = method.execute(inputs)
+            assert take_delegate_calls() == {device: len(self.delegates)}
+            return copies(list(outputs))
+
+        return run
