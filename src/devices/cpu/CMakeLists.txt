@@ -1,0 +1,42 @@
+# Only Highway's headers are used, so the package has no library of it to carry.
+find_path(HIGHWAY_INCLUDE_DIR hwy/highway.h)
+if(HIGHWAY_INCLUDE_DIR)
+  set(highway_headers ${HIGHWAY_INCLUDE_DIR})
+else()
+  include(FetchContent)
+  FetchContent_Declare(highway GIT_REPOSITORY https://github.com/google/highway GIT_TAG 1.0.3
+                       GIT_SHALLOW ON SOURCE_SUBDIR headers_only)
+  FetchContent_MakeAvailable(highway)
+  set(highway_headers ${highway_SOURCE_DIR})
+endif()
+find_package(Threads REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp tile/*.cpp steps/*.cpp)
+envoi_device(cpu ${sources})
+target_link_libraries(envoi_cpu PRIVATE Threads::Threads)
+set_target_properties(envoi_cpu PROPERTIES CXX_VISIBILITY_PRESET hidden
+                                           VISIBILITY_INLINES_HIDDEN ON)
+
+# Compiles simd/ into the namespace `name`. Highway enables the instructions for our functions
+# alone. With -m flags the linker could pick such a copy of an inline function for everyone.
+file(GLOB simd_sources CONFIGURE_DEPENDS simd/*.cpp)
+function(envoi_instruction_set name)
+  set(target envoi_cpu_${name})
+  add_library(${target} OBJECT ${simd_sources})
+  envoi_compile_options(${target})
+  target_compile_options(${target} PRIVATE -O3 -fno-math-errno -fno-trapping-math)
+  target_compile_definitions(${target} PRIVATE ENVOI_ISA=${name} HWY_COMPILE_ONLY_STATIC ${ARGN})
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/include)
+  target_include_directories(${target} SYSTEM PRIVATE ${highway_headers})
+  set_target_properties(${target} PROPERTIES CXX_VISIBILITY_PRESET hidden
+                                             VISIBILITY_INLINES_HIDDEN ON)
+  target_link_libraries(envoi_cpu PRIVATE ${target})
+endfunction()
+
+envoi_instruction_set(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  envoi_instruction_set(avx2 HWY_BASELINE_TARGETS=HWY_AVX2)
+  envoi_instruction_set(avx512 HWY_BASELINE_TARGETS=HWY_AVX3)
+  # Tools need to see each file only once.
+  set_target_properties(envoi_cpu_baseline envoi_cpu_avx512 PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+endif()

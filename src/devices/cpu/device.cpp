@@ -1,0 +1,56 @@
+#include "runtime/device.h"
+
+#include <cstring>
+
+#include "devices/cpu/plan.h"
+#include "devices/cpu/thread_pool.h"
+
+namespace envoi::cpu {
+namespace {
+
+class CpuDevice : public runtime::Device {
+ public:
+  explicit CpuDevice(int threads) : resources_{select_kernels(), threads} {}
+
+  [[nodiscard]] Space space() const override { return Space::Host; }
+
+  ir::Graph optimize(ir::Graph graph, const passes::Evaluator& evaluate) override {
+    return passes::optimize(graph, evaluate);
+  }
+
+  std::unique_ptr<runtime::Plan> plan(const ir::Graph& graph,
+                                      std::span<const runtime::Donation> donations) override {
+    return make_plan(graph, donations, resources_);
+  }
+
+  runtime::BufferPtr allocate(std::size_t bytes, runtime::Stream /*stream*/) override {
+    return resources_.buffers->allocate(bytes);
+  }
+
+  void copy(runtime::Buffer& target, const runtime::Buffer& source,
+            runtime::Stream /*stream*/) override {
+    if (source.bytes() > 0) {
+      std::memmove(target.data(), source.data(), source.bytes());
+    }
+  }
+
+ private:
+  Resources resources_;
+};
+
+class CpuDriver : public runtime::Driver {
+ public:
+  bool probe() override { return false; }
+
+  std::unique_ptr<runtime::Device> open(const runtime::DeviceOptions& options) override {
+    return std::make_unique<CpuDevice>(options.threads > 0 ? options.threads : available_cores());
+  }
+};
+
+}  // namespace
+}  // namespace envoi::cpu
+
+envoi::runtime::Driver* envoi_driver() {
+  static envoi::cpu::CpuDriver driver;
+  return &driver;
+}

@@ -1,0 +1,155 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <span>
+#include <string_view>
+
+#include "ir/ops.h"
+
+/// The inner loops. simd/ is compiled once for each instruction set, and fills a Kernels table.
+namespace envoi::cpu {
+
+constexpr std::int64_t divide_up(std::int64_t value, std::int64_t divisor) {
+  return (value + divisor - 1) / divisor;
+}
+constexpr std::int64_t round_up(std::int64_t value, std::int64_t multiple) {
+  return divide_up(value, multiple) * multiple;
+}
+
+inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+/// Elementwise loops go a block of so many elements at a time, and have no tails.
+inline constexpr std::int64_t kBlock = 32;
+
+/// The block at position i starts at data[i & mask]. A scalar is one block with a mask of 0.
+struct Operand {
+  const void* data = nullptr;
+  std::int64_t mask = -1;
+};
+
+/// May read and write up to the end of the last block. `out` overlaps no operand.
+using Map = void (*)(void* out, const Operand* operands, std::int64_t count);
+
+/// In elements.
+struct Strides {
+  std::int64_t row = 0;
+  std::int64_t column = 0;
+};
+
+using Copy = void (*)(void* to, Strides to_strides, const void* from, Strides from_strides,
+                      std::int64_t rows, std::int64_t columns);
+
+/// One kind of reduction in one dtype. Values are dense [rows, columns]; `first` is the position
+/// along the reduced axis at which they start.
+struct Reducer {
+  using Update = void (*)(void* states, const void* values, std::int64_t rows, std::int64_t columns,
+                          std::int64_t first);
+
+  std::size_t state_bytes = 0;
+  void (*start)(void* states, std::int64_t count) = nullptr;
+  Update update_each_row = nullptr;
+  Update update_each_column = nullptr;
+  /// `later` covers positions after those of `states`.
+  void (*merge)(void* states, const void* later, std::int64_t count) = nullptr;
+  void (*finish)(void* out, const void* states, std::int64_t count) = nullptr;
+};
+
+/// Where a kernel puts clamp(result + bias + addend). `addend` may be `data` itself.
+struct Destination {
+  float* data = nullptr;
+  std::int64_t stride = 0;
+  /// One for each column.
+  const float* bias = nullptr;
+  const float* addend = nullptr;
+  std::int64_t addend_stride = 0;
+  float low = -kInfinity;
+  float high = kInfinity;
+};
+
+/// The most rows that a product holds in registers.
+inline constexpr std::int64_t kTileRows = 6;
+
+/// [rows, taps * depth] times [taps * depth, columns].
+struct Product {
+  std::int64_t rows = 0;
+  std::int64_t columns = 0;
+  std::int64_t taps = 1;
+  std::int64_t depth = 0;
+  /// Row r starts at left[r * left_stride]. With a table, its tap t starts at
+  /// table[r * left_stride + t][table_offset].
+  const float* left = nullptr;
+  const float* const* table = nullptr;
+  std::int64_t left_stride = 0;
+  std::int64_t table_offset = 0;
+  /// Panels of [taps * depth, Kernels::panel_width].
+  const float* right = nullptr;
+  std::int64_t panel_stride = 0;
+  /// The stored panels that the next product will take. They are fetched while this one computes.
+  const void* upcoming = nullptr;
+  std::int64_t upcoming_element_bytes = sizeof(float);
+  std::int64_t upcoming_panel_stride = 0;
+  Destination out;
+};
+
+/// A place in a window that lies inside the input.
+struct Tap {
+  std::int64_t input;
+  std::int64_t weight;
+};
+
+enum class WindowKind : std::uint8_t { Weighted, Sum, Maximum };
+
+/// Neighbouring output pixels whose windows have the same taps. Channels do not mix.
+struct WindowRun {
+  WindowKind kind = WindowKind::Weighted;
+  std::int64_t pixels = 0;
+  std::int64_t channels = 0;
+  const float* input = nullptr;
+  std::int64_t pixel_stride = 0;
+  const float* weights = nullptr;
+  std::span<const Tap> taps;
+  /// Has no addend.
+  Destination out;
+};
+
+struct Normalization {
+  /// Layer norm if there is a bias, else RMS norm.
+  const float* weight = nullptr;
+  const float* bias = nullptr;
+  float epsilon = 0;
+};
+
+struct Kernels {
+  std::string_view name;
+  std::int64_t panel_width;
+
+  /// `dtype` is that of the last operand. Null if there is no such primitive.
+  Map (*map)(ir::ElementOp op, DType dtype);
+  /// A half type goes only to and from float32.
+  Map (*cast)(DType from, DType to);
+  Copy (*copy)(std::size_t element_bytes);
+  /// For float32, float64, int64 and uint64.
+  Reducer (*reducer)(ir::Reduction kind, DType dtype);
+
+  void (*multiply)(const Product& product);
+  void (*slide)(const WindowRun& run);
+
+  /// Writes exp(scale * (x - max(x))) for a positive scale, and returns the sum. If every x is -inf
+  /// it writes zeros. `out` may be `in`.
+  float (*exponentiate)(float* out, const float* in, std::int64_t count, float scale);
+  /// row = row * factor + addend, where the addend may be null.
+  void (*scale)(float* row, std::int64_t count, float factor, const float* addend);
+  /// 0 for each bool that is true, and -inf for the others.
+  void (*hide)(float* out, const void* visible, std::int64_t count);
+  void (*normalize)(float* out, const float* in, std::int64_t count, const Normalization& norm);
+};
+
+/// The best that the processor runs, or the set that ENVOI_CPU_ISA names. Throws DeviceError.
+const Kernels& select_kernels();
+
+/// Converts exactly `count` elements of a half type or float32.
+void widen(const Kernels& kernels, float* to, const void* from, DType dtype, std::int64_t count);
+
+}  // namespace envoi::cpu

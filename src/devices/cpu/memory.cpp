@@ -1,0 +1,123 @@
+#include "devices/cpu/memory.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <limits>
+#include <utility>
+
+#include "devices/cpu/kernels.h"
+#include "ir/text.h"
+
+namespace envoi::cpu {
+namespace {
+
+constexpr std::size_t kHugePage = std::size_t{2} << 20U;
+constexpr std::size_t kSlack = kBlock * sizeof(double);
+
+// The heap reuses small blocks well enough.
+constexpr std::size_t kSmallestPooled = std::size_t{64} << 10U;
+constexpr std::size_t kMostIdleBytes = std::size_t{512} << 20U;
+constexpr std::size_t kMostIdleBuffers = 64;
+
+class PooledBuffer : public runtime::Buffer {
+ public:
+  PooledBuffer(Memory memory, std::size_t bytes, std::weak_ptr<BufferPool> pool)
+      : Buffer(memory.data(), bytes, Space::Host),
+        memory_(std::move(memory)),
+        pool_(std::move(pool)) {}
+
+  ~PooledBuffer() override {
+    if (const auto pool = pool_.lock()) {
+      pool->give_back(std::move(memory_));
+    }
+  }
+
+ private:
+  Memory memory_;
+  std::weak_ptr<BufferPool> pool_;
+};
+
+}  // namespace
+
+Memory::Memory(std::size_t bytes) : bytes_(bytes) {
+  if (bytes < kHugePage) {
+    void* data = std::aligned_alloc(kAlignment, round_up(bytes + kSlack, kAlignment));
+    data_ = {static_cast<std::byte*>(data), Release{nullptr, 0}};
+  } else if (bytes < std::numeric_limits<std::size_t>::max() / 4) {
+    const std::size_t mapped = bytes + kSlack + kHugePage;
+    void* mapping =
+        mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (mapping != MAP_FAILED) {
+      void* data = mapping;
+      std::size_t space = mapped;
+      std::align(kHugePage, bytes, data, space);
+#ifdef MADV_HUGEPAGE
+      madvise(data, bytes, MADV_HUGEPAGE);
+#endif
+      data_ = {static_cast<std::byte*>(data), Release{mapping, mapped}};
+    }
+  }
+  if (!data_) {
+    throw DeviceError(ir::text("cpu: out of memory while allocating ", bytes, " bytes"));
+  }
+}
+
+void Memory::Release::operator()(std::byte* data) const {
+  if (mapping != nullptr) {
+    munmap(mapping, mapped_bytes);
+  } else {
+    std::free(data);
+  }
+}
+
+std::size_t Layout::reserve(std::size_t bytes) {
+  const std::size_t offset = bytes_;
+  bytes_ += round_up(bytes, kAlignment);
+  return offset;
+}
+
+runtime::BufferPtr BufferPool::allocate(std::size_t bytes) {
+  if (bytes < kSmallestPooled) {
+    return std::make_shared<PooledBuffer>(Memory(bytes), bytes, std::weak_ptr<BufferPool>());
+  }
+  return std::make_shared<PooledBuffer>(take(bytes), bytes, weak_from_this());
+}
+
+Memory BufferPool::take(std::size_t bytes) {
+  const std::lock_guard lock(mutex_);
+  const auto fits = [bytes](const Memory& memory) {
+    return memory.bytes() >= bytes && memory.bytes() / 2 < bytes;
+  };
+  const auto found = std::find_if(idle_.rbegin(), idle_.rend(), fits);
+  if (found != idle_.rend()) {
+    Memory memory = std::move(*found);
+    idle_.erase(std::next(found).base());
+    idle_bytes_ -= memory.bytes();
+    return memory;
+  }
+  // Making room first keeps the pool from raising the peak.
+  for (std::size_t freed = 0; freed < bytes && !idle_.empty();) {
+    freed += drop_oldest();
+  }
+  return Memory(bytes);
+}
+
+void BufferPool::give_back(Memory memory) {
+  const std::lock_guard lock(mutex_);
+  idle_bytes_ += memory.bytes();
+  idle_.push_back(std::move(memory));
+  while (idle_bytes_ > kMostIdleBytes || idle_.size() > kMostIdleBuffers) {
+    drop_oldest();
+  }
+}
+
+std::size_t BufferPool::drop_oldest() {
+  const std::size_t bytes = idle_.front().bytes();
+  idle_.pop_front();
+  idle_bytes_ -= bytes;
+  return bytes;
+}
+
+}  // namespace envoi::cpu

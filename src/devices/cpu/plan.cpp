@@ -1,0 +1,156 @@
+#include "devices/cpu/plan.h"
+
+#include <algorithm>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "devices/cpu/step.h"
+#include "fusion/memory.h"
+#include "recipes/composites.h"
+
+namespace envoi::cpu {
+namespace {
+
+using BufferKind = fusion::Buffer::Kind;
+
+bool has_kernel(const ir::Graph& /*graph*/, const ir::Node& node) {
+  return ir::compute_type(node.type.dtype) == DType::Float32;
+}
+
+class CpuTarget : public fusion::Target {
+ public:
+  [[nodiscard]] bool fuses_epilogue(const ir::Graph& /*graph*/,
+                                    const ir::Node& /*anchor*/) const override {
+    return true;
+  }
+
+  [[nodiscard]] bool reads(const ir::Node& anchor, std::size_t position,
+                           const fusion::View& view) const override {
+    if (anchor.is<ir::Convolution>() && position == 1) {
+      return view.is_dense();
+    }
+    // These are packed or copied a block at a time, whatever their strides.
+    const bool packed = anchor.is<ir::Attention>() || (anchor.is<ir::Matmul>() && position == 1);
+    return packed || view.strides.back() == 1;
+  }
+
+  [[nodiscard]] std::size_t max_inlined_concat() const override { return 2; }
+};
+
+StepPtr plan_step(const fusion::Step& step, Planner& planner) {
+  if (!step.anchor) {
+    return plan_elementwise(step, planner);
+  }
+  const auto plan = ir::Overloaded{
+      [&](const ir::Reduce&) { return plan_reduce(step, planner); },
+      [&](const ir::Matmul&) { return plan_matmul(step, planner); },
+      [&](const ir::Convolution&) { return plan_convolution(step, planner); },
+      [&](const ir::Pool&) { return plan_sliding(step, planner); },
+      [&](const ir::Attention&) { return plan_attention(step, planner); },
+      [&](const auto&) { return plan_rows(step, planner); },
+  };
+  return std::visit(plan, *step.anchor);
+}
+
+class CpuPlan : public runtime::Plan {
+ public:
+  CpuPlan(fusion::Schedule schedule, Resources& resources)
+      : resources_(resources),
+        schedule_(std::move(schedule)),
+        temporaries_(fusion::plan_memory(schedule_, kAlignment)),
+        addresses_(schedule_.buffers.size()) {
+    std::size_t shared_bytes = 0;
+    for (const fusion::Step& step : schedule_.steps) {
+      Planner planner{schedule_, resources.kernels, resources.weights, resources.threads,
+                      addresses_};
+      steps_.push_back(plan_step(step, planner));
+      shared_bytes = std::max(shared_bytes, planner.shared.bytes());
+      thread_bytes_ = std::max(thread_bytes_, planner.each_thread.bytes());
+    }
+    arena_.reserve(temporaries_.bytes);
+    shared_offset_ = arena_.reserve(shared_bytes);
+    thread_offset_ = arena_.reserve(thread_bytes_ * resources.threads);
+  }
+
+  std::vector<runtime::BufferPtr> run(std::span<const runtime::BufferPtr> inputs,
+                                      runtime::Stream /*stream*/) override {
+    std::byte* arena = grow_arena();
+    for (std::size_t id = 0; id < addresses_.size(); ++id) {
+      const fusion::Buffer& buffer = schedule_.buffers[id];
+      if (buffer.kind == BufferKind::Temporary) {
+        addresses_[id] = arena + temporaries_.offsets[id];
+      } else if (buffer.kind == BufferKind::Input && inputs[buffer.input]) {
+        addresses_[id] = static_cast<std::byte*>(inputs[buffer.input]->data());
+      }
+    }
+    std::vector<runtime::BufferPtr> outputs;
+    outputs.reserve(schedule_.outputs.size());
+    for (const fusion::BufferId id : schedule_.outputs) {
+      const fusion::Buffer& buffer = schedule_.buffers[id];
+      const bool donated = buffer.kind == BufferKind::Input;
+      outputs.push_back(donated ? inputs[buffer.input]
+                                : resources_.buffers->allocate(buffer.bytes()));
+      addresses_[id] = static_cast<std::byte*>(outputs.back()->data());
+    }
+
+    Call call{addresses_.data(), arena + shared_offset_, arena + thread_offset_, thread_bytes_};
+    for (const StepPtr& step : steps_) {
+      step->run(call);
+      if (const int failure = call.failure.load(std::memory_order_relaxed); failure >= 0) {
+        throw InputError(schedule_.messages[failure]);
+      }
+    }
+    return outputs;
+  }
+
+  /// An estimate for the steps. The arena and the weights belong to the device.
+  [[nodiscard]] std::size_t held_bytes() const override { return steps_.size() * 4096; }
+
+  [[nodiscard]] std::string describe() const override {
+    std::string lines;
+    for (std::size_t i = 0; i < steps_.size(); ++i) {
+      lines += ir::text(fusion::summary(schedule_.steps[i]), " (", steps_[i]->method(), ", ",
+                        resources_.kernels.name, ")\n");
+    }
+    return lines;
+  }
+
+ private:
+  std::byte* grow_arena() {
+    if (resources_.arena.bytes() < arena_.bytes()) {
+      // Growing in strides keeps ever longer inputs from faulting in a new arena each time.
+      const std::size_t bytes = std::max(arena_.bytes(), resources_.arena.bytes() / 2 * 3);
+      resources_.arena = Memory();
+      resources_.arena = Memory(bytes);
+    }
+    return resources_.arena.data();
+  }
+
+  Resources& resources_;
+  fusion::Schedule schedule_;
+  fusion::Arena temporaries_;
+  std::vector<std::byte*> addresses_;
+  std::vector<StepPtr> steps_;
+  Layout arena_;
+  std::size_t shared_offset_ = 0;
+  std::size_t thread_offset_ = 0;
+  std::size_t thread_bytes_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<runtime::Plan> make_plan(const ir::Graph& graph,
+                                         std::span<const runtime::Donation> donations,
+                                         Resources& resources) {
+  std::vector<fusion::Reuse> reuses;
+  reuses.reserve(donations.size());
+  for (const runtime::Donation& donation : donations) {
+    reuses.emplace_back(donation.input, donation.output);
+  }
+  resources.weights.sweep();
+  const ir::Graph expanded = recipes::expand_composites(graph, has_kernel);
+  return std::make_unique<CpuPlan>(fusion::make_schedule(expanded, CpuTarget(), reuses), resources);
+}
+
+}  // namespace envoi::cpu

@@ -1,0 +1,137 @@
+#include <bit>
+#include <cmath>
+
+#include "devices/cpu/dtypes.h"
+#include "devices/cpu/scalar.h"
+#include "devices/cpu/simd/loops.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace envoi::cpu::ENVOI_ISA {
+namespace {
+
+using Half = std::uint16_t;
+
+struct FromBFloat16 {
+  float operator()(Half x) const { return std::bit_cast<float>(std::uint32_t{x} << 16U); }
+};
+
+struct ToBFloat16 {
+  Half operator()(float x) const {
+    const auto bits = std::bit_cast<std::uint32_t>(x);
+    const std::uint32_t rounded = bits + 0x7fffU + ((bits >> 16U) & 1U);
+    return static_cast<Half>((is_nan(x) ? bits | 0x400000U : rounded) >> 16U);
+  }
+};
+
+#if (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2) || HWY_ARCH_ARM_A64
+
+constexpr hn::Rebind<hwy::float16_t, FloatTag> kHalves;
+
+void from_float16(void* out, const Operand* operands, std::int64_t count) {
+  const Operand in = operands[0];
+  for (std::int64_t i = 0; i < count; i += kBlock) {
+    for (std::int64_t j = 0; j < kBlock; j += kLanes) {
+      const auto halves = hn::LoadU(kHalves, block<hwy::float16_t>(in, i) + j);
+      store(hn::PromoteTo(kFloats, halves), static_cast<float*>(out) + i + j);
+    }
+  }
+}
+
+void to_float16(void* out, const Operand* operands, std::int64_t count) {
+  const Operand in = operands[0];
+  for (std::int64_t i = 0; i < count; i += kBlock) {
+    for (std::int64_t j = 0; j < kBlock; j += kLanes) {
+      const auto halves = hn::DemoteTo(kHalves, load(block<float>(in, i) + j));
+      hn::StoreU(halves, kHalves, static_cast<hwy::float16_t*>(out) + i + j);
+    }
+  }
+}
+
+#else
+
+// Highway's emulation of these two truncates, and loses infinities and NaN.
+
+struct FromFloat16 {
+  float operator()(Half x) const {
+    const std::uint32_t shifted = (x & 0x7fffU) << 13U;
+    const bool finite = (x & 0x7c00U) != 0x7c00U;
+    const float magnitude = finite ? std::bit_cast<float>(shifted) * 0x1p112F
+                                   : std::bit_cast<float>(shifted | 0x7f800000U);
+    return (x & 0x8000U) != 0 ? -magnitude : magnitude;
+  }
+};
+
+struct ToFloat16 {
+  Half operator()(float x) const {
+    const std::uint32_t sign = (std::bit_cast<std::uint32_t>(x) >> 16U) & 0x8000U;
+    const float magnitude = std::abs(x);
+    const auto bits = std::bit_cast<std::uint32_t>(magnitude);
+    if (is_nan(x)) {
+      return sign | 0x7e00U | ((bits >> 13U) & 0x3ffU);
+    }
+    if (magnitude < 0x1p-14F) {
+      // The last place of 0.5 is that of a subnormal half, so the addition does the rounding.
+      return sign | (std::bit_cast<std::uint32_t>(magnitude + 0.5F) & 0x7ffU);
+    }
+    const std::uint32_t rounded = (bits + 0xfffU + ((bits >> 13U) & 1U)) >> 13U;
+    return sign | std::min(rounded - (112U << 10U), 0x7c00U);
+  }
+};
+
+constexpr Map from_float16 = &Loop<FromFloat16, Half>::run;
+constexpr Map to_float16 = &Loop<ToFloat16, float>::run;
+
+#endif
+
+template <class To>
+struct CastTo {
+  template <class From>
+  To operator()(From x) const {
+    if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To> &&
+                  !std::is_same_v<To, bool>) {
+      if (std::abs(x) < From{0x1p63}) {
+        return static_cast<To>(static_cast<std::int64_t>(x));
+      }
+      const bool fits = x > 0 && x < From{0x1p64};
+      return static_cast<To>(fits ? static_cast<std::uint64_t>(x) : std::uint64_t{1} << 63U);
+    } else {
+      return static_cast<To>(x);  // NOLINT(bugprone-signed-char-misuse)
+    }
+  }
+};
+
+template <class From>
+Map find_cast_from(DType to) {
+  switch (to) {
+    case DType::Bool:
+      return loop<From>(CastTo<bool>{});
+    case DType::Float32:
+      return loop<From>(CastTo<float>{});
+    case DType::Float64:
+      return loop<From>(CastTo<double>{});
+    default:
+      return visit_integer(
+          to, [](auto zero) { return loop<From>(CastTo<std::make_unsigned_t<decltype(zero)>>{}); });
+  }
+}
+
+}  // namespace
+
+Map find_cast(DType from, DType to) {
+  if (from == DType::Float16) {
+    return from_float16;
+  }
+  if (to == DType::Float16) {
+    return to_float16;
+  }
+  if (from == DType::BFloat16) {
+    return loop<Half>(FromBFloat16{});
+  }
+  if (to == DType::BFloat16) {
+    return loop<float>(ToBFloat16{});
+  }
+  return visit_dtype(from, [to](auto zero) { return find_cast_from<decltype(zero)>(to); });
+}
+
+}  // namespace envoi::cpu::ENVOI_ISA
+HWY_AFTER_NAMESPACE();

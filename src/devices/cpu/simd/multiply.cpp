@@ -1,0 +1,200 @@
+// The micro-kernel of every matmul, convolution and attention.
+
+#include "devices/cpu/simd/simd.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace envoi::cpu::ENVOI_ISA {
+namespace {
+
+/// Steps along the depth between two prefetches.
+constexpr std::int64_t kUnroll = 4;
+constexpr std::int64_t kCacheLine = 64;
+
+/// Finishes a tile that is narrower than its vectors.
+HWY_NOINLINE void finish_ragged(const float* sums, const Destination& out, std::int64_t row,
+                                std::int64_t rows, std::int64_t column, std::int64_t columns) {
+  for (std::int64_t i = 0; i < rows; ++i) {
+    for (std::int64_t j = 0; j < columns; ++j) {
+      float value = sums[i * kPanelWidth + j];
+      if (out.bias != nullptr) {
+        value += out.bias[column + j];
+      }
+      if (out.addend != nullptr) {
+        value += out.addend[(row + i) * out.addend_stride + column + j];
+      }
+      out.data[(row + i) * out.stride + column + j] = std::min(std::max(value, out.low), out.high);
+    }
+  }
+}
+
+template <int kRows, int kVectors>
+struct Tile {
+  Floats sums[kRows][kVectors];
+
+  HWY_INLINE void start(const float* bias) {
+    ENVOI_UNROLL
+    for (int j = 0; j < kVectors; ++j) {
+      const Floats first = bias != nullptr ? load(bias + j * kLanes) : hn::Zero(kFloats);
+      ENVOI_UNROLL
+      for (int i = 0; i < kRows; ++i) {
+        sums[i][j] = first;
+      }
+    }
+  }
+
+  HWY_INLINE void step(const float* const* left, std::int64_t k, const float* right) {
+    Floats weights[kVectors];
+    ENVOI_UNROLL
+    for (int j = 0; j < kVectors; ++j) {
+      weights[j] = load(right + j * kLanes);
+    }
+    ENVOI_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      const Floats value = splat(left[i][k]);
+      ENVOI_UNROLL
+      for (int j = 0; j < kVectors; ++j) {
+        add_product(sums[i][j], value, weights[j]);
+      }
+    }
+  }
+
+  HWY_INLINE void add(const float* addend, std::int64_t stride) {
+    ENVOI_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      ENVOI_UNROLL
+      for (int j = 0; j < kVectors; ++j) {
+        sums[i][j] = hn::Add(sums[i][j], load(addend + i * stride + j * kLanes));
+      }
+    }
+  }
+
+  template <bool kFromBelow>
+  HWY_INLINE void clamp(Floats bound) {
+    ENVOI_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      ENVOI_UNROLL
+      for (int j = 0; j < kVectors; ++j) {
+        sums[i][j] = kFromBelow ? at_least(sums[i][j], bound) : at_most(sums[i][j], bound);
+      }
+    }
+  }
+
+  HWY_INLINE void write(float* to, std::int64_t stride) const {
+    ENVOI_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      ENVOI_UNROLL
+      for (int j = 0; j < kVectors; ++j) {
+        store(sums[i][j], to + i * stride + j * kLanes);
+      }
+    }
+  }
+};
+
+/// The part of the upcoming panels that one row of tiles fetches.
+struct Lookahead {
+  std::uintptr_t address;
+  std::int64_t step;
+};
+
+/// The tiles of kRows rows from `row`, between two columns.
+template <int kRows, int kVectors, bool kIndirect>
+HWY_NOINLINE void multiply_rows(const Product& product, std::int64_t row, std::int64_t column,
+                                std::int64_t end, Lookahead ahead) {
+  const Destination& out = product.out;
+  const std::int64_t depth = product.depth;
+  for (; column < end; column += kPanelWidth) {
+    const bool whole = column + kVectors * kLanes <= end;
+    const std::int64_t panel = column / kPanelWidth;
+    const float* right = product.right + panel * product.panel_stride;
+    std::uintptr_t upcoming =
+        ahead.address + panel * product.upcoming_panel_stride * product.upcoming_element_bytes;
+
+    Tile<kRows, kVectors> tile;
+    tile.start(whole && out.bias != nullptr ? out.bias + column : nullptr);
+    for (std::int64_t tap = 0; tap < (kIndirect ? product.taps : 1); ++tap) {
+      const float* left[kRows];
+      ENVOI_UNROLL
+      for (int i = 0; i < kRows; ++i) {
+        const std::int64_t start = (row + i) * product.left_stride;
+        left[i] =
+            kIndirect ? product.table[start + tap] + product.table_offset : product.left + start;
+      }
+      std::int64_t k = 0;
+      for (; k + kUnroll <= depth; k += kUnroll) {
+        __builtin_prefetch(reinterpret_cast<const void*>(upcoming), 0, 2);
+        upcoming += ahead.step;
+        ENVOI_UNROLL
+        for (int u = 0; u < kUnroll; ++u) {
+          tile.step(left, k + u, right + u * kPanelWidth);
+        }
+        right += kUnroll * kPanelWidth;
+      }
+      _Pragma("GCC unroll 1") for (; k < depth; ++k) {
+        tile.step(left, k, right);
+        right += kPanelWidth;
+      }
+    }
+
+    if (!whole) {
+      float sums[kRows * kPanelWidth];
+      tile.write(sums, kPanelWidth);
+      finish_ragged(sums, out, row, kRows, column, end - column);
+      return;
+    }
+    if (out.addend != nullptr) {
+      tile.add(out.addend + row * out.addend_stride + column, out.addend_stride);
+    }
+    if (out.low != -kInfinity) {
+      tile.template clamp<true>(splat(out.low));
+    }
+    if (out.high != kInfinity) {
+      tile.template clamp<false>(splat(out.high));
+    }
+    tile.write(out.data + row * out.stride + column, out.stride);
+  }
+}
+
+template <int kVectors, bool kIndirect>
+constexpr decltype(&multiply_rows<1, 1, false>) kByRows[kTileRows] = {
+    multiply_rows<1, kVectors, kIndirect>, multiply_rows<2, kVectors, kIndirect>,
+    multiply_rows<3, kVectors, kIndirect>, multiply_rows<4, kVectors, kIndirect>,
+    multiply_rows<5, kVectors, kIndirect>, multiply_rows<6, kVectors, kIndirect>};
+
+template <int kVectors>
+auto by_rows(const Product& product) {
+  return product.table != nullptr ? kByRows<kVectors, true> : kByRows<kVectors, false>;
+}
+
+}  // namespace
+
+void multiply(const Product& product) {
+  // Tiles of equal height, since a short one waits on the latency of its few sums.
+  const std::int64_t tiles = divide_up(product.rows, kTileRows);
+  const std::int64_t height = product.rows / tiles;
+  const std::int64_t taller = product.rows % tiles;
+
+  const std::int64_t rest = product.columns % kPanelWidth;
+  const std::int64_t wide = product.columns - (rest <= kPanelWidth / 2 ? rest : 0);
+
+  Lookahead ahead{reinterpret_cast<std::uintptr_t>(product.right), 0};
+  if (product.upcoming != nullptr) {
+    ahead.address = reinterpret_cast<std::uintptr_t>(product.upcoming);
+    const std::int64_t bytes = kUnroll * kPanelWidth * product.upcoming_element_bytes;
+    ahead.step = std::min(divide_up(bytes, tiles), kCacheLine);
+  }
+  std::int64_t row = 0;
+  for (std::int64_t tile = 0; tile < tiles; ++tile) {
+    const std::int64_t rows = height + (tile < taller ? 1 : 0);
+    if (wide > 0) {
+      by_rows<kPanelVectors>(product)[rows - 1](product, row, 0, wide, ahead);
+    }
+    if (wide < product.columns) {
+      by_rows<kPanelVectors / 2>(product)[rows - 1](product, row, wide, product.columns, ahead);
+    }
+    row += rows;
+    ahead.address += ahead.step * product.taps * (product.depth / kUnroll);
+  }
+}
+
+}  // namespace envoi::cpu::ENVOI_ISA
+HWY_AFTER_NAMESPACE();

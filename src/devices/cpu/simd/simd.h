@@ -1,0 +1,90 @@
+#pragma once
+
+#include <hwy/highway.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+
+#include "devices/cpu/kernels.h"
+
+#define ENVOI_UNROLL _Pragma("GCC unroll 16")
+
+HWY_BEFORE_NAMESPACE();
+/// The kernels for the one instruction set that this file is being compiled for.
+namespace envoi::cpu::ENVOI_ISA {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+using FloatTag = hn::ScalableTag<float>;
+using Floats = hn::Vec<FloatTag>;
+inline constexpr FloatTag kFloats;
+inline constexpr std::int64_t kLanes = hn::MaxLanes(kFloats);
+
+/// NEON's narrow vectors are made up for by its 32 registers.
+inline constexpr int kPanelVectors = HWY_ARCH_ARM_A64 ? 4 : 2;
+inline constexpr std::int64_t kPanelWidth = kPanelVectors * kLanes;
+
+HWY_INLINE Floats splat(float value) {
+  return hn::Set(kFloats, value);
+}
+HWY_INLINE Floats load(const float* from) {
+  return hn::LoadU(kFloats, from);
+}
+HWY_INLINE void store(Floats value, float* to) {
+  hn::StoreU(value, kFloats, to);
+}
+HWY_INLINE float sum_of(Floats value) {
+  return hn::GetLane(hn::SumOfLanes(kFloats, value));
+}
+
+/// sum += a * b. With 16 registers, GCC spills the sums of an unrolled loop unless each stays put.
+HWY_INLINE void add_product(Floats& sum, Floats a, Floats b) {
+#if HWY_TARGET == HWY_AVX2
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum.raw) : "x"(a.raw), "x"(b.raw));
+#else
+  sum = hn::MulAdd(a, b, sum);
+#endif
+}
+
+// These two keep a NaN in `x`. Highway leaves that to the processor, and x86 gives the second
+// operand.
+
+template <class V>
+HWY_INLINE V at_least(V x, V low) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_SSSE3
+  return hn::Max(low, x);
+#else
+  return hn::IfThenElse(hn::Lt(x, low), low, x);
+#endif
+}
+
+template <class V>
+HWY_INLINE V at_most(V x, V high) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_SSSE3
+  return hn::Min(high, x);
+#else
+  return hn::IfThenElse(hn::Gt(x, high), high, x);
+#endif
+}
+
+/// The block of `operand` at `position`.
+template <class T>
+HWY_INLINE const T* block(const Operand& operand, std::int64_t position) {
+  return static_cast<const T*>(operand.data) + (position & operand.mask);
+}
+
+Map find_arithmetic(ir::ElementOp op, DType dtype);
+Map find_function(ir::ElementOp op, DType dtype);
+Map find_cast(DType from, DType to);
+Copy find_copy(std::size_t element_bytes);
+Reducer find_reducer(ir::Reduction kind, DType dtype);
+void multiply(const Product& product);
+void slide(const WindowRun& run);
+float exponentiate(float* out, const float* in, std::int64_t count, float scale);
+void scale(float* row, std::int64_t count, float factor, const float* addend);
+void hide(float* out, const void* visible, std::int64_t count);
+void normalize(float* out, const float* in, std::int64_t count, const Normalization& norm);
+
+}  // namespace envoi::cpu::ENVOI_ISA
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,32 @@
+#include "devices/cpu/simd/simd.h"
+
+#define ENVOI_QUOTE(name) #name
+#define ENVOI_NAME_OF(name) ENVOI_QUOTE(name)
+
+namespace envoi::cpu::ENVOI_ISA {
+namespace {
+
+Map find_map(ir::ElementOp op, DType dtype) {
+  const Map arithmetic = find_arithmetic(op, dtype);
+  return arithmetic != nullptr ? arithmetic : find_function(op, dtype);
+}
+
+}  // namespace
+
+extern const Kernels kKernels;
+const Kernels kKernels = {
+    .name = ENVOI_NAME_OF(ENVOI_ISA),
+    .panel_width = kPanelWidth,
+    .map = find_map,
+    .cast = find_cast,
+    .copy = find_copy,
+    .reducer = find_reducer,
+    .multiply = multiply,
+    .slide = slide,
+    .exponentiate = exponentiate,
+    .scale = scale,
+    .hide = hide,
+    .normalize = normalize,
+};
+
+}  // namespace envoi::cpu::ENVOI_ISA

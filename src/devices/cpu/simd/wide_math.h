@@ -1,0 +1,183 @@
+#pragma once
+
+#include <limits>
+#include <numbers>
+
+#include "devices/cpu/simd/float_math.h"
+
+HWY_BEFORE_NAMESPACE();
+/// Functions of float32 values, computed in double to about 30 bits. Nothing overflows or cancels
+/// there, so textbook formulas and short Taylor series give nearly correct rounding.
+namespace envoi::cpu::ENVOI_ISA::wide {
+
+using Tag = hn::ScalableTag<double>;
+using Doubles = hn::Vec<Tag>;
+inline constexpr Tag kDoubles;
+inline constexpr hn::RebindToUnsigned<Tag> kBits;
+inline constexpr double kRounder = 0x1.8p52;
+inline constexpr double kInfinite = std::numeric_limits<double>::infinity();
+inline constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
+using std::numbers::ln2;
+using std::numbers::log10e;
+using std::numbers::log2e;
+using std::numbers::pi;
+
+HWY_INLINE Doubles all(double value) {
+  return hn::Set(kDoubles, value);
+}
+
+/// exp(x) is power * (1 + rest).
+struct Exponential {
+  Doubles power;
+  Doubles rest;
+};
+
+HWY_INLINE Exponential split_exp(Doubles x) {
+  x = at_most(at_least(x, all(-200)), all(200));
+  const Doubles rounded = hn::MulAdd(x, all(log2e), all(kRounder + 1023));
+  const Doubles r = hn::NegMulAdd(hn::Sub(rounded, all(kRounder + 1023)), all(ln2), x);
+  constexpr double kSeries[] = {1,         1.0 / 2,   1.0 / 6,    1.0 / 24,
+                                1.0 / 120, 1.0 / 720, 1.0 / 5040, 1.0 / 40320};
+  return {hn::BitCast(kDoubles, hn::ShiftLeft<52>(hn::BitCast(kBits, rounded))),
+          hn::Mul(r, polynomial(r, kSeries))};
+}
+
+HWY_INLINE Doubles exp(Doubles x) {
+  const Exponential parts = split_exp(x);
+  return hn::MulAdd(parts.power, parts.rest, parts.power);
+}
+
+HWY_INLINE Doubles expm1(Doubles x) {
+  const Exponential parts = split_exp(x);
+  return hn::CopySign(hn::MulAdd(parts.power, parts.rest, hn::Sub(parts.power, all(1))), x);
+}
+
+HWY_INLINE Doubles log(Doubles x) {
+  // x = m * 2^e, with m between sqrt(1/2) and sqrt(2).
+  const auto scaled = hn::BitCast(kBits, hn::Mul(x, all(std::numbers::sqrt2)));
+  const auto biased = hn::ShiftRight<52>(scaled);
+  const Doubles e = hn::Sub(hn::Or(hn::BitCast(kDoubles, biased), all(0x1p52)), all(0x1p52 + 1023));
+  const Doubles power = hn::BitCast(kDoubles, hn::ShiftLeft<52>(biased));
+  const Doubles s = hn::Div(hn::Sub(x, power), hn::Add(x, power));
+  constexpr double kSeries[] = {2, 2.0 / 3, 2.0 / 5, 2.0 / 7, 2.0 / 9, 2.0 / 11};
+  Doubles result = hn::MulAdd(e, all(ln2), hn::Mul(s, polynomial(hn::Mul(s, s), kSeries)));
+  result = hn::IfThenElse(hn::Eq(x, all(kInfinite)), x, result);
+  result = hn::IfThenElse(hn::Eq(x, all(0)), all(-kInfinite), result);
+  return hn::IfThenElse(hn::Lt(x, all(0)), all(kNaN), result);
+}
+
+HWY_INLINE Doubles log2(Doubles x) {
+  return hn::Mul(log(x), all(log2e));
+}
+
+HWY_INLINE Doubles log10(Doubles x) {
+  return hn::Mul(log(x), all(log10e));
+}
+
+HWY_INLINE Doubles log1p(Doubles x) {
+  const Doubles near = hn::Mul(x, hn::NegMulAdd(x, all(0.5), all(1)));
+  return hn::IfThenElse(hn::Lt(hn::Abs(x), all(1e-5)), near, log(hn::Add(x, all(1))));
+}
+
+HWY_INLINE Doubles sinh(Doubles x) {
+  const Doubles e = expm1(hn::Abs(x));
+  return hn::CopySign(hn::Mul(hn::Add(e, hn::Div(e, hn::Add(e, all(1)))), all(0.5)), x);
+}
+
+HWY_INLINE Doubles cosh(Doubles x) {
+  const Doubles e = exp(x);
+  return hn::MulAdd(e, all(0.5), hn::Div(all(0.5), e));
+}
+
+HWY_INLINE Doubles tanh(Doubles x) {
+  const Doubles e = expm1(hn::Add(x, x));
+  return hn::Div(e, hn::Add(e, all(2)));
+}
+
+HWY_INLINE Doubles asinh(Doubles x) {
+  const Doubles far = log(hn::Add(hn::Abs(x), hn::Sqrt(hn::MulAdd(x, x, all(1)))));
+  return hn::IfThenElse(hn::Lt(hn::Abs(x), all(1e-5)), x, hn::CopySign(far, x));
+}
+
+HWY_INLINE Doubles acosh(Doubles x) {
+  const Doubles result = log(hn::Add(x, hn::Sqrt(hn::MulAdd(x, x, all(-1)))));
+  return hn::IfThenElse(hn::Lt(x, all(1)), all(kNaN), result);
+}
+
+HWY_INLINE Doubles atanh(Doubles x) {
+  const Doubles far = hn::Mul(log(hn::Div(hn::Add(all(1), x), hn::Sub(all(1), x))), all(0.5));
+  return hn::IfThenElse(hn::Lt(hn::Abs(x), all(1e-5)), x, far);
+}
+
+// The functions from here on give NaN for the rare operands that they leave to the C library.
+
+/// sin(x + pi / 2) if kShifted, else sin(x).
+template <bool kShifted>
+HWY_INLINE Doubles sine(Doubles x) {
+  const Doubles turns = hn::MulAdd(x, all(1 / pi), all(kShifted ? 0.5 : 0));
+  const Doubles rounded = hn::Add(turns, all(kRounder));
+  const Doubles k = hn::Sub(hn::Sub(rounded, all(kRounder)), all(kShifted ? 0.5 : 0));
+  // The first part of pi has 33 bits, so its product is exact.
+  const Doubles near = hn::NegMulAdd(k, all(0x1.921fb544p+1), x);
+  const Doubles r = hn::NegMulAdd(k, all(0x1.0b4611a626331p-33), near);
+  constexpr double kSeries[] = {
+      1, -1.0 / 6, 1.0 / 120, -1.0 / 5040, 1.0 / 362880, -1.0 / 39916800, 1.0 / 6227020800};
+  const Doubles sign = hn::BitCast(kDoubles, hn::ShiftLeft<63>(hn::BitCast(kBits, rounded)));
+  const Doubles result = hn::Xor(hn::Mul(r, polynomial(hn::Mul(r, r), kSeries)), sign);
+  return hn::IfThenElse(hn::Lt(hn::Abs(x), all(0x1p20)), result, all(kNaN));
+}
+
+HWY_INLINE Doubles sin(Doubles x) {
+  return sine<false>(x);
+}
+
+HWY_INLINE Doubles cos(Doubles x) {
+  return sine<true>(x);
+}
+
+HWY_INLINE Doubles tan(Doubles x) {
+  return hn::Div(sin(x), cos(x));
+}
+
+HWY_INLINE Doubles atan2(Doubles y, Doubles x) {
+  const auto steep = hn::Gt(hn::Abs(y), hn::Abs(x));
+  const Doubles small = hn::Abs(hn::IfThenElse(steep, x, y));
+  const Doubles large = hn::Abs(hn::IfThenElse(steep, y, x));
+  // Beyond an eighth of pi, the angle is measured from the diagonal.
+  const auto diagonal = hn::Gt(small, hn::Mul(large, all(std::numbers::sqrt2 - 1)));
+  const Doubles t = hn::Div(hn::IfThenElse(diagonal, hn::Sub(small, large), small),
+                            hn::IfThenElse(diagonal, hn::Add(small, large), large));
+  constexpr double kSeries[] = {1,         -1.0 / 3, 1.0 / 5,   -1.0 / 7, 1.0 / 9,
+                                -1.0 / 11, 1.0 / 13, -1.0 / 15, 1.0 / 17, -1.0 / 19};
+  Doubles angle =
+      hn::MulAdd(t, polynomial(hn::Mul(t, t), kSeries), hn::IfThenElseZero(diagonal, all(pi / 4)));
+  angle = hn::IfThenElse(steep, hn::Sub(all(pi / 2), angle), angle);
+  angle = hn::IfThenElse(hn::Lt(x, all(0)), hn::Sub(all(pi), angle), angle);
+  return hn::CopySign(angle, y);
+}
+
+HWY_INLINE Doubles atan(Doubles x) {
+  return atan2(x, all(1));
+}
+
+HWY_INLINE Doubles asin(Doubles x) {
+  return atan2(x, hn::Sqrt(hn::NegMulAdd(x, x, all(1))));
+}
+
+HWY_INLINE Doubles acos(Doubles x) {
+  return atan2(hn::Sqrt(hn::NegMulAdd(x, x, all(1))), x);
+}
+
+HWY_INLINE Doubles pow(Doubles x, Doubles y) {
+  const Doubles magnitude = exp(hn::Mul(y, log(hn::Abs(x))));
+  const Doubles rounded = hn::Add(y, all(kRounder));
+  const auto whole =
+      hn::And(hn::Eq(hn::Sub(rounded, all(kRounder)), y), hn::Lt(hn::Abs(y), all(0x1p50)));
+  const Doubles odd = hn::BitCast(kDoubles, hn::ShiftLeft<63>(hn::BitCast(kBits, rounded)));
+  const auto positive = hn::Gt(hn::CopySign(all(1), x), all(0));
+  return hn::IfThenElse(positive, magnitude,
+                        hn::IfThenElse(whole, hn::Xor(magnitude, odd), all(kNaN)));
+}
+
+}  // namespace envoi::cpu::ENVOI_ISA::wide
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,109 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "devices/cpu/kernels.h"
+#include "devices/cpu/memory.h"
+#include "devices/cpu/weight_cache.h"
+#include "fusion/schedule.h"
+
+namespace envoi::cpu {
+
+/// What the steps of a plan see while they run.
+struct Call {
+  /// Where each buffer of the schedule is.
+  std::byte* const* buffers = nullptr;
+  std::byte* shared_scratch = nullptr;
+  std::byte* thread_scratch = nullptr;
+  std::size_t thread_scratch_bytes = 0;
+  /// The message of a Check that failed.
+  std::atomic<int> failure = -1;
+
+  template <class T = std::byte>
+  [[nodiscard]] T* buffer(fusion::BufferId id) const {
+    return reinterpret_cast<T*>(buffers[id]);
+  }
+  template <class T = std::byte>
+  [[nodiscard]] T* shared(std::size_t offset) const {
+    return reinterpret_cast<T*>(shared_scratch + offset);
+  }
+  template <class T = std::byte>
+  [[nodiscard]] T* scratch(int thread, std::size_t offset) const {
+    return reinterpret_cast<T*>(thread_scratch + thread * thread_scratch_bytes + offset);
+  }
+};
+
+/// What a step sees while it is being built.
+struct Planner {
+  const fusion::Schedule& schedule;
+  const Kernels& kernels;
+  WeightCache& weights;
+  int threads;
+  /// The plan's Call::buffers.
+  std::vector<std::byte*>& addresses;
+  /// The step's scratch memory: that of all its threads together, and that of each.
+  Layout shared = {};
+  Layout each_thread = {};
+
+  /// Null unless the buffer is a constant.
+  [[nodiscard]] const ir::WeightPtr& weight(fusion::BufferId id) const {
+    return schedule.buffers[id].weight;
+  }
+
+  /// Says that the step reads the buffer as it is. A constant that none does is never kept.
+  void use(fusion::BufferId id) const {
+    if (weight(id) && addresses[id] == nullptr) {
+      addresses[id] = const_cast<std::byte*>(weights.stored(weight(id)));
+    }
+  }
+
+  /// How many threads pay for work of about so many processor cycles.
+  [[nodiscard]] int threads_for(double cycles) const {
+    constexpr double kCyclesForOneThread = 6000;
+    return static_cast<int>(std::clamp<double>(cycles / kCyclesForOneThread, 1, threads));
+  }
+};
+
+/// A step of a schedule, ready to run. It may refer to the schedule.
+class Step {
+ public:
+  virtual ~Step() = default;
+  virtual void run(Call& call) const = 0;
+  /// The algorithm, for Plan::describe.
+  [[nodiscard]] virtual std::string_view method() const = 0;
+};
+
+using StepPtr = std::unique_ptr<Step>;
+
+// NOLINTBEGIN(bugprone-unchecked-optional-access): the caller knows the kind of its step.
+template <class Op>
+const Op& anchor_of(const fusion::Step& step) {
+  return std::get<Op>(step.anchor.value());
+}
+inline const fusion::Kernel& prologue_of(const fusion::Step& step) {
+  return step.prologue.value();
+}
+// NOLINTEND(bugprone-unchecked-optional-access)
+
+template <class Op>
+const Op* anchor_if(const fusion::Step& step) {
+  return step.anchor ? std::get_if<Op>(&*step.anchor) : nullptr;
+}
+
+StepPtr plan_elementwise(const fusion::Step& step, Planner& planner);
+StepPtr plan_reduce(const fusion::Step& step, Planner& planner);
+/// Scan, ArgSort, Softmax and the norms.
+StepPtr plan_rows(const fusion::Step& step, Planner& planner);
+StepPtr plan_matmul(const fusion::Step& step, Planner& planner);
+StepPtr plan_convolution(const fusion::Step& step, Planner& planner);
+/// Pool, and a Convolution with one input and one output channel in each group.
+StepPtr plan_sliding(const fusion::Step& step, Planner& planner);
+StepPtr plan_attention(const fusion::Step& step, Planner& planner);
+
+}  // namespace envoi::cpu

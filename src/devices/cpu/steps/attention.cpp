@@ -1,0 +1,226 @@
+#include <algorithm>
+#include <utility>
+
+#include "devices/cpu/step.h"
+#include "devices/cpu/steps/epilogue.h"
+#include "devices/cpu/steps/grid.h"
+#include "devices/cpu/steps/panels.h"
+#include "devices/cpu/thread_pool.h"
+
+namespace envoi::cpu {
+namespace {
+
+/// A task is a block of the queries of one head. Only their scores are ever in memory.
+class AttentionStep : public Step {
+ public:
+  AttentionStep(const fusion::Step& step, Planner& planner)
+      : kernels_(planner.kernels),
+        op_(anchor_of<ir::Attention>(step)),
+        query_(step.operands[0]),
+        key_(step.operands[1]),
+        value_(step.operands[2]),
+        mask_(step.operands.size() > 3 ? &step.operands[3] : nullptr),
+        queries_(query_.dims[1]),
+        heads_(query_.dims[2]),
+        keys_(key_.dims[1]),
+        depth_(key_.dims[3]),
+        width_(value_.dims[3]),
+        epilogue_(step.body, Epilogue::Support::Store, planner) {
+    for (const fusion::View& view : step.operands) {
+      planner.use(view.buffer);
+    }
+    const std::int64_t padded_keys = round_up(keys_, kernels_.panel_width);
+    // The extra line keeps the rows of scores out of each other's cache sets.
+    scores_stride_ = padded_keys + 16;
+    const std::int64_t rows =
+        even_part(queries_, std::clamp<std::int64_t>(8192 / keys_, 24, 72), kTileRows);
+    blocks_ = Grid(query_.dims[0] * heads_, queries_, {.columns = rows});
+
+    const std::int64_t key_count = padded_keys * depth_;
+    const std::int64_t value_count = keys_ * round_up(width_, kernels_.panel_width);
+    const auto floats = [&](std::int64_t count) {
+      return planner.each_thread.reserve(count * sizeof(float));
+    };
+    key_panels_ = floats(key_count);
+    value_panels_ = floats(value_count);
+    staging_ = floats(std::max({key_count, value_count, rows * depth_}));
+    query_rows_ = floats(rows * depth_);
+    scores_ = floats(rows * scores_stride_);
+    mask_row_ = floats(keys_);
+    factors_ = floats(rows);
+    epilogue_.reserve(rows * width_, planner);
+    const auto scores = static_cast<double>(query_.dims[0] * heads_ * (queries_ + 8) * keys_);
+    threads_ = planner.threads_for(scores * (2 + static_cast<double>(depth_ + width_) / 16));
+  }
+
+  void run(Call& call) const override {
+    parallel(threads_, blocks_.size(), [&](Tasks& tasks) {
+      Epilogue::Writer writer(epilogue_, call, tasks.thread());
+      std::pair<std::int64_t, std::int64_t> packed(-1, -1);
+      while (const auto task = tasks.next()) {
+        const Box block = blocks_[*task];
+        const Work work{call,         tasks.thread(), block.row / heads_, block.row % heads_,
+                        block.column, block.columns};
+        const std::pair group(work.batch, work.head / (heads_ / key_.dims[2]));
+        if (std::exchange(packed, group) != group) {
+          pack(work, group.second);
+        }
+        const Box results{work.batch * queries_ + work.first, work.head * width_, work.rows,
+                          width_};
+        attend(work, writer.open(results));
+        writer.close(results);
+      }
+    });
+  }
+
+  [[nodiscard]] std::string_view method() const override { return "tiled"; }
+
+ private:
+  struct Work {
+    Call& call;
+    int thread;
+    std::int64_t batch;
+    std::int64_t head;
+    std::int64_t first;
+    std::int64_t rows;
+
+    [[nodiscard]] float* floats(std::size_t offset) const {
+      return call.scratch<float>(thread, offset);
+    }
+    /// The element [batch, second, third, 0].
+    [[nodiscard]] const std::byte* at(const fusion::View& view, std::int64_t second,
+                                      std::int64_t third) const {
+      const std::int64_t start = view.offset + batch * view.strides[0] + second * view.strides[1] +
+                                 third * view.strides[2];
+      return call.buffer(view.buffer) + start * dtype_size(view.dtype);
+    }
+  };
+
+  void pack(const Work& work, std::int64_t group) const {
+    const Matrix keys{
+        work.at(key_, 0, group), key_.dtype, {key_.strides[3], key_.strides[1]}, depth_, keys_};
+    pack_float_panels(kernels_, work.floats(key_panels_), keys, work.floats(staging_));
+    const Matrix values{work.at(value_, 0, group),
+                        value_.dtype,
+                        {value_.strides[1], value_.strides[3]},
+                        keys_,
+                        width_};
+    pack_float_panels(kernels_, work.floats(value_panels_), values, work.floats(staging_));
+  }
+
+  /// A dense float32 copy.
+  void read(const Work& work, float* to, const Matrix& matrix) const {
+    void* place = matrix.dtype == DType::Float32 ? to : work.floats(staging_);
+    kernels_.copy(dtype_size(matrix.dtype))(place, {matrix.columns, 1}, matrix.data, matrix.strides,
+                                            matrix.rows, matrix.columns);
+    if (place != to) {
+      widen(kernels_, to, place, matrix.dtype, matrix.rows * matrix.columns);
+    }
+  }
+
+  /// What the mask adds to the scores of one query.
+  [[nodiscard]] const float* mask_row(const Work& work, std::int64_t row) const {
+    const std::byte* source = work.at(*mask_, work.head, work.first + row);
+    const std::int64_t stride = mask_->strides[3];
+    if (mask_->dtype == DType::Float32 && stride == 1) {
+      return reinterpret_cast<const float*>(source);
+    }
+    float* addends = work.floats(mask_row_);
+    if (row > 0 && mask_->strides[2] == 0) {
+      return addends;
+    }
+    if (mask_->dtype != DType::Bool) {
+      read(work, addends, {source, mask_->dtype, {0, stride}, 1, keys_});
+    } else if (stride == 1) {
+      kernels_.hide(addends, source, keys_);
+    } else {
+      kernels_.copy(1)(work.floats(staging_), {0, 1}, source, {0, stride}, 1, keys_);
+      kernels_.hide(addends, work.floats(staging_), keys_);
+    }
+    return addends;
+  }
+
+  void attend(const Work& work, const Destination& out) const {
+    const std::int64_t panel_width = kernels_.panel_width;
+    const std::int64_t seen = op_.causal ? std::min(keys_, work.first + work.rows) : keys_;
+    float* scores = work.floats(scores_);
+    read(work, work.floats(query_rows_),
+         {work.at(query_, work.first, work.head),
+          query_.dtype,
+          {query_.strides[1], query_.strides[3]},
+          work.rows,
+          depth_});
+    kernels_.multiply({.rows = work.rows,
+                       .columns = round_up(seen, panel_width / 2),
+                       .depth = depth_,
+                       .left = work.floats(query_rows_),
+                       .left_stride = depth_,
+                       .right = work.floats(key_panels_),
+                       .panel_stride = depth_ * panel_width,
+                       .out = {scores, scores_stride_}});
+
+    float* factors = work.floats(factors_);
+    for (std::int64_t row = 0; row < work.rows; ++row) {
+      factors[row] = weigh(work, row, scores + row * scores_stride_, seen);
+    }
+
+    kernels_.multiply({.rows = work.rows,
+                       .columns = width_,
+                       .depth = seen,
+                       .left = scores,
+                       .left_stride = scores_stride_,
+                       .right = work.floats(value_panels_),
+                       .panel_stride = keys_ * panel_width,
+                       .out = out});
+    for (std::int64_t row = 0; row < work.rows; ++row) {
+      kernels_.scale(out.data + row * out.stride, width_, factors[row], nullptr);
+    }
+  }
+
+  /// Turns a query's scores into weights, and gives the factor that makes their sum 1.
+  float weigh(const Work& work, std::int64_t row, float* scores, std::int64_t seen) const {
+    const std::int64_t visible = op_.causal ? std::min(seen, work.first + row + 1) : seen;
+    auto scale = static_cast<float>(op_.scale);
+    if (mask_ != nullptr || !(scale > 0)) {
+      kernels_.scale(scores, visible, scale, mask_ != nullptr ? mask_row(work, row) : nullptr);
+      scale = 1;
+    }
+    // Whole vectors are quicker than a tail.
+    const std::int64_t padded = round_up(seen, kernels_.panel_width / 2);
+    std::fill(scores + visible, scores + padded, -kInfinity);
+    const float sum = kernels_.exponentiate(scores, scores, padded, scale);
+    return sum == 0 && op_.zero_masked_rows ? 0 : 1 / sum;
+  }
+
+  const Kernels& kernels_;
+  const ir::Attention& op_;
+  const fusion::View& query_;
+  const fusion::View& key_;
+  const fusion::View& value_;
+  const fusion::View* mask_;
+  std::int64_t queries_;
+  std::int64_t heads_;
+  std::int64_t keys_;
+  std::int64_t depth_;
+  std::int64_t width_;
+  Epilogue epilogue_;
+  /// A row for each head of each batch entry, and a column for each query.
+  Grid blocks_;
+  std::int64_t scores_stride_;
+  std::size_t key_panels_;
+  std::size_t value_panels_;
+  std::size_t staging_;
+  std::size_t query_rows_;
+  std::size_t scores_;
+  std::size_t mask_row_;
+  std::size_t factors_;
+  int threads_;
+};
+
+}  // namespace
+
+StepPtr plan_attention(const fusion::Step& step, Planner& planner) {
+  return std::make_unique<AttentionStep>(step, planner);
+}
+
+}  // namespace envoi::cpu

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+
+#include "devices/cpu/step.h"
+#include "devices/cpu/tile/runner.h"
+
+namespace envoi::cpu {
+
+/// The body of a step whose anchor is computed in blocks of float32. The kernel does as much of it
+/// as it can in registers, and a tile program does the rest while the block is still in the cache.
+class Epilogue {
+ public:
+  /// What the kernel's Destination may hold. Each includes those before it.
+  enum class Support : std::uint8_t { Store, Clamp, Bias, Addend };
+
+  Epilogue(const fusion::Kernel& body, Support support, Planner& planner);
+
+  /// Makes room for blocks of up to so many elements.
+  void reserve(std::int64_t count, Planner& planner);
+
+  [[nodiscard]] double cycles_per_element() const { return rest_ ? rest_->cycles_per_element : 0; }
+
+  /// One thread's use of it.
+  class Writer {
+   public:
+    Writer(const Epilogue& epilogue, Call& call, int thread);
+
+    /// Where the kernel is to put a block of the body's grid.
+    [[nodiscard]] Destination open(const Box& block) const;
+    /// Follows the kernel.
+    void close(const Box& block);
+
+   private:
+    const Epilogue& epilogue_;
+    Call& call_;
+    float* staged_;
+    std::optional<TileRunner> rest_;
+  };
+
+ private:
+  /// Rows of neighbouring float32 elements in a buffer.
+  struct Rows {
+    fusion::BufferId buffer;
+    std::int64_t offset;
+    std::int64_t stride;
+
+    [[nodiscard]] float* at(const Call& call, const Box& block) const {
+      return call.buffer<float>(buffer) + offset + block.row * stride + block.column;
+    }
+  };
+
+  static std::optional<Rows> rows_of(const fusion::Instruction& access, std::int64_t columns);
+  bool absorb(const fusion::Kernel& body, int value, const fusion::Instruction& user,
+              Support support, Planner& planner);
+
+  const float* bias_ = nullptr;
+  std::optional<Rows> addend_;
+  float low_ = -kInfinity;
+  float high_ = kInfinity;
+  /// Exactly one of these two is set.
+  std::optional<Rows> target_;
+  std::optional<TileProgram> rest_;
+  std::size_t staged_ = 0;
+};
+
+}  // namespace envoi::cpu

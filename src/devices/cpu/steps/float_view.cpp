@@ -1,0 +1,52 @@
+#include "devices/cpu/steps/float_view.h"
+
+#include "devices/cpu/thread_pool.h"
+
+namespace envoi::cpu {
+
+const float* constant_floats(const ir::WeightPtr& weight, Planner& planner) {
+  const ir::Type& type = weight->type;
+  const auto convert = [&](std::byte* to, const std::byte* stored) {
+    widen(planner.kernels, reinterpret_cast<float*>(to), stored, type.dtype, type.count());
+  };
+  return reinterpret_cast<const float*>(
+      type.dtype == DType::Float32
+          ? planner.weights.stored(weight)
+          : planner.weights.derived(weight, WeightCache::Form::Float, {},
+                                    type.count() * sizeof(float), convert));
+}
+
+FloatView::FloatView(const fusion::View& view, Planner& planner)
+    : view_(&view), kernels_(&planner.kernels) {
+  if (const ir::WeightPtr& weight = planner.weight(view.buffer)) {
+    constant_ = constant_floats(weight, planner) + view.offset;
+  } else if (view.dtype != DType::Float32) {
+    for (std::size_t axis = 0; axis < view.dims.size(); ++axis) {
+      span_ += (view.dims[axis] - 1) * view.strides[axis];
+    }
+    converted_ = planner.shared.reserve(span_ * sizeof(float));
+    threads_ = planner.threads_for(0.5 * static_cast<double>(span_));
+  }
+}
+
+const float* FloatView::prepare(Call& call) const {
+  if (constant_ != nullptr) {
+    return constant_;
+  }
+  if (view_->dtype == DType::Float32) {
+    return call.buffer<float>(view_->buffer) + view_->offset;
+  }
+  constexpr std::int64_t kChunk = 4096;
+  auto* floats = call.shared<float>(converted_);
+  const auto* halves = call.buffer<std::uint16_t>(view_->buffer) + view_->offset;
+  parallel(threads_, divide_up(span_, kChunk), [&](Tasks& tasks) {
+    while (const auto task = tasks.next()) {
+      const std::int64_t first = *task * kChunk;
+      widen(*kernels_, floats + first, halves + first, view_->dtype,
+            std::min(kChunk, span_ - first));
+    }
+  });
+  return floats;
+}
+
+}  // namespace envoi::cpu

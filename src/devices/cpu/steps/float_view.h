@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "devices/cpu/step.h"
+
+namespace envoi::cpu {
+
+/// The whole of a constant of float32 or a half type, as float32.
+const float* constant_floats(const ir::WeightPtr& weight, Planner& planner);
+
+/// An operand as float32, with the strides of its view. Halves are converted before the step runs.
+class FloatView {
+ public:
+  FloatView(const fusion::View& view, Planner& planner);
+
+  /// The view's first element.
+  const float* prepare(Call& call) const;
+
+ private:
+  const fusion::View* view_;
+  const Kernels* kernels_;
+  const float* constant_ = nullptr;
+  /// From the view's first element to its last.
+  std::int64_t span_ = 1;
+  std::size_t converted_ = 0;
+  int threads_ = 1;
+};
+
+}  // namespace envoi::cpu

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "devices/cpu/step.h"
+#include "devices/cpu/tile/index_walk.h"
+
+namespace envoi::cpu {
+
+/// A strided matrix of float32 or a half type.
+struct Matrix {
+  const std::byte* data;
+  DType dtype;
+  Strides strides;
+  std::int64_t rows;
+  std::int64_t columns;
+};
+
+/// Writes the panels of a product's right operand, in the matrix's dtype and filled up with zeros.
+void pack_panels(const Kernels& kernels, void* to, const Matrix& matrix);
+
+/// The same as float32. Halves pass through `staging`, which has room for as many elements.
+void pack_float_panels(const Kernels& kernels, float* to, const Matrix& matrix, void* staging);
+
+/// Where matrix `number` of a view [..., rows, columns] starts, in elements.
+std::int64_t matrix_offset(const fusion::View& view, std::int64_t number);
+
+/// The right operand [..., K, N] of a product. A constant is packed once, in its own dtype.
+/// Anything else is packed a block at a time by the thread that needs it.
+class Panels {
+ public:
+  /// `largest` is the shape of the largest block.
+  Panels(fusion::View view, const Box& largest, Planner& planner);
+
+  /// Makes `block` of matrix `number` the product's right operand.
+  void provide(Product& product, Call& call, int thread, std::int64_t number,
+               const Box& block) const;
+  /// Has the product fetch the block that comes next.
+  void announce(Product& product, std::int64_t number, const Box& block) const;
+
+ private:
+  [[nodiscard]] Matrix part(const std::byte* buffer, std::int64_t number, const Box& block) const;
+  [[nodiscard]] const std::byte* packed_at(std::int64_t number, const Box& block) const;
+  void pack_constant(const ir::WeightPtr& weight, Planner& planner);
+
+  const Kernels& kernels_;
+  fusion::View view_;
+  std::int64_t depth_;
+  std::int64_t columns_;
+  std::int64_t element_bytes_;
+  /// How many different matrices there are: 1 if a single one is broadcast.
+  std::int64_t matrices_ = 1;
+  const std::byte* packed_ = nullptr;
+  std::size_t floats_ = 0;
+  std::size_t staging_ = 0;
+};
+
+}  // namespace envoi::cpu

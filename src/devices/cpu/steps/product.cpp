@@ -1,0 +1,226 @@
+// Matmul, and convolution as a matmul whose rows are windows.
+
+#include <optional>
+#include <utility>
+
+#include "devices/cpu/step.h"
+#include "devices/cpu/steps/epilogue.h"
+#include "devices/cpu/steps/float_view.h"
+#include "devices/cpu/steps/grid.h"
+#include "devices/cpu/steps/panels.h"
+#include "devices/cpu/steps/window_table.h"
+#include "devices/cpu/thread_pool.h"
+
+namespace envoi::cpu {
+namespace {
+
+/// `count` products of [rows, taps * depth] by [taps * depth, columns].
+struct Products {
+  std::int64_t count = 1;
+  std::int64_t rows = 1;
+  std::int64_t columns = 1;
+  std::int64_t taps = 1;
+  std::int64_t depth = 1;
+  /// The results lie side by side in the body's grid, as those of groups do, or else one below
+  /// the other.
+  bool side_by_side = false;
+
+  [[nodiscard]] double cycles() const {
+    return static_cast<double>(count * rows * columns) * static_cast<double>(taps * depth) / 16 +
+           static_cast<double>(count * columns * taps * depth) / 2;
+  }
+};
+
+/// A task is a block of results. It goes through the depth in slices, each with a block of the
+/// right operand that stays in the L2 cache while the next one is fetched.
+struct Blocking {
+  Grid blocks;
+  std::int64_t slice;
+};
+
+Blocking choose_blocking(const Products& shape, std::int64_t panel_width, int threads) {
+  constexpr std::int64_t kDeepestSlice = 1152;
+  constexpr std::int64_t kRightElements = 24576;
+  constexpr std::int64_t kResultElements = 12288;
+  constexpr std::int64_t kTasksForEachThread = 8;
+
+  const std::int64_t slice = shape.taps > 1
+                                 ? even_part(shape.taps, kDeepestSlice / shape.depth) * shape.depth
+                                 : std::min(even_part(shape.depth, kDeepestSlice, 16), shape.depth);
+  std::int64_t columns =
+      even_part(shape.columns, std::min<std::int64_t>(kRightElements / slice, 256), panel_width);
+  std::int64_t rows =
+      even_part(shape.rows, std::min<std::int64_t>(kResultElements / columns, 256), kTileRows);
+
+  const auto tasks = [&] {
+    return shape.count * divide_up(shape.rows, rows) * divide_up(shape.columns, columns);
+  };
+  while (threads > 1 && tasks() < kTasksForEachThread * threads) {
+    // Cutting the longer side shares out the larger operand.
+    if (columns > panel_width && (shape.columns > shape.rows || rows <= 4 * kTileRows)) {
+      columns = even_part(shape.columns, columns - panel_width, panel_width);
+    } else if (rows > 4 * kTileRows) {
+      rows = even_part(shape.rows, rows * 3 / 4, kTileRows);
+    } else {
+      break;
+    }
+  }
+  return {Grid(shape.rows, shape.columns, {0, 0, rows, columns}), slice};
+}
+
+/// The first slice adds the bias and the addend, the others add to what is there, and the last
+/// clamps.
+Destination slice_of(Destination out, bool first, bool last) {
+  if (!first) {
+    out.bias = nullptr;
+    out.addend = out.data;
+    out.addend_stride = out.stride;
+  }
+  if (!last) {
+    out.low = -kInfinity;
+    out.high = kInfinity;
+  }
+  return out;
+}
+
+class ProductStep : public Step {
+ public:
+  /// Without a table, `left` is [..., rows, depth].
+  ProductStep(const fusion::Step& step, const Products& shape, fusion::View left,
+              std::optional<WindowTable> table, fusion::View right, Planner& planner)
+      : kernels_(planner.kernels),
+        shape_(shape),
+        threads_(planner.threads_for(shape.cycles())),
+        blocking_(choose_blocking(shape, kernels_.panel_width, threads_)),
+        left_(std::move(left)),
+        input_(step.operands[0], planner),
+        table_(std::move(table)),
+        right_(std::move(right), {0, 0, blocking_.slice, blocking_.blocks.block().columns},
+               planner),
+        epilogue_(step.body, Epilogue::Support::Addend, planner) {
+    epilogue_.reserve(blocking_.blocks.block().count(), planner);
+    if (table_) {
+      table_->reserve(blocking_.blocks.block().rows, planner);
+    }
+  }
+
+  void run(Call& call) const override {
+    const float* input = input_.prepare(call);
+    const Grid& blocks = blocking_.blocks;
+    const std::int64_t size = blocks.size();
+    parallel(threads_, shape_.count * size, [&](Tasks& tasks) {
+      Epilogue::Writer writer(epilogue_, call, tasks.thread());
+      const float* const* table = nullptr;
+      std::int64_t table_row = -1;
+      while (const auto task = tasks.next()) {
+        const std::int64_t number = *task / size;
+        const Box block = blocks[*task % size];
+        Product left{block.rows, block.columns};
+        if (table_) {
+          if (std::exchange(table_row, block.row) != block.row) {
+            table = table_->fill(call, tasks.thread(), input, block.row, block.rows);
+          }
+          left.table = table;
+          left.left_stride = shape_.taps;
+          left.table_offset = number * shape_.depth;
+        } else {
+          left.left_stride = left_.strides.end()[-2];
+          left.left = input + matrix_offset(left_, number) + block.row * left.left_stride;
+        }
+
+        Box results = block;
+        results.row += shape_.side_by_side ? 0 : number * shape_.rows;
+        results.column += shape_.side_by_side ? number * shape_.columns : 0;
+        left.out = writer.open(results);
+        multiply(call, tasks.thread(), left, *task);
+        writer.close(results);
+      }
+    });
+  }
+
+  [[nodiscard]] std::string_view method() const override { return table_ ? "indirect" : "packed"; }
+
+ private:
+  /// `whole` lacks only its depth and its right operand.
+  void multiply(Call& call, int thread, const Product& whole, std::int64_t task) const {
+    const Grid& blocks = blocking_.blocks;
+    const std::int64_t number = task / blocks.size();
+    const std::int64_t column = blocks[task % blocks.size()].column;
+    const std::int64_t total = shape_.taps * shape_.depth;
+    for (std::int64_t first = 0; first < total; first += blocking_.slice) {
+      const std::int64_t slice = std::min(blocking_.slice, total - first);
+      const bool last = first + slice == total;
+      Product product = whole;
+      product.depth = std::min(slice, shape_.depth);
+      product.taps = slice / product.depth;
+      if (whole.table != nullptr) {
+        product.table += first / shape_.depth;
+        product.table_offset += first % shape_.depth;
+      } else {
+        product.left += first;
+      }
+      product.out = slice_of(whole.out, first == 0, last);
+
+      right_.provide(product, call, thread, number, {first, column, slice, whole.columns});
+      if (last) {
+        right_.announce(product, (task + 1) / blocks.size(),
+                        {0, blocks[(task + 1) % blocks.size()].column});
+      } else {
+        right_.announce(product, number, {first + slice, column});
+      }
+      kernels_.multiply(product);
+    }
+  }
+
+  const Kernels& kernels_;
+  Products shape_;
+  int threads_;
+  Blocking blocking_;
+  /// Counts from the first element of `input_`.
+  fusion::View left_;
+  FloatView input_;
+  std::optional<WindowTable> table_;
+  Panels right_;
+  Epilogue epilogue_;
+};
+
+}  // namespace
+
+StepPtr plan_matmul(const fusion::Step& step, Planner& planner) {
+  fusion::View left = step.operands[0];
+  left.offset = 0;
+  const std::int64_t rows = left.dims.end()[-2];
+  const Products shape{step.body.rows / rows, rows, step.body.columns, 1, left.dims.back()};
+  return std::make_unique<ProductStep>(step, shape, std::move(left), std::nullopt, step.operands[1],
+                                       planner);
+}
+
+StepPtr plan_convolution(const fusion::Step& step, Planner& planner) {
+  const std::int64_t groups = anchor_of<ir::Convolution>(step).groups;
+  const std::int64_t channels = step.operands[0].dims.back();
+  if (groups > 1 && groups == channels && groups == step.body.columns) {
+    return plan_sliding(step, planner);
+  }
+
+  Windows windows(step);
+  const std::int64_t depth = windows.taps() * channels / groups;
+  Products shape{groups, step.body.rows, step.body.columns / groups, 1, depth, true};
+  fusion::View right = step.operands[1];
+  right.dims = {groups, depth, shape.columns};
+  right.strides = {shape.columns * depth, 1, depth};
+
+  fusion::View left;
+  std::optional<WindowTable> table;
+  if (windows.is_pointwise()) {
+    left.dims = {groups, shape.rows, depth};
+    left.strides = {depth, windows.last().pitch, 1};
+  } else {
+    table.emplace(std::move(windows), channels, groups);
+    shape.taps = table->taps();
+    shape.depth = depth / shape.taps;
+  }
+  return std::make_unique<ProductStep>(step, shape, std::move(left), std::move(table),
+                                       std::move(right), planner);
+}
+
+}  // namespace envoi::cpu

@@ -1,0 +1,146 @@
+// Pooling and depthwise convolution.
+
+#include "devices/cpu/step.h"
+#include "devices/cpu/steps/epilogue.h"
+#include "devices/cpu/steps/float_view.h"
+#include "devices/cpu/steps/grid.h"
+#include "devices/cpu/steps/windows.h"
+#include "devices/cpu/thread_pool.h"
+
+namespace envoi::cpu {
+namespace {
+
+constexpr std::int64_t kBlockElements = 8192;
+
+WindowKind kind_of(const fusion::Step& step) {
+  const auto* pool = anchor_if<ir::Pool>(step);
+  if (pool == nullptr) {
+    return WindowKind::Weighted;
+  }
+  return pool->kind == ir::Reduction::Sum ? WindowKind::Sum : WindowKind::Maximum;
+}
+
+/// A task is a piece of one line.
+class SlidingStep : public Step {
+ public:
+  SlidingStep(const fusion::Step& step, Planner& planner)
+      : kernels_(planner.kernels),
+        kind_(kind_of(step)),
+        channels_(step.body.columns),
+        windows_(step),
+        input_(step.operands[0], planner),
+        epilogue_(
+            step.body,
+            kind_ == WindowKind::Weighted ? Epilogue::Support::Bias : Epilogue::Support::Clamp,
+            planner) {
+    const std::int64_t width = windows_.last().outputs;
+    pieces_ = Grid(step.body.rows / width, width,
+                   {.columns = even_part(width, std::max(kBlockElements / channels_, kBlock))});
+    epilogue_.reserve(pieces_.block().columns * channels_, planner);
+    lines_ = planner.each_thread.reserve(windows_.outer_taps() * sizeof(std::int64_t));
+    taps_ = planner.each_thread.reserve(windows_.taps() * sizeof(Tap));
+    const double cycles =
+        0.1 * static_cast<double>(windows_.taps()) + epilogue_.cycles_per_element();
+    threads_ = planner.threads_for(cycles * static_cast<double>(step.body.rows * channels_));
+    if (kind_ == WindowKind::Weighted) {
+      plan_weights(step.operands[1], planner);
+    }
+  }
+
+  void run(Call& call) const override {
+    const float* input = input_.prepare(call);
+    const float* weights = weights_;
+    if (varying_weights_) {
+      weights = call.shared<float>(transposed_);
+      transpose(call.shared<float>(transposed_), varying_weights_->prepare(call));
+    }
+    parallel(threads_, pieces_.size(), [&](Tasks& tasks) {
+      Epilogue::Writer writer(epilogue_, call, tasks.thread());
+      auto* lines = call.scratch<std::int64_t>(tasks.thread(), lines_);
+      auto* taps = call.scratch<Tap>(tasks.thread(), taps_);
+      while (const auto task = tasks.next()) {
+        const Box piece = pieces_[*task];
+        const Box block{piece.row * windows_.last().outputs + piece.column, 0, piece.columns,
+                        channels_};
+        windows_.find_input_lines(piece.row, lines);
+        const std::int64_t pixel_stride = windows_.last().stride * windows_.last().pitch;
+        slide({kind_, 0, channels_, input, pixel_stride, weights, {}, writer.open(block)}, piece,
+              lines, taps);
+        writer.close(block);
+      }
+    });
+  }
+
+  [[nodiscard]] std::string_view method() const override { return "sliding"; }
+
+ private:
+  /// From [channels, taps] to [taps, channels].
+  void transpose(float* to, const float* from) const {
+    const std::int64_t taps = windows_.taps();
+    kernels_.copy(sizeof(float))(to, {channels_, 1}, from, {1, taps}, taps, channels_);
+  }
+
+  void plan_weights(const fusion::View& view, Planner& planner) {
+    const std::int64_t count = windows_.taps() * channels_;
+    const ir::WeightPtr& weight = planner.weight(view.buffer);
+    if (!weight) {
+      varying_weights_.emplace(view, planner);
+      transposed_ = planner.shared.reserve(count * sizeof(float));
+      return;
+    }
+    const auto fill = [&](std::byte* to, const std::byte* stored) {
+      std::vector<float> floats(count);
+      widen(kernels_, floats.data(), stored + view.offset * dtype_size(view.dtype), view.dtype,
+            count);
+      transpose(reinterpret_cast<float*>(to), floats.data());
+    };
+    weights_ = reinterpret_cast<const float*>(
+        planner.weights.derived(weight, WeightCache::Form::Depthwise,
+                                {view.offset, channels_, count}, count * sizeof(float), fill));
+  }
+
+  /// The pixels whose windows are whole go together, and those at the ends one by one.
+  void slide(WindowRun run, const Box& piece, const std::int64_t* lines, Tap* taps) const {
+    const Windows::Axis& axis = windows_.last();
+    const std::int64_t end = piece.column + piece.columns;
+    for (std::int64_t pixel = piece.column; pixel < end; pixel += run.pixels) {
+      const std::int64_t last = axis.position(pixel, axis.taps - 1);
+      const bool whole = axis.input_dilation == 1 && axis.position(pixel, 0) >= 0 && last >= 0;
+      run.pixels = whole ? std::min(end - pixel, (axis.size - 1 - last) / axis.stride + 1) : 1;
+      std::size_t count = 0;
+      for (std::int64_t outer = 0; outer < windows_.outer_taps(); ++outer) {
+        for (std::int64_t tap = 0; tap < axis.taps && lines[outer] >= 0; ++tap) {
+          if (const std::int64_t position = axis.position(pixel, tap); position >= 0) {
+            taps[count++] = {lines[outer] + position * axis.pitch,
+                             (outer * axis.taps + tap) * channels_};
+          }
+        }
+      }
+      run.taps = {taps, count};
+      kernels_.slide(run);
+      run.out.data += run.pixels * run.out.stride;
+    }
+  }
+
+  const Kernels& kernels_;
+  WindowKind kind_;
+  std::int64_t channels_;
+  Windows windows_;
+  FloatView input_;
+  Epilogue epilogue_;
+  const float* weights_ = nullptr;
+  std::optional<FloatView> varying_weights_;
+  std::size_t transposed_ = 0;
+  Grid pieces_;
+  std::size_t lines_;
+  std::size_t taps_;
+  int threads_;
+};
+
+}  // namespace
+
+StepPtr plan_sliding(const fusion::Step& step, Planner& planner) {
+  return std::make_unique<SlidingStep>(step, planner);
+}
+
+}  // namespace envoi::cpu

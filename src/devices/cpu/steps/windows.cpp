@@ -1,0 +1,70 @@
+#include "devices/cpu/steps/windows.h"
+
+#include <algorithm>
+
+#include "devices/cpu/step.h"
+
+namespace envoi::cpu {
+
+Windows::Windows(const fusion::Step& step)
+    : images_(step.operands[0].dims[0]), image_pitch_(step.operands[0].strides[0]) {
+  const fusion::View& input = step.operands[0];
+  for (std::size_t i = 0; i + 2 < input.dims.size(); ++i) {
+    Axis axis{input.dims[i + 1], input.strides[i + 1], step.result.shape[i + 1].value()};
+    const auto place = [&](const auto& op, std::int64_t taps) {
+      axis.taps = taps;
+      axis.stride = op.strides[i];
+      axis.before = op.before[i].value();
+      axis.dilation = op.dilations[i];
+    };
+    if (const auto* pool = anchor_if<ir::Pool>(step)) {
+      place(*pool, pool->window[i]);
+    } else {
+      place(anchor_of<ir::Convolution>(step), step.operands[1].dims[i + 1]);
+      axis.input_dilation = anchor_of<ir::Convolution>(step).input_dilations[i];
+    }
+    axes_.push_back(axis);
+  }
+  if (axes_.empty()) {
+    axes_.push_back({.pitch = image_pitch_});
+  }
+  for (std::size_t i = 0; i + 1 < axes_.size(); ++i) {
+    outer_taps_ *= axes_[i].taps;
+  }
+}
+
+void Windows::find_input_lines(std::int64_t line, std::int64_t* starts) const {
+  starts[0] = 0;
+  std::int64_t count = 1;
+  for (auto axis = axes_.rbegin() + 1; axis != axes_.rend(); ++axis) {
+    const std::int64_t output = line % axis->outputs;
+    line /= axis->outputs;
+    // Tap 0 comes last, as it overwrites what the others read.
+    for (std::int64_t tap = axis->taps - 1; tap >= 0; --tap) {
+      const std::int64_t position = axis->position(output, tap);
+      for (std::int64_t i = 0; i < count; ++i) {
+        const bool inside = position >= 0 && starts[i] >= 0;
+        starts[tap * count + i] = inside ? starts[i] + position * axis->pitch : -1;
+      }
+    }
+    count *= axis->taps;
+  }
+  for (std::int64_t i = 0; i < count; ++i) {
+    starts[i] += starts[i] >= 0 ? line * image_pitch_ : 0;
+  }
+}
+
+bool Windows::is_pointwise() const {
+  std::int64_t pitch = last().pitch;
+  for (auto axis = axes_.rbegin(); axis != axes_.rend(); ++axis) {
+    const bool plain = axis->taps == 1 && axis->stride == 1 && axis->before == 0 &&
+                       axis->input_dilation == 1 && axis->outputs == axis->size;
+    if (!plain || (axis->size > 1 && axis->pitch != pitch)) {
+      return false;
+    }
+    pitch *= axis->size;
+  }
+  return images_ == 1 || image_pitch_ == pitch;
+}
+
+}  // namespace envoi::cpu

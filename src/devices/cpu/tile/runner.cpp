@@ -1,0 +1,251 @@
+#include "devices/cpu/tile/runner.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "devices/cpu/tile/indirect.h"
+
+namespace envoi::cpu {
+namespace {
+
+using Kind = Operation::Kind;
+
+bool is_whole_and_dense(const Box& piece, const Box& box, Strides strides) {
+  return piece.count() == box.count() && (box.columns == 1 || strides.column == 1) &&
+         (box.rows == 1 || strides.row == box.columns);
+}
+
+/// Where `piece` starts in a matrix that holds `box`.
+std::int64_t position_in(const Box& box, const Box& piece, std::int64_t stride) {
+  return (piece.row - box.row) * stride + piece.column - box.column;
+}
+
+template <class Visit>
+void for_each_tile(const TileProgram& program, const Box& area, const Visit& visit) {
+  if (area.count() <= program.capacity) {
+    visit(area);
+    return;
+  }
+  const Box shape = program.tile_for(area.columns);
+  for (std::int64_t row = 0; row < area.rows; row += shape.rows) {
+    for (std::int64_t column = 0; column < area.columns; column += shape.columns) {
+      visit(Box{area.row + row, area.column + column, std::min(shape.rows, area.rows - row),
+                std::min(shape.columns, area.columns - column)});
+    }
+  }
+}
+
+}  // namespace
+
+TileRunner::TileRunner(const TileProgram& program, Call& call, int thread)
+    : program_(program),
+      call_(call),
+      scratch_(call.scratch(thread, 0)),
+      operands_(call.scratch<Operand>(thread, program.operands_offset)),
+      addresses_(call.scratch<std::int64_t>(thread, program.addresses_offset)) {}
+
+void TileRunner::store(const Box& area, const void* anchor, std::int64_t anchor_stride) {
+  anchor_ = static_cast<const std::byte*>(anchor);
+  anchor_stride_ = anchor_stride;
+  anchor_area_ = area;
+  for_each_tile(program_, area, [this](const Box& tile) { store_tile(tile); });
+}
+
+const void* TileRunner::evaluate(const Box& tile) {
+  return compute(tile, nullptr);
+}
+
+const void* TileRunner::evaluate(const Box& area, void* spare) {
+  if (area.count() <= program_.capacity) {
+    return evaluate(area);
+  }
+  const std::size_t bytes = program_.operations[program_.result].element_bytes;
+  for_each_tile(program_, area, [&](const Box& tile) {
+    void* place = static_cast<std::byte*>(spare) + position_in(area, tile, area.columns) * bytes;
+    if (const void* values = compute(tile, place); values != place) {
+      std::memcpy(place, values, tile.count() * bytes);
+    }
+  });
+  return spare;
+}
+
+void TileRunner::store_tile(const Box& tile) {
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): every body has a store.
+  const TileProgram::Store& store = *program_.store;
+  const Operation& result = program_.operations[program_.result];
+  const auto bytes = static_cast<std::int64_t>(result.element_bytes);
+  std::byte* target = call_.buffer(store.address.buffer);
+  if (store.combine != ir::Combine::Replace || !store.address.lookups.empty()) {
+    const void* values = evaluate(tile);
+    scatter(*program_.kernels, store.combine, store.dtype, target,
+            locate(store.address, tile, addresses_), values, tile.count());
+    return;
+  }
+
+  void* place = nullptr;
+  if (program_.may_compute_in_target) {
+    Box piece = tile;
+    const Linear at = linearize(store.address.index, *this, piece);
+    place = is_whole_and_dense(piece, tile, at.strides) ? target + at.start * bytes : nullptr;
+  }
+  const auto* values = static_cast<const std::byte*>(compute(tile, place));
+  if (values == place) {
+    return;
+  }
+  cover(tile, [&](Box& piece) {
+    const Linear at = linearize(store.address.index, *this, piece);
+    result.copy(target + at.start * bytes, at.strides,
+                values + position_in(tile, piece, tile.columns) * bytes, {tile.columns, 1},
+                piece.rows, piece.columns);
+  });
+}
+
+const void* TileRunner::compute(const Box& tile, void* place) {
+  tile_ = tile;
+  if (!started_) {
+    run_section(kUniform, {.columns = kBlock});
+    started_ = true;
+  }
+  if (tile.column != columns_tile_.column || tile.columns != columns_tile_.columns ||
+      tile.rows > columns_tile_.rows) {
+    run_section(kByColumn, tile);
+    columns_tile_ = tile;
+  }
+  run_section(kByRow, {tile.row, tile.column, tile.rows, 1});
+  run_section(kVarying, tile, place);
+  return operands_[program_.result].data;
+}
+
+void TileRunner::run_section(Level level, const Box& box, void* place) {
+  for (const int id : program_.sections[level]) {
+    const Operation& operation = program_.operations[id];
+    const bool in_place = id == program_.result && place != nullptr &&
+                          (operation.kind != Kind::Apply || box.count() % kBlock == 0);
+    operands_[id] = run(operation, box,
+                        in_place ? static_cast<std::byte*>(place) : scratch_ + operation.offset);
+    if (level == kUniform) {
+      operands_[id].mask = 0;
+    }
+  }
+}
+
+Operand TileRunner::run(const Operation& operation, const Box& box, std::byte* out) {
+  switch (operation.kind) {
+    case Kind::Apply: {
+      std::array<Operand, 3> in;
+      for (std::size_t i = 0; i < operation.operands.size(); ++i) {
+        in[i] = operands_[operation.operands[i]];
+      }
+      operation.map(out, in.data(), box.count());
+      break;
+    }
+    case Kind::Load:
+      return {load(operation, box, out)};
+    case Kind::Anchor: {
+      const std::byte* from =
+          anchor_ + position_in(anchor_area_, box, anchor_stride_) * operation.element_bytes;
+      if (box.rows == 1 || anchor_stride_ == box.columns) {
+        return {from};
+      }
+      operation.copy(out, {box.columns, 1}, from, {anchor_stride_, 1}, box.rows, box.columns);
+      break;
+    }
+    case Kind::Spread:
+      return spread(operation, box, out);
+    case Kind::Literal:
+      operation.copy(out, {0, 1}, &operation.bits, {}, 1, kBlock);
+      break;
+    case Kind::Position:
+      locate(operation.address, box, reinterpret_cast<std::int64_t*>(out));
+      break;
+    case Kind::InRange:
+      mark_range(operation, box, out);
+      break;
+    case Kind::Check:
+      if (std::memchr(operands_[operation.operands[0]].data, 0, box.count()) != nullptr) {
+        int none = -1;
+        call_.failure.compare_exchange_strong(none, operation.message);
+      }
+      break;
+  }
+  return {out};
+}
+
+const void* TileRunner::load(const Operation& operation, const Box& box, std::byte* out) {
+  const Address& address = operation.address;
+  const std::byte* source = call_.buffer(address.buffer);
+  const auto bytes = static_cast<std::int64_t>(operation.element_bytes);
+  if (!address.lookups.empty()) {
+    gather(bytes, out, source, locate(address, box, addresses_), box.count());
+    return out;
+  }
+  const void* values = out;
+  cover(box, [&](Box& piece) {
+    const Linear at = linearize(address.index, *this, piece);
+    if (is_whole_and_dense(piece, box, at.strides) &&
+        at.start + round_up(box.count(), kBlock) <= operation.extent) {
+      values = source + at.start * bytes;
+    } else {
+      operation.copy(out + position_in(box, piece, box.columns) * bytes, {box.columns, 1},
+                     source + at.start * bytes, at.strides, piece.rows, piece.columns);
+    }
+  });
+  return values;
+}
+
+Operand TileRunner::spread(const Operation& operation, const Box& box, std::byte* out) {
+  const Operand& source = operands_[operation.operands[0]];
+  if (box.rows == 1 && &operation != &program_.operations[program_.result]) {
+    operation.copy(out, {0, 1}, source.data, {}, 1, kBlock);
+    return {out, 0};
+  }
+  const Strides strides = {source.mask == 0 ? 0 : 1, 0};
+  operation.copy(out, {box.columns, 1}, source.data, strides, box.rows, box.columns);
+  return {out};
+}
+
+void TileRunner::mark_range(const Operation& operation, const Box& box, std::byte* out) {
+  cover(box, [&](Box& piece) {
+    const Linear at = linearize(operation.address.index, *this, piece);
+    const bool inside = separate(at, 0, operation.extent - 1, piece);
+    operation.copy(out + position_in(box, piece, box.columns), {box.columns, 1}, &inside, {},
+                   piece.rows, piece.columns);
+  });
+}
+
+std::int64_t* TileRunner::locate(const Address& address, const Box& box, std::int64_t* out) const {
+  cover(box, [&](Box& piece) {
+    const Linear at = linearize(address.index, *this, piece);
+    for (std::int64_t row = 0; row < piece.rows; ++row) {
+      std::int64_t* line = out + position_in(box, piece, box.columns) + row * box.columns;
+      for (std::int64_t column = 0, end = piece.columns; column < end; ++column) {
+        line[column] = at.start + row * at.strides.row + column * at.strides.column;
+      }
+    }
+  });
+  for (const auto [value, factor, max] : address.lookups) {
+    const auto* indices = static_cast<const std::int64_t*>(operands_[value].data);
+    for (std::int64_t i = 0, end = box.count(); i < end; ++i) {
+      out[i] += factor * std::clamp<std::int64_t>(indices[i], 0, max);
+    }
+  }
+  return out;
+}
+
+std::int64_t TileRunner::value(int instruction, Box& box) const {
+  const int id = program_.values[instruction];
+  const auto* values = static_cast<const std::int64_t*>(operands_[id].data);
+  const Level level = program_.operations[id].level;
+  if (level == kUniform) {
+    return values[0];
+  }
+  box.rows = 1;
+  if (level == kByRow) {
+    return values[box.row - tile_.row];
+  }
+  box.columns = 1;
+  return values[position_in(tile_, box, tile_.columns)];
+}
+
+}  // namespace envoi::cpu

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "devices/cpu/tile/program.h"
+
+namespace envoi::cpu {
+
+/// Runs a program on one thread, for the length of one step. It keeps the values that do not change
+/// from tile to tile.
+class TileRunner final : private Computations {
+ public:
+  TileRunner(const TileProgram& program, Call& call, int thread);
+
+  /// Runs a body on an area of any size. `anchor` holds the area's first element, in memory that
+  /// may be read a block too far.
+  void store(const Box& area, const void* anchor = nullptr, std::int64_t anchor_stride = 0);
+
+  /// A prologue's values on one tile. They are dense, and valid until the next call.
+  const void* evaluate(const Box& tile);
+
+  /// The same on an area of any size, for which `spare` has room. It may stay unused.
+  const void* evaluate(const Box& area, void* spare);
+
+ private:
+  /// The result is computed in `place`, if that is given and it can be.
+  const void* compute(const Box& tile, void* place);
+  void run_section(Level level, const Box& box, void* place = nullptr);
+  Operand run(const Operation& operation, const Box& box, std::byte* out);
+  const void* load(const Operation& operation, const Box& box, std::byte* out);
+  Operand spread(const Operation& operation, const Box& box, std::byte* out);
+  void mark_range(const Operation& operation, const Box& box, std::byte* out);
+  std::int64_t* locate(const Address& address, const Box& box, std::int64_t* out) const;
+  void store_tile(const Box& tile);
+  std::int64_t value(int instruction, Box& box) const override;
+
+  const TileProgram& program_;
+  Call& call_;
+  std::byte* scratch_;
+  Operand* operands_;
+  std::int64_t* addresses_;
+  bool started_ = false;
+  Box tile_;
+  /// The tile on which the values of the level kByColumn were computed.
+  Box columns_tile_ = {.rows = 0};
+  const std::byte* anchor_ = nullptr;
+  std::int64_t anchor_stride_ = 0;
+  Box anchor_area_;
+};
+
+}  // namespace envoi::cpu
