@@ -1,19 +1,71 @@
 VENV ?= .venv
 BUILD ?= build
-export PATH := $(abspath $(VENV))/bin:$(PATH)
-PYTHON := $(abspath $(VENV))/bin/python
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+SYSTEM_PYTHON ?= python3
+CLANG_FORMAT ?= clang-format-19
+CLANG_TIDY ?= clang-tidy-19
+
+BUILD_PACKAGES := g++ ccache flatbuffers-compiler libflatbuffers-dev libgmock-dev libhwy-dev
+LINT_PACKAGES := clang-format-19 clang-tidy-19
+
+BIN := $(abspath $(VENV))/bin
+PYTHON := $(BIN)/python
+export PATH := $(BIN):$(PATH)
 export PYTHONPATH := $(CURDIR)/python
 export CCACHE_BASEDIR := $(CURDIR)
 
-.PHONY: build demo bench
+CPP_FILES = $(shell git ls-files '*.h' '*.cpp' '*.cuh')
+# The flatc that the build uses. ExecuTorch puts another on the PATH.
+FLATC = $(shell sed -n 's/^FLATC:FILEPATH=//p' $(BUILD)/CMakeCache.txt)
 
-$(BUILD)/build.ninja:
-	cmake -S . -B $(BUILD) -G Ninja -DPython_EXECUTABLE=$(PYTHON) -DENVOI_TESTS=ON -DENVOI_WERROR=ON \
-	  -DCMAKE_CXX_COMPILER_LAUNCHER=ccache $(CMAKE_FLAGS)
+.PHONY: system-packages build test test-slow lint format demo bench
 
 build: $(BUILD)/build.ninja
-	cmake --build $(BUILD) -j 2
-	cmake --install $(BUILD) --prefix python > /dev/null
+	$(BIN)/cmake --build $(BUILD) -j $(JOBS)
+	$(BIN)/cmake --install $(BUILD) --prefix python > /dev/null
+
+system-packages:
+	@scripts/system-packages.sh $(BUILD_PACKAGES)
+
+$(BIN)/uv:
+	@$(SYSTEM_PYTHON) -c 'import ensurepip' 2> /dev/null || scripts/system-packages.sh python3-venv
+	@$(SYSTEM_PYTHON) -c 'import os, sysconfig; os.stat(sysconfig.get_config_h_filename())' \
+	  2> /dev/null || scripts/system-packages.sh python3-dev
+	$(SYSTEM_PYTHON) -m venv $(VENV)
+	$(PYTHON) -m pip install --quiet uv
+
+# The .pth file lets the environment's Python import the package from this checkout.
+$(VENV)/installed: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python $(PYTHON) -r pyproject.toml --group dev \
+	  --extra export --extra executorch --extra mlx
+	echo $(dir $(realpath $(VENV)))python \
+	  > $$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/envoi.pth
+	touch $@
+
+$(BUILD)/build.ninja: | system-packages $(VENV)/installed
+	$(BIN)/cmake -S . -B $(BUILD) -G Ninja -DPython_EXECUTABLE=$(PYTHON) -DENVOI_TESTS=ON \
+	  -DENVOI_WERROR=ON -DCMAKE_CXX_COMPILER_LAUNCHER=$$(command -v ccache) $(CMAKE_FLAGS)
+
+test: build
+	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure -j $(JOBS)
+	$(PYTHON) -m pytest $(ARGS)
+
+test-slow: build
+	$(PYTHON) -m pytest -m slow $(ARGS)
+
+lint: build
+	@scripts/system-packages.sh $(LINT_PACKAGES)
+	scripts/check-schema.sh $(FLATC)
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	@echo $(CLANG_FORMAT); $(CLANG_FORMAT) --dry-run --Werror $(CPP_FILES)
+	run-$(CLANG_TIDY) -quiet -j $(JOBS) -p $(BUILD) '^$(CURDIR)/(src|tests)/'
+
+format: | $(VENV)/installed
+	@scripts/system-packages.sh $(LINT_PACKAGES)
+	$(BIN)/ruff format
+	@echo $(CLANG_FORMAT); $(CLANG_FORMAT) -i $(CPP_FILES)
 
 demo: build
 	$(PYTHON) examples/classify.py $(ARGS)
