@@ -17,6 +17,10 @@ _HOST_DEVICES = (_CPU, 3)
 _CUDA_DEVICES = (2, 13)
 _DEFAULT_STREAM = 1
 
+_NUMPY_TYPES = (np.ndarray, np.generic)
+#: What a library raises for an array that it cannot export.
+_EXPORT_ERRORS = (BufferError, RuntimeError, TypeError, ValueError)
+
 
 @dataclass(frozen=True, slots=True)
 class Parameter:
@@ -37,19 +41,40 @@ class Scalar(np.ndarray[Any, Any]):
 def run(model: _core.Model, parameters: Sequence[Parameter], inputs: Sequence[Any]) -> list[Any]:
     """Runs the model. The results belong to the library of the first CUDA input, else the first."""
     torch = sys.modules.get("torch")
+    if torch is None:
+        return _run_any(None, model, parameters, inputs)
+    # Plain torch tensors get a path of their own, since a whole GPU model may take only 100 µs.
+    capsules = []
+    on_cuda = False
+    for value in inputs:
+        if type(value) is not torch.Tensor or value.is_neg() or value.is_conj():
+            return _run_any(torch, model, parameters, inputs)
+        try:
+            capsules.append(torch.to_dlpack(value))
+        except _EXPORT_ERRORS:
+            return _run_any(torch, model, parameters, inputs)
+        on_cuda = on_cuda or value.is_cuda
+    results = model.run_to_capsules(capsules, _current_stream(torch) if on_cuda else 0)
+    return list(map(torch.from_dlpack, results))
+
+
+def _run_any(
+    torch: Any, model: _core.Model, parameters: Sequence[Parameter], inputs: Sequence[Any]
+) -> list[Any]:
     tensor_type = getattr(torch, "Tensor", ())
     views: list[Any] = []
     foreign = []
     leader = stream = None
-    for parameter, value in zip(parameters, inputs, strict=True):
+    for position, value in enumerate(inputs):
+        parameter = parameters[position]
         if isinstance(value, tensor_type):
             views.append(_from_torch(torch, value, parameter))
             if stream is None and value.is_cuda:
                 leader, stream = value, _current_stream(torch)
-        elif isinstance(value, np.ndarray | np.generic):
+        elif isinstance(value, _NUMPY_TYPES):
             views.append(_from_numpy(value, parameter))
         else:
-            foreign.append(len(views))
+            foreign.append(position)
             views.append(None)
         if leader is None and type(value) is not Scalar:
             leader = value
@@ -68,7 +93,7 @@ def run(model: _core.Model, parameters: Sequence[Parameter], inputs: Sequence[An
         if must_wait:
             _synchronize(stream or 0)
         return results
-    if leader is None or isinstance(leader, np.ndarray | np.generic):
+    if leader is None or isinstance(leader, _NUMPY_TYPES):
         return model.run_to_numpy(views, 0)
     importer = _importer_of(leader)
     if importer is None and stream is None:
@@ -93,7 +118,7 @@ def _from_torch(torch: Any, tensor: Any, parameter: Parameter) -> Any:
         tensor = tensor.resolve_conj().resolve_neg()
     try:
         return torch.to_dlpack(tensor)
-    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+    except _EXPORT_ERRORS as error:
         reason = str(error).partition("\n")[0]
         raise parameter.error(f"must be a dense tensor on the CPU or CUDA: {reason}") from error
 
@@ -135,7 +160,7 @@ def _from_dlpack(array: Any, parameter: Parameter, stream: int | None) -> tuple[
             capsule = array.__dlpack__(max_version=(1, 0), **options)
         except TypeError:
             capsule = array.__dlpack__(**options)
-    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+    except _EXPORT_ERRORS as error:
         raise parameter.error(f"could not be read through DLPack: {error}") from error
     return capsule, device_type in _CUDA_DEVICES
 

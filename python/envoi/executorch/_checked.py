@@ -105,8 +105,12 @@ class _Input:
 
 
 class _Method(runtime.Method):  # type: ignore[misc]
-    def __init__(self, method: Any, dim_orders: DimOrders, backend: ctypes.CDLL) -> None:
+    def __init__(
+        self, method: Any, data: bytes | None, dim_orders: DimOrders, backend: ctypes.CDLL
+    ) -> None:
         super().__init__(method)
+        # The stock method goes on reading its program's bytes after the program has freed them.
+        self._data = data
         self._backend = backend
         self._input_count = len(dim_orders)
         self._tensors = {
@@ -159,7 +163,7 @@ class _Program(runtime.Program):  # type: ignore[misc]
             except RuntimeError as error:
                 _raise_reported(self._backend, error)
                 raise
-            self._methods[name] = _Method(method, self._dim_orders[name], self._backend)
+            self._methods[name] = _Method(method, self._data, self._dim_orders[name], self._backend)
         return super().load_method(name)
 
 
