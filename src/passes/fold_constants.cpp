@@ -46,7 +46,7 @@ bool is_worth_folding(const ir::Node& node, double source_bytes) {
 }
 
 /// The last constants on each path towards the outputs that are worth folding.
-std::vector<bool> choose_folded(const ir::Graph& graph) {
+std::vector<bool> choose_folded(const ir::Graph& graph, bool only_scalars) {
   Constness constness(graph);
   const std::vector<double> source_bytes = weight_bytes(graph);
   std::vector<bool> needed(graph.size());
@@ -58,7 +58,8 @@ std::vector<bool> choose_folded(const ir::Graph& graph) {
     if (!needed[id]) {
       continue;
     }
-    folded[id] = constness.holds(id) && is_worth_folding(graph[id], source_bytes[id]);
+    folded[id] = constness.holds(id) && is_worth_folding(graph[id], source_bytes[id]) &&
+                 (!only_scalars || graph[id].type.count() == 1);
     for (const ValueId input : graph[id].inputs) {
       needed[input] = needed[input] || !folded[id];
     }
@@ -84,13 +85,21 @@ ir::Value fold(const ir::Graph& source, ValueId id, const Evaluator& evaluate, i
   return full(graph, literal, type.shape);
 }
 
-}  // namespace
-
-ir::Graph fold_constants(const ir::Graph& graph, const Evaluator& evaluate) {
-  const std::vector<bool> folded = choose_folded(graph);
+ir::Graph fold_chosen(const ir::Graph& graph, const std::vector<bool>& folded,
+                      const Evaluator& evaluate) {
   return rewrite(graph, [&](ir::Graph& result, ValueId old, const ir::Values& /*inputs*/) {
     return folded[old] ? std::optional(fold(graph, old, evaluate, result)) : std::nullopt;
   });
+}
+
+}  // namespace
+
+ir::Graph fold_constants(const ir::Graph& graph, const Evaluator& evaluate) {
+  return fold_chosen(graph, choose_folded(graph, false), evaluate);
+}
+
+ir::Graph fold_scalars(const ir::Graph& graph, const Evaluator& evaluate) {
+  return fold_chosen(graph, choose_folded(graph, true), evaluate);
 }
 
 }  // namespace envoi::passes

@@ -27,6 +27,9 @@ ir::Graph merge_projections(const ir::Graph& graph);
 /// reshapes and matrix transposes of a weight stay views, so they cost no memory.
 ir::Graph fold_constants(const ir::Graph& graph, const Evaluator& evaluate);
 
+/// Folds only single elements. After specializing, that is the arithmetic on sizes.
+ir::Graph fold_scalars(const ir::Graph& graph, const Evaluator& evaluate);
+
 /// All of the above, in the order that suits a device that fuses.
 ir::Graph optimize(const ir::Graph& graph, const Evaluator& evaluate);
 

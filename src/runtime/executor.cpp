@@ -85,7 +85,10 @@ Executor::Entry& Executor::find_plan(const Stage& stage, const std::vector<Array
   } else {
     std::vector<passes::Layout> layouts(inputs.size());
     std::ranges::transform(inputs, layouts.begin(), real_layout);
-    const ir::Graph graph = passes::specialize(stage.graph, bindings, layouts);
+    ir::Graph graph = passes::specialize(stage.graph, bindings, layouts);
+    if (!stage.symbols.empty()) {
+      graph = passes::fold_scalars(graph, evaluate_on_cpu);
+    }
     Entry entry{key, device_->plan(graph, stage.donations), {}};
     for (std::size_t output = 0; output < graph.outputs().size(); ++output) {
       entry.output_dims.push_back(graph[graph.outputs()[output]].type.dims());

@@ -17,7 +17,8 @@ class Device final : public runtime::Device {
   ir::Graph optimize(ir::Graph graph, const passes::Evaluator& evaluate) override {
     graph = passes::simplify(graph);
     for (const ir::Node& node : graph) {
-      if (ir::real_type(node.type.dtype) == DType::Float64) {
+      // Python's arithmetic on sizes gives 0-d values, which are folded before a plan is made.
+      if (node.type.dtype == DType::Float64 && (node.type.rank() > 0 || node.is<ir::Input>())) {
         to_mlx(node.type.dtype);  // Throws, so the model fails to load and not at its first call.
       }
     }
