@@ -55,7 +55,7 @@ class Case:
         for variants in zip(*self.calls, strict=True):
             sizes = zip(*(x.shape for x in variants), strict=True)
             yield {
-                axis: Dim.DYNAMIC(max=max(seen))
+                axis: Dim.DYNAMIC(max=max(*seen, 3))
                 for axis, seen in enumerate(sizes)
                 if len(set(seen)) > 1
             }

@@ -8,6 +8,7 @@ from typing import Any
 import sympy
 import torch
 from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule, Node
@@ -79,7 +80,7 @@ def decompose(node: Node) -> Decomposition:
     inputs = node.all_input_nodes
     operands = tuple(describe(operand.meta["val"]) for operand in inputs)
     spelling = repr(map_arg((node.args, node.kwargs), lambda operand: {inputs.index(operand)}))
-    return _trace(_Call(op, operands, spelling, node))
+    return _decompose(_Call(op, operands, spelling, node))
 
 
 def _functional_form(op: torch._ops.OpOverload) -> torch._ops.OpOverload | None:
@@ -94,20 +95,37 @@ def _functional_form(op: torch._ops.OpOverload) -> torch._ops.OpOverload | None:
     return None
 
 
-def definition_of(op: torch._ops.OpOverload) -> Callable[..., Any] | None:
-    """What eager PyTorch runs if that is made of other operators, else torch's reference."""
-    if op._can_decompose():
-        return op.decompose  # type: ignore[no-any-return]
-    return decomposition_table.get(op)  # type: ignore[no-any-return]
+def _definitions(call: _Call) -> list[Callable[..., Any]]:
+    """What eager PyTorch runs if that is made of other operators, and torch's reference."""
+    op = call.op
+    if is_in_place(call.node):
+        found = [_functional_form(op)]
+    else:
+        found = [op.decompose if op._can_decompose() else None, decomposition_table.get(op)]
+    return [definition for definition in found if definition is not None]
 
 
 @functools.lru_cache(maxsize=256)
-def _trace(call: _Call) -> Decomposition:
-    node = call.node
-    definition = _functional_form(call.op) if is_in_place(node) else definition_of(call.op)
-    if definition is None:
-        raise Unsupported("Envoi has no lowering for it")
+def _decompose(call: _Call) -> Decomposition:
+    reason = "Envoi has no lowering for it"
+    for definition in _definitions(call):
+        try:
+            traced = _trace(call, definition)
+        except Exception as error:
+            reason = "torch could not decompose it: " + str(error).partition("\n")[0]
+            continue
+        if not any(map(_fixes_a_size, traced.guards)):
+            return traced
+        reason = "torch's decomposition of it does not allow dynamic sizes"
+    raise Unsupported(reason)
 
+
+def _fixes_a_size(guard: sympy.Basic) -> bool:
+    return isinstance(guard, sympy.Eq) and guard.lhs.is_Symbol and guard.rhs.is_Integer
+
+
+def _trace(call: _Call, definition: Callable[..., Any]) -> Decomposition:
+    node = call.node
     # Symbols of its own keep the tracing from specializing those of the user's program.
     environment = ShapeEnv()
     sizes: dict[_Dynamic, torch.SymInt] = {}
@@ -139,11 +157,8 @@ def _trace(call: _Call) -> Decomposition:
         args, kwargs = map_arg((node.args, node.kwargs), given.__getitem__)
         return definition(*args, **kwargs)
 
-    try:
-        with FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True), torch.no_grad():
-            examples = [example_of(*entry) for entry in enumerate(call.operands)]
-            module = make_fx(run)(*examples)
-    except Exception as error:
-        reason = str(error).partition("\n")[0]
-        raise Unsupported(f"torch could not decompose it: {reason}") from error
+    mode = FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True)
+    with mode, enable_python_dispatcher(), torch.no_grad():
+        examples = [example_of(*entry) for entry in enumerate(call.operands)]
+        module = make_fx(run)(*examples)
     return Decomposition(module, symbols, [guard.expr for guard in environment.guards])

@@ -14,7 +14,7 @@ from envoi._lowering.aliasing import Aliases, is_in_place, sealed, write_through
 from envoi._lowering.builder import Builder, Unsupported, as_tensor
 from envoi._lowering.decompose import decompose
 from envoi._lowering.patterns import rewrite
-from envoi._lowering.registry import Site, aten_op, bind, find_handler, named_arguments
+from envoi._lowering.registry import UNKNOWN, Site, aten_op, bind, find_handler, named_arguments
 from envoi._lowering.shapes import Dim
 from envoi._lowering.symbolic import Sizes, expression_of
 from envoi._lowering.value import Value, is_integral
@@ -88,6 +88,10 @@ class Interpreter:
             return result if isinstance(example, torch.Tensor) else self._conform(result, example)
         if isinstance(example, torch.SymInt) and (size := self._size_of(example)) is not None:
             return size
+        if any(self._values.get(x) is UNKNOWN for x in node.all_input_nodes):
+            if example is None or isinstance(example, torch.SymInt | torch.SymBool):
+                return UNKNOWN
+            raise Unsupported("it depends on where a tensor lies in memory")
         handler, site = find_handler(target), Site(self.builder, node, self)
         if handler is None:
             result = self._decompose(node)

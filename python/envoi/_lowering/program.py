@@ -16,6 +16,7 @@ from envoi._lowering.call_spec import call_spec
 from envoi._lowering.interpreter import Interpreter, NodeError
 from envoi._lowering.ops.random import NeedsRandomState, declare_random_state, new_random_state
 from envoi._lowering.promotion import result_type
+from envoi._lowering.registry import UNKNOWN
 from envoi._lowering.support import declare_input, describe, why_unsupported
 from envoi._lowering.symbolic import Sizes, UnknownSize
 from envoi._lowering.value import Value
@@ -150,6 +151,8 @@ def _write_method(
     for output, argument in method.results:
         if not isinstance(argument, ConstantArgument):
             result = interpreter.read(output)
+            if result is UNKNOWN:
+                raise Unsupported("a result depends on where a tensor lies in memory")
             dtype = result.dtype if isinstance(result, Value) else result_type(result)
             outputs.append((builder.lift(result, dtype), ("result", 0)))
     for node, output in method.updates.items():

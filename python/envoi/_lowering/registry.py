@@ -17,6 +17,10 @@ HandlerT = TypeVar("HandlerT", bound=Handler)
 
 HANDLERS: dict[str, Handler] = {}
 
+# A number, such as an offset in memory, that has no meaning here. Export asserts things about
+# them, and those assertions are dropped; any other use is unsupported.
+UNKNOWN = object()
+
 # Values have no device and no layout, and nothing computes gradients.
 _WITHOUT_EFFECT = frozenset(
     [

@@ -94,9 +94,9 @@ def _to_complex(x: _Signal, normalization: int, lengths: Sequence[Dim]) -> Value
     return real.apply("complex", imag)
 
 
-@lowers("_fft_c2c")
+@lowers("_fft_c2c", "prims::fft_c2c")
 def complex_to_complex(
-    site: Site, x: Value, dim: Sequence[int], normalization: int, forward: bool
+    site: Site, x: Value, dim: Sequence[int], forward: bool, normalization: int = 0
 ) -> Value:
     signal = _Signal(x.apply("real"), x.apply("imag"))
     for axis in dim:
@@ -104,9 +104,9 @@ def complex_to_complex(
     return _to_complex(signal, normalization, [x.shape[axis] for axis in dim])
 
 
-@lowers("_fft_r2c")
+@lowers("_fft_r2c", "prims::fft_r2c")
 def real_to_complex(
-    site: Site, x: Value, dim: Sequence[int], normalization: int, onesided: bool
+    site: Site, x: Value, dim: Sequence[int], onesided: bool, normalization: int = 0
 ) -> Value:
     last = dim[-1] % x.rank
     signal = _along(_Signal(x, x.filled(0)), last, True)
@@ -117,9 +117,9 @@ def real_to_complex(
     return _to_complex(signal, normalization, [x.shape[axis] for axis in dim])
 
 
-@lowers("_fft_c2r")
+@lowers("_fft_c2r", "prims::fft_c2r")
 def complex_to_real(
-    site: Site, x: Value, dim: Sequence[int], normalization: int, last_dim_size: Dim
+    site: Site, x: Value, dim: Sequence[int], last_dim_size: Dim, normalization: int = 0
 ) -> Value:
     signal = _Signal(x.apply("real"), x.apply("imag"))
     for axis in dim[:-1]:

@@ -9,9 +9,8 @@ import torch
 from envoi._core import Size, maximum, minimum
 from envoi._lowering.builder import Unsupported, as_number
 from envoi._lowering.ops.arithmetic import nonzero_divisor
-from envoi._lowering.registry import Site, lowers
+from envoi._lowering.registry import UNKNOWN, Site, lowers
 from envoi._lowering.shapes import Dim
-from envoi._lowering.symbolic import expression_of
 from envoi._lowering.value import Operand, Value, is_integral
 
 _ON_SIZES: dict[str, Callable[..., Dim]] = {
@@ -111,14 +110,12 @@ def numel(site: Site, x: Value) -> Dim:
 
 
 @lowers("sym_stride.int", "sym_storage_offset", "sym_is_contiguous")
-def layout(site: Site, x: Value, dim: int = 0) -> bool | int:
+def layout(site: Site, x: Value, dim: int = 0) -> object:
     """Answers for the example's layout. Only answers that follow from no sizes come this far."""
     example = site.node.meta["val"]
-    if isinstance(example, bool | int):
-        return example
-    if isinstance(example, torch.SymBool) and example.node.expr.is_Atom:
+    if isinstance(example, torch.SymBool) and example.node.expr in (True, False):
         return bool(example.node.expr)
-    raise Unsupported(f"the layout {expression_of(example)} does not follow from the sizes")
+    return example if isinstance(example, bool | int) else UNKNOWN
 
 
 @lowers("_assert_scalar", "_assert_async")

@@ -13,7 +13,7 @@ from envoi._lowering.value import Value, concat, stack
 Cell = Callable[[Value, Value, Sequence[Value]], list[Value]]
 
 # Up to this many steps are written out, which lets a device run them as one plan.
-_MAX_UNROLLED_STEPS = 128
+_MAX_UNROLLED_STEPS = 48
 
 
 def _gates(x: Value, count: int) -> list[Value]:

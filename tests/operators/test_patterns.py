@@ -1,0 +1,92 @@
+"""Composites that a model writes out become one node, and near misses keep their meaning."""
+
+import math
+import re
+
+import pytest
+import torch
+
+import envoi
+from support.running import export
+from support.table import INF, Case, booleans, floats, table_test
+
+
+def windowed_attention(q, k, v, bias, mask):
+    scores = (q * 0.25) @ k.transpose(-2, -1) + bias
+    scores = (scores.view(-1, 2, 3, 5, 5) + mask[None, :, None]).view(-1, 3, 5, 5)
+    return torch.dropout(scores.softmax(-1), 0.1, False) @ v
+
+
+def masked_attention(q, k, v, hidden):
+    scores = (q @ k.mT / math.sqrt(8)).masked_fill(hidden, -INF)
+    return scores.softmax(-1, torch.float32).to(q.dtype) @ v
+
+
+def batched_attention(q, k, v, bias):
+    scores = torch.bmm(q, k.mT)
+    scores += bias
+    return torch.bmm((scores * 0.5).softmax(-1), v)
+
+
+def attention_with_repeated_heads(q, k, v):
+    k, v = (x[:, :, None].expand(1, 2, 3, 5, 8).reshape(1, 6, 5, 8) for x in (k, v))
+    return (q @ k.mT).softmax(-1) @ v
+
+
+def rms_norm(x, weight):
+    wide = x.float()
+    return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-3)).to(x.dtype)
+
+
+def tanh_gelu(x, cubic=0.044715):
+    return 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + cubic * torch.pow(x, 3))))
+
+
+def three(*shape):
+    return [floats(*shape) for _ in range(3)]
+
+
+HIDDEN = torch.cat([booleans(4, 5), torch.ones(1, 5, dtype=torch.bool)])
+
+MATCHES = [
+    (
+        "attention",
+        Case("windows", windowed_attention, *three(4, 3, 5, 8), floats(3, 5, 5), floats(2, 5, 5)),
+    ),
+    ("attention", Case("masked", masked_attention, *three(2, 3, 5, 8), HIDDEN)),
+    ("attention", Case("batched", batched_attention, *three(3, 5, 8), floats(5, 5))),
+    (
+        "attention",
+        Case(
+            "repeated_heads",
+            attention_with_repeated_heads,
+            floats(1, 6, 4, 8),
+            *three(1, 2, 5, 8)[1:],
+        ),
+    ),
+    ("rms_norm", Case("rms_norm", rms_norm, floats(3, 8), floats(8))),
+    ("rms_norm", Case("half_rms_norm", rms_norm, floats(3, 8).bfloat16(), floats(8).bfloat16())),
+    ("gelu_tanh", Case("tanh_gelu", tanh_gelu, floats(30) * 2)),
+    ("gelu", Case("erf_gelu", lambda x: x * 0.5 * (1 + torch.erf(x / math.sqrt(2))), floats(30))),
+    ("silu", Case("silu", lambda x: x * x.sigmoid(), floats(30))),
+]
+NEAR_MISSES = [
+    Case("softmax_over_queries", lambda q, k, v: (q @ k.mT).softmax(-2) @ v, *three(2, 5, 8)),
+    Case(
+        "regrouped_rows",
+        lambda q, k, v: (q @ k.mT).view(2, 2, 8).softmax(-1).view(2, 4, 4) @ v,
+        *three(2, 4, 8),
+    ),
+    Case("norm_over_rows", lambda x: x * (x.square().mean(0, True) + 1e-3).rsqrt(), floats(4, 4)),
+    Case("weight_for_each_row", rms_norm, floats(4, 4), floats(4, 1)),
+    Case("another_cubic", lambda x: tanh_gelu(x, 0.045), floats(30) * 2),
+]
+
+test_values = table_test(*(case for _, case in MATCHES), *NEAR_MISSES)
+
+
+@pytest.mark.parametrize(("node", "case"), MATCHES, ids=[case.name for _, case in MATCHES])
+def test_becomes_one_node(node, case):
+    text = str(envoi.export(export(case.function, *case.inputs(0))))
+    assert re.search(rf"\b{node}\b", text)
+    assert not re.search(r"\b(softmax|rsqrt|tanh|erf|sigmoid)\b", text)
