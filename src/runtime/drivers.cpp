@@ -40,7 +40,9 @@ Loaded load(const std::string& name) {
   void* library = ::dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   void* entry = library == nullptr ? nullptr : ::dlsym(library, "envoi_driver");
   if (entry == nullptr) {
-    throw DeviceError(ir::text(::dlerror(), "; install envoi[", name, "]"));
+    throw DeviceError(ir::text(
+        "a library that it needs is missing or of another version; run pip install 'envoi[", name,
+        "]' (", ::dlerror(), ")"));
   }
   Driver* driver = reinterpret_cast<decltype(&envoi_driver)>(entry)();
   return {driver, driver->probe()};
