@@ -43,6 +43,7 @@ struct Parameter {
 
 std::vector<Parameter> parameters_of(const ir::Method& method) {
   std::vector<Parameter> parameters;
+  parameters.reserve(method.input_names.size());
   for (const std::string& name : method.input_names) {
     parameters.push_back({name, method.graph[parameters.size()].type.dtype});
   }
