@@ -11,7 +11,8 @@ class ElementwiseStep : public Step {
   ElementwiseStep(const fusion::Step& step, Planner& planner) : body_(step.body, planner) {
     const std::int64_t rows = step.body.rows;
     const std::int64_t columns = step.body.columns;
-    const std::int64_t square = body_.capacity / std::min(rows, kBlock) / kBlock * kBlock;
+    const std::int64_t square =
+        std::max(body_.capacity / std::min(rows, kBlock) / kBlock * kBlock, kBlock);
     tiles_ =
         Grid(rows, columns, body_.tile_for(body_.transposes ? std::min(columns, square) : columns));
     // The updates of a scatter may meet, so they go in order.
