@@ -90,6 +90,8 @@ class Model:
     """A program's first method on one device. The results are in CUDA memory if an input is."""
 
     def __init__(self, program: Program, device: str, threads: int) -> None: ...
+    def method(self, name: str) -> Model:
+        """Another method, with the same weights and state."""
     def device(self) -> str: ...
     def parameters(self) -> list[tuple[str, str, bool]]:
         """The name and dtype of each input, and whether the model writes to it."""

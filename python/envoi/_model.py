@@ -16,10 +16,11 @@ class Model:
     Calls from several threads take turns, and release the GIL while they run.
     """
 
-    def __init__(self, program: _core.Program, device: str, threads: int) -> None:
-        self._core = _core.Model(program, device, threads)
+    def __init__(self, program: _core.Program, core: _core.Model, method: str) -> None:
+        self._program = program
+        self._core = core
         self._parameters = [_arrays.Parameter(*row) for row in self._core.parameters()]
-        call_spec = program.call_spec(program.method_names()[0])
+        call_spec = program.call_spec(method)
         self._signature = Signature(call_spec, self._parameters, self._core.result_count())
 
     @property
@@ -31,6 +32,10 @@ class Model:
         """Runs the model. The results are arrays of the same library as the inputs."""
         inputs = self._signature.flatten(args, kwargs)
         return self._signature.nest(_arrays.run(self._core, self._parameters, inputs))
+
+    def method(self, name: str) -> "Model":
+        """Another method of the program, which shares this model's weights and state."""
+        return Model(self._program, self._core.method(name), name)
 
     def reset(self) -> None:
         """Sets the mutable state back to its exported values."""
@@ -58,7 +63,7 @@ def load(
     core = program._core if isinstance(program, Program) else _core.Program.open(program)
     if device in ("auto", "mlx"):
         preload_mlx()
-    return Model(core, device, threads or 0)
+    return Model(core, _core.Model(core, device, threads or 0), core.method_names()[0])
 
 
 def devices() -> list[str]:

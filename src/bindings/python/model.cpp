@@ -162,17 +162,18 @@ nb::object view_as_bfloat16(const ReadableArray& bits) {
       .cast(nb::rv_policy::reference);
 }
 
-/// A model's first method, on flat lists of arrays.
+/// One method of a model, on flat lists of arrays.
 class BoundModel {
  public:
   BoundModel(const Program& program, const std::string& device, int threads)
-      : model_(program, {.device = device, .threads = threads}),
-        parameters_(parameters_of(program.contents().program.methods.at(0))) {
-    const auto& roles = program.contents().program.methods[0].output_roles;
-    result_count_ = std::ranges::count(roles, ir::OutputRole::Kind::Result, &ir::OutputRole::kind);
+      : BoundModel(program, std::make_shared<Model>(program, LoadOptions{device, threads}), "") {}
+
+  /// Another method of the same model, with the same weights and state.
+  [[nodiscard]] BoundModel method(const std::string& name) const {
+    return {program_, model_, name};
   }
 
-  [[nodiscard]] Model& model() { return model_; }
+  [[nodiscard]] Model& model() { return *model_; }
   [[nodiscard]] std::size_t result_count() const { return result_count_; }
 
   [[nodiscard]] auto parameters() const {
@@ -191,7 +192,7 @@ class BoundModel {
       throw InputError(
           ir::text("the model takes ", parameters_.size(), " inputs, but got ", objects.size()));
     }
-    RunOptions options{.stream = reinterpret_cast<void*>(stream)};
+    RunOptions options{.method = method_, .stream = reinterpret_cast<void*>(stream)};
     std::vector<ReadableArray> arrays;
     std::vector<Tensor> inputs;
     arrays.reserve(parameters_.size());
@@ -207,7 +208,7 @@ class BoundModel {
     std::vector<Tensor> outputs;
     {
       const nb::gil_scoped_release unlocked;
-      outputs = model_.run(inputs, options);
+      outputs = model_->run(inputs, options);
     }
     nb::list results;
     for (Tensor& output : outputs) {
@@ -217,9 +218,20 @@ class BoundModel {
   }
 
  private:
-  Model model_;
+  BoundModel(Program program, std::shared_ptr<Model> model, std::string name)
+      : program_(std::move(program)), model_(std::move(model)), method_(std::move(name)) {
+    const Program::Contents& contents = program_.contents();
+    const ir::Method& method = contents.program.methods[contents.find_method(method_)];
+    parameters_ = parameters_of(method);
+    result_count_ = std::ranges::count(method.output_roles, ir::OutputRole::Kind::Result,
+                                       &ir::OutputRole::kind);
+  }
+
+  Program program_;
+  std::shared_ptr<Model> model_;
+  std::string method_;
   std::vector<Parameter> parameters_;
-  std::size_t result_count_;
+  std::size_t result_count_ = 0;
 };
 
 }  // namespace
@@ -230,6 +242,7 @@ void bind_model(nb::module_& module) {
   module.def("view_as_bfloat16", &view_as_bfloat16);
   nb::class_<BoundModel>(module, "Model")
       .def(nb::init<const Program&, const std::string&, int>(), unlocked)
+      .def("method", &BoundModel::method)
       .def("parameters", &BoundModel::parameters)
       .def("result_count", &BoundModel::result_count)
       .def("run_to_capsules", &BoundModel::run<to_capsule>)
