@@ -18,7 +18,8 @@ CPP_FILES = $(shell git ls-files '*.h' '*.cpp' '*.cuh')
 # The flatc that the build uses. ExecuTorch puts another on the PATH.
 FLATC = $(shell sed -n 's/^FLATC:FILEPATH=//p' $(BUILD)/CMakeCache.txt)
 
-.PHONY: system-packages build test test-slow lint format demo bench
+.PHONY: system-packages build test test-slow lint format demo bench opinfo architectures \
+  operator-docs
 
 build: $(BUILD)/build.ninja
 	$(BIN)/cmake --build $(BUILD) -j $(JOBS)
@@ -72,3 +73,12 @@ demo: build
 
 bench: build
 	$(PYTHON) -m benchmarks $(ARGS)
+
+opinfo: build
+	$(PYTHON) tests/opinfo_sweep.py --results $(BUILD)/opinfo.jsonl $(ARGS)
+
+architectures: build
+	$(PYTHON) -m pytest -m slow tests/test_architectures.py $(ARGS)
+
+operator-docs: build
+	cd tests && $(PYTHON) -m support.operator_docs

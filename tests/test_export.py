@@ -2,6 +2,7 @@
 
 import collections
 import io
+import pickle
 
 import pytest
 import torch
@@ -9,9 +10,9 @@ from torch import nn
 from torch.export import Dim
 
 import envoi
-from support.unlowerable import Unlowerable
 from support.running import assert_matches, export, load
 from support.table import floats, ramp
+from support.unlowerable import Unlowerable
 
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -117,6 +118,33 @@ def test_buffers_are_state(prepare, device):
         for x in floats(5, 2, 1, 3):
             assert_matches(model(x), reference(x))
         model.reset()
+
+
+def test_methods_share_state_and_weights(device):
+    cache, linear = Cache(), nn.Linear(3, 4096).requires_grad_(False)
+
+    class Reader(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cache, self.linear = cache, linear
+
+        def forward(self, scale):
+            return self.linear(self.cache.rows * scale)
+
+    x, scale = floats(2, 1, 3), floats()
+    methods = {
+        "write": torch.export.export(cache, (x,)),
+        "read": torch.export.export(Reader(), (scale,)),
+        "project": torch.export.export(linear, (x,)),
+    }
+    program = envoi.export(methods)
+    assert len(pickle.dumps(program)) < 1.5 * (linear.weight.nbytes + linear.bias.nbytes)
+    model = load(program, device)
+    for _ in range(2):
+        assert_matches(model.method("read")(scale), Reader()(scale))
+        assert_matches(model(x), cache(x))
+    with pytest.raises(envoi.InputError, match="missing"):
+        model.method("missing")
 
 
 def test_running_statistics_are_state(device):

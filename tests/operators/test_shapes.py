@@ -21,6 +21,7 @@ test_shapes = table_test(
     ),
     Case("unflatten", lambda x: x.unflatten(1, (2, -1)).flatten(0, 1), ramp(2, 6)),
     Case("permute", lambda x: [x.permute(2, 0, -2), x.mT, x.movedim(0, 2)], ramp(2, 3, 4)),
+    Case("transpose_wide_elements", lambda x: x.T + 1, integers(40, 70)),
     Case("expand", lambda x: [x.expand(2, -1, 4), x.repeat(2, 2, 3), x.tile(2)], ramp(3, 1)),
     Case("slice", lambda x: [x[1:], x[:, -3:-1], x[:, ::2], x[9:], x[-9:2], x[-1]], ramp(4, 5)),
     Case(
@@ -76,5 +77,9 @@ test_dynamic_shapes = table_test(
     dynamic("triangle", lambda x: x.new_ones(x.shape[0], x.shape[0]).triu(1), (3,), (6,)),
     dynamic("chunk", lambda x: x.chunk(2, 1), (3, 6), (5, 6)),
     dynamic("einsum", lambda x: torch.einsum("bi,bj->bij", x, x), (3, 4), (5, 2)),
+)
+
+test_dynamic_shapes_in_executorch = table_test(
+    dynamic("reshape", lambda x: x.view(-1, x.shape[1] * 2)[1:] * x.shape[0], (4, 3, 2), (6, 3, 2)),
     through_pte=True,
 )

@@ -36,10 +36,10 @@ def _nest(spec: pytree.TreeSpec, leaves: Iterator[Json]) -> Json:
     if pytree.is_structseq_class(spec.type):
         keys = list(spec.type.__match_args__)
         return {"kind": "namedtuple", "type": spec.type.__name__, "keys": keys, "items": items}
-    keys = _keys(spec)
-    if keys is None:
+    names = _keys(spec)
+    if names is None:
         return {"kind": "tuple", "items": items}
-    node = {"kind": "dict", "keys": keys, "items": items}
+    node = {"kind": "dict", "keys": names, "items": items}
     if spec.type is not dict:
         node["type"] = f"{spec.type.__module__}.{spec.type.__qualname__}"
     return node

@@ -69,7 +69,7 @@ def decompose(node: Node) -> Decomposition:
     def describe(example: Any) -> Any:
         if isinstance(example, torch.Tensor):
             return example.dtype, tuple(map(describe, example.shape))
-        if not isinstance(example, int | torch.SymInt):
+        if type(example) not in (int, torch.SymInt):
             raise Unsupported(f"an argument known only at run time ({example}) is not supported")
         expression = expression_of(example)
         if isinstance(expression, int):

@@ -5,13 +5,15 @@ import inspect
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import torch
 
 from envoi._lowering.builder import Builder, Unsupported
 from envoi._lowering.value import Value
 
+# An operator's `dtype` argument. `Site.dtype` has the same with the default worked out.
+DType: TypeAlias = torch.dtype | None
 Handler = Callable[..., Any]
 HandlerT = TypeVar("HandlerT", bound=Handler)
 
@@ -143,7 +145,7 @@ def _arguments(op: torch._ops.OpOverload, handler: Handler) -> list[Argument]:
 def named_arguments(node: torch.fx.Node) -> dict[str, Any]:
     """The arguments that a call of an operator spells out, by their names in the schema."""
     names = (argument.name for argument in node.target._schema.arguments)
-    return dict(zip(names, node.args, strict=False)) | node.kwargs
+    return dict(zip(names, node.args, strict=False), **node.kwargs)
 
 
 def bind(

@@ -50,7 +50,7 @@ def expression_of(size: Any) -> Any:
 
 
 def _only_excludes_tiny_sizes(guard: sympy.Basic) -> bool:
-    """torch asks whether sizes are 0 or 1 to choose strides. The graph holds for those sizes too."""
+    """torch asks whether sizes are 0 or 1 to choose strides. The graph holds for those too."""
     if isinstance(guard, sympy.Ne):
         size, number = guard.args
         return number in (0, 1) and not any(

@@ -68,7 +68,7 @@ class EnvoiPartitioner(Partitioner):  # type: ignore[misc]
 
 
 def _can_stay_whole(node: Node) -> bool:
-    """ExecuTorch keeps only pure operators, and has passes of its own for those that make tensors."""
+    """ExecuTorch keeps only pure operators, and has passes for those that make tensors."""
     op = node.target
     if not isinstance(op, torch._ops.OpOverload) or find_handler(op) is None:
         return False

@@ -5,13 +5,10 @@ from collections.abc import Sequence
 import torch
 
 from envoi._core import Size, maximum
-from envoi._lowering.registry import Site, lowers
+from envoi._lowering.registry import DType, Site, lowers
 from envoi._lowering.shapes import Dim
 from envoi._lowering.value import Operand, Value, compute_type, is_integral
 from envoi._lowering.weights import constant
-
-# The `dtype` that these handlers take is already in `site.dtype`, with its default worked out.
-DType = torch.dtype | None
 
 
 def _filling(word: str, default: Operand) -> None:

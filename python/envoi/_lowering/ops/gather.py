@@ -54,7 +54,7 @@ def coordinates_of(mask: Value) -> list[Value]:
 
 @dataclass(frozen=True)
 class Subscript:
-    """The tensors in `x[:, i, j]`: checked int64 indices of one shape, and the axes they address."""
+    """The tensors in `x[:, i, j]`: checked indices of one shape, and the axes they address."""
 
     axes: list[int]
     indices: list[Value]

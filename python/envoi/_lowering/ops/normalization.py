@@ -84,13 +84,13 @@ def _normalize_groups(
     grouped = last.reshape((batch, product(image), groups, channels // groups))
     variance, mean = moments(grouped, [1, 3])
     rstd = (variance + eps).apply("rsqrt")
-    per_channel = (
+    channel_mean, channel_rstd = (
         statistic.broadcast((batch, 1, groups, channels // groups)).reshape(
             (batch, *[1] * len(image), channels)
         )
         for statistic in (mean, rstd)
     )
-    result = _standardize(last, *per_channel, weight, bias).move(-1, 1)
+    result = _standardize(last, channel_mean, channel_rstd, weight, bias).move(-1, 1)
     return [result, mean.reshape((batch, groups)), rstd.reshape((batch, groups))]
 
 

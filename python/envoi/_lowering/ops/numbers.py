@@ -54,7 +54,9 @@ def _python_type(number: Operand) -> torch.dtype:
         if number.dtype == torch.bool:
             return torch.bool
         return torch.int64 if is_integral(number.dtype) else torch.float64
-    return {bool: torch.bool, float: torch.float64}.get(type(number), torch.int64)
+    if isinstance(number, bool):
+        return torch.bool
+    return torch.float64 if isinstance(number, float) else torch.int64
 
 
 def _common(site: Site, *numbers: Operand) -> list[Value]:

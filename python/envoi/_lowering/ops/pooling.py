@@ -131,7 +131,7 @@ def _average_pool(
 
 
 def _even_windows(x: Value, output_size: Sequence[Dim]) -> list[_Window] | None:
-    """The fixed windows that adaptive pooling comes to, if each size is a multiple of its output."""
+    """The fixed windows that adaptive pooling comes to, if the sizes divide evenly."""
     windows = []
     for size, count in zip(x.shape[-len(output_size) :], output_size, strict=True):
         if not (isinstance(size, int) and isinstance(count, int) and count and size % count == 0):

@@ -10,11 +10,9 @@ from collections.abc import Sequence
 import torch
 
 from envoi._lowering.builder import Builder, Unsupported
-from envoi._lowering.registry import Site, lowers
+from envoi._lowering.registry import DType, Site, lowers
 from envoi._lowering.shapes import Dim, product
 from envoi._lowering.value import Operand, Value, compute_type
-
-DType = torch.dtype | None
 
 # The constants of SplitMix64 (Steele, Lea and Flood, 2014).
 _STEP = 0x9E3779B97F4A7C15
@@ -30,8 +28,9 @@ def new_random_state() -> torch.Tensor:
 
 
 def declare_random_state(builder: Builder) -> Value:
-    builder.random_state = builder.input(torch.int64, [])
-    return builder.random_state
+    state: Value = builder.input(torch.int64, [])
+    builder.random_state = state
+    return state
 
 
 def _top_bits(x: Value, count: int) -> Value:

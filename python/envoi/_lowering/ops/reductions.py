@@ -7,12 +7,11 @@ import torch
 
 from envoi._lowering.ops.gather import run_numbers
 from envoi._lowering.promotion import float_type
-from envoi._lowering.registry import Site, lowers
+from envoi._lowering.registry import DType, Site, lowers
 from envoi._lowering.shapes import axes_of, product
 from envoi._lowering.value import Operand, Value
 
 Dims = int | Sequence[int] | None
-DType = torch.dtype | None
 
 _LOGICAL_KINDS = {"sum": "maximum", "product": "minimum"}
 
