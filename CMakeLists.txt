@@ -39,6 +39,9 @@ envoi_library(envoi)
 target_include_directories(envoi PUBLIC include)
 target_include_directories(envoi SYSTEM PRIVATE ${PROJECT_BINARY_DIR}/generated)
 target_link_libraries(envoi PRIVATE envoi_flatbuffers ${CMAKE_DL_LIBS})
+# A program that links another version of FlatBuffers, as libexecutorch does, must not replace ours.
+set_source_files_properties(src/format/read.cpp src/format/write.cpp PROPERTIES
+                            COMPILE_OPTIONS -fvisibility-inlines-hidden)
 
 file(GLOB device_lists CONFIGURE_DEPENDS src/devices/*/CMakeLists.txt src/bindings/*/CMakeLists.txt)
 foreach(list_file IN LISTS device_lists)
