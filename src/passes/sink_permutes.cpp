@@ -14,6 +14,38 @@ Value permute_once(Value x, const ir::Dims& axes) {
   return inner == nullptr ? permute(x, axes) : permute(x.input(0), ir::permuted(inner->axes, axes));
 }
 
+/// A reshape of a permute as a permute of a reshape, if it only merges axes that were neighbours
+/// all along. That is how an image becomes a sequence of patches.
+std::optional<Value> merge_before_permute(Value x) {
+  if (!x.node().is<ir::Reshape>() || !x.input(0).node().is<ir::Permute>()) {
+    return std::nullopt;
+  }
+  const ir::Dims& axes = x.input(0).node().as<ir::Permute>()->axes;
+  const ir::Shape& sizes = x.input(0).shape();
+  ir::Dims first_axes;
+  std::size_t next = 0;
+  for (const ir::Size& wanted : x.shape()) {
+    if (next == axes.size()) {
+      return std::nullopt;
+    }
+    first_axes.push_back(axes[next]);
+    ir::Size merged = sizes[next++];
+    for (; merged != wanted && next < axes.size() && axes[next] == axes[next - 1] + 1; ++next) {
+      merged = merged * sizes[next];
+    }
+    if (merged != wanted) {
+      return std::nullopt;
+    }
+  }
+  if (next != axes.size()) {
+    return std::nullopt;
+  }
+  ir::Dims order = ir::identity_axes(first_axes.size());
+  std::ranges::sort(order, {}, [&](std::int64_t axis) { return first_axes[axis]; });
+  return permute(reshape(x.input(0).input(0), ir::permuted(x.shape(), order)),
+                 ir::inverse_axes(order));
+}
+
 /// The operator that does before Permute{axes} what `node` does after it.
 std::optional<ir::Op> before_permute(const ir::Node& node, const ir::Dims& axes) {
   if (node.is<ir::Elementwise, ir::Cast, ir::Bitcast, ir::Check>()) {
@@ -42,7 +74,7 @@ std::optional<ir::Op> before_permute(const ir::Node& node, const ir::Dims& axes)
 
 std::optional<Value> sink(const ir::Node& node, Values inputs) {
   if (const auto* permute = node.as<ir::Permute>()) {
-    return permute_once(inputs[0], permute->axes);
+    return permute_once(merge_before_permute(inputs[0]).value_or(inputs[0]), permute->axes);
   }
   const auto leader =
       std::ranges::find_if(inputs, [](Value input) { return input.node().is<ir::Permute>(); });

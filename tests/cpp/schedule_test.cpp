@@ -77,6 +77,13 @@ TEST_F(ScheduleTest, ConvolutionsStayChannelsLastAndTakeTheirNorms) {
                    "convolution float32[2, 5, 5, 4] + add add"}));
 }
 
+TEST_F(ScheduleTest, AnImageBecomesASequenceOfPatchesWithoutATranspose) {
+  const Value image = permute(input({2, 3, 3, 8}), {0, 3, 1, 2});
+  const Value patches = permute(reshape(image, {2, 8, 9}), {0, 2, 1});
+  const Value sum = patches + emit(ir::Matmul{}, {patches, weight({8, 8})});
+  EXPECT_EQ(summaries(schedule({sum})), Lines{"matmul float32[2, 9, 8] + add"});
+}
+
 TEST_F(ScheduleTest, ProjectionsOfOneValueAreOneMatmul) {
   const Value x = input({1, 5, 8});
   const auto heads = [&] {
