@@ -7,3 +7,7 @@ envoi_compile_options(envoi_tests)
 target_compile_options(envoi_tests PRIVATE -O0)
 target_link_libraries(envoi_tests PRIVATE envoi GTest::gmock GTest::gtest_main)
 add_test(NAME core COMMAND envoi_tests)
+
+if(TARGET envoi_cuda)
+  add_subdirectory(cuda)
+endif()

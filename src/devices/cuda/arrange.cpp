@@ -1,0 +1,193 @@
+#include "devices/cuda/arrange.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "devices/cuda/generate/element_code.h"
+#include "devices/cuda/generate/kernels.h"
+#include "devices/cuda/route.h"
+#include "ir/value.h"
+
+namespace envoi::cuda {
+namespace {
+
+using fusion::Buffer;
+using fusion::BufferId;
+using fusion::Instruction;
+using fusion::Step;
+using fusion::View;
+
+fusion::Index dense_index(const fusion::Kernel& kernel) {
+  return fusion::variable(fusion::kRow, kernel.rows) * kernel.columns +
+         fusion::variable(fusion::kColumn, kernel.columns);
+}
+
+/// Ends a kernel by storing its last value densely.
+void append_store(fusion::Kernel& kernel, BufferId buffer, DType dtype) {
+  kernel.code.push_back({.kind = Instruction::Kind::Store,
+                         .dtype = ir::compute_type(dtype),
+                         .operands = {static_cast<int>(kernel.code.size() - 1)},
+                         .storage = dtype,
+                         .buffer = buffer,
+                         .index = dense_index(kernel)});
+}
+
+View permuted(View view, const ir::Dims& axes) {
+  view.dims = ir::permuted(view.dims, axes);
+  view.strides = ir::permuted(view.strides, axes);
+  return view;
+}
+
+/// Whether all the axes but the first make one contiguous row.
+bool has_dense_rows(const View& view) {
+  const ir::Dims dense = ir::row_major_strides(view.dims);
+  for (std::size_t axis = 1; axis < dense.size(); ++axis) {
+    if (view.dims[axis] > 1 && view.strides[axis] != dense[axis]) {
+      return false;
+    }
+  }
+  return true;
+}
+
+class Arranger {
+ public:
+  Arranger(fusion::Schedule& schedule, PackedWeights& weights)
+      : schedule_(schedule), weights_(weights) {}
+
+  void add(Step step) {
+    std::vector<View>& operands = step.operands;
+    switch (route_of(schedule_, step)) {
+      case Route::Window:
+        arrange_window(operands);
+        break;
+      case Route::Product:
+        arrange_product(step);
+        break;
+      case Route::HalfAttention:
+        for (View& operand : std::span(operands).first(3)) {
+          copy_unless(is_in_chunks(operand), operand);
+        }
+        break;
+      case Route::Cublas:
+        for (View& operand : operands) {
+          copy_unless(stays_in_place(operand.buffer) && matrix_layout(operand), operand);
+        }
+        return add_library_step(std::move(step));
+      case Route::Cudnn:
+        for (View& operand : operands) {
+          const bool is_aligned = operand.offset * dtype_size(operand.dtype) % 16 == 0;
+          copy_unless(stays_in_place(operand.buffer) && operand.is_dense() && is_aligned, operand);
+        }
+        return add_library_step(std::move(step));
+      default:
+        break;
+    }
+    schedule_.steps.push_back(std::move(step));
+  }
+
+ private:
+  [[nodiscard]] bool is_constant(const View& view) const {
+    return schedule_.buffers[view.buffer].kind == Buffer::Kind::Constant;
+  }
+
+  [[nodiscard]] bool stays_in_place(BufferId id) const {
+    const Buffer::Kind kind = schedule_.buffers[id].kind;
+    return kind == Buffer::Kind::Constant || kind == Buffer::Kind::Temporary;
+  }
+
+  BufferId add_buffer(Buffer buffer) {
+    schedule_.buffers.push_back(std::move(buffer));
+    return static_cast<BufferId>(schedule_.buffers.size() - 1);
+  }
+
+  void copy_unless(bool is_readable, View& view) {
+    if (is_readable) {
+      return;
+    }
+    Step copy{.result = {view.dtype, ir::to_shape(view.dims)},
+              .body = view_reader(view, view.dims.size() - 1)};
+    view.buffer = add_buffer({.dtype = view.dtype, .count = ir::product(view.dims)});
+    view.offset = 0;
+    view.strides = ir::row_major_strides(view.dims);
+    append_store(copy.body, view.buffer, view.dtype);
+    schedule_.steps.push_back(std::move(copy));
+  }
+
+  /// A constant with its axes stored in the order `axes`, and its rows padded to `multiple`.
+  View packed(const View& original, const ir::Dims& axes, std::int64_t multiple) {
+    View view = permuted(original, axes);
+    const std::int64_t pitch = round_up(ir::product(view.dims) / view.dims[0], multiple);
+    if (has_dense_rows(view) && view.strides[0] == pitch && view.offset % multiple == 0 &&
+        ir::product(view.dims) == view.dims[0] * pitch) {
+      return original;
+    }
+    const ir::WeightPtr weight = weights_.pack(schedule_.buffers[view.buffer].weight, view, pitch);
+    view.buffer = add_buffer({.kind = Buffer::Kind::Constant,
+                              .dtype = view.dtype,
+                              .count = weight->type.count(),
+                              .weight = weight});
+    view.offset = 0;
+    view.strides = ir::row_major_strides(view.dims);
+    view.strides[0] = pitch;
+    return permuted(view, ir::inverse_axes(axes));
+  }
+
+  void arrange_window(std::vector<View>& operands) {
+    copy_unless(operands[0].strides.back() == 1, operands[0]);
+    if (operands.size() > 1 && is_constant(operands[1])) {
+      ir::Dims channels_last = ir::identity_axes(operands[1].dims.size());
+      std::ranges::rotate(channels_last, channels_last.begin() + 1);
+      operands[1] = packed(operands[1], channels_last, 1);
+    }
+  }
+
+  void arrange_product(Step& step) {
+    View& left = step.operands[0];
+    View& right = step.operands[1];
+    copy_unless(is_in_chunks(left) || left.dims.back() % 8 != 0, left);
+    const bool is_matmul = step.anchor && std::holds_alternative<ir::Matmul>(*step.anchor);
+    if (is_constant(right)) {
+      right = packed(right, is_matmul ? ir::Dims{1, 0} : ir::identity_axes(right.dims.size()), 8);
+    } else {
+      copy_unless(is_matmul || has_dense_rows(right), right);
+    }
+  }
+
+  void add_library_step(Step step) {
+    if (step.stores_anchor_directly() && stays_in_place(step.target())) {
+      schedule_.steps.push_back(std::move(step));
+      return;
+    }
+    const DType dtype = step.result.dtype;
+    const BufferId result = add_buffer({.dtype = dtype, .count = step.result.count()});
+    Step epilogue{.result = step.result, .body = step.body, .scatters = step.scatters};
+    for (Instruction& instruction : epilogue.body.code) {
+      if (instruction.kind == Instruction::Kind::Anchor) {
+        instruction.kind = Instruction::Kind::Load;
+        instruction.storage = dtype;
+        instruction.buffer = result;
+        instruction.index = dense_index(step.body);
+      }
+    }
+    step.body.code = {{.kind = Instruction::Kind::Anchor, .dtype = ir::compute_type(dtype)}};
+    step.scatters = false;
+    append_store(step.body, result, dtype);
+    schedule_.steps.push_back(std::move(step));
+    schedule_.steps.push_back(std::move(epilogue));
+  }
+
+  fusion::Schedule& schedule_;
+  PackedWeights& weights_;
+};
+
+}  // namespace
+
+fusion::Schedule arrange(fusion::Schedule schedule, PackedWeights& weights) {
+  Arranger arranger(schedule, weights);
+  for (Step& step : std::exchange(schedule.steps, {})) {
+    arranger.add(std::move(step));
+  }
+  return schedule;
+}
+
+}  // namespace envoi::cuda

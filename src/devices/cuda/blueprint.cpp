@@ -1,0 +1,106 @@
+#include "devices/cuda/blueprint.h"
+
+#include <algorithm>
+#include <functional>
+#include <map>
+
+#include "devices/cuda/arrange.h"
+#include "devices/cuda/generate/kernels.h"
+#include "recipes/composites.h"
+
+namespace envoi::cuda {
+namespace {
+
+/// Accepts every step, since `arrange` mends those that a route cannot run as they are.
+class CudaTarget final : public fusion::Target {
+ public:
+  [[nodiscard]] bool fuses_epilogue(const ir::Graph& /*graph*/,
+                                    const ir::Node& /*anchor*/) const override {
+    return true;
+  }
+
+  [[nodiscard]] bool reads(const ir::Node& /*anchor*/, std::size_t /*position*/,
+                           const fusion::View& /*view*/) const override {
+    return true;
+  }
+
+  [[nodiscard]] std::size_t max_inlined_concat() const override { return 4; }
+};
+
+/// The choices for each of a step's tasks.
+std::vector<Choices> write_kernels(Route route, const StepContext& context) {
+  switch (route) {
+    case Route::Pointwise:
+      return {{pointwise_kernel(context)}};
+    case Route::Normalize:
+      return {{normalize_kernel(context)}};
+    case Route::Reduce:
+      return {{reduce_kernel(context)}};
+    case Route::Scan:
+      return {{scan_kernel(context)}};
+    case Route::Sort: {
+      std::vector<Choices> passes;
+      for (Launch& pass : sort_kernels(context)) {
+        passes.push_back({std::move(pass)});
+      }
+      return passes;
+    }
+    case Route::Window:
+      return {window_kernels(context)};
+    case Route::Product:
+      return {product_kernels(context)};
+    case Route::HalfAttention:
+      return {half_attention_kernels(context)};
+    case Route::FloatAttention:
+      return {{float_attention_kernel(context)}};
+    default:
+      return {Choices{}};
+  }
+}
+
+/// Hands out further choices in rounds, first to the kernels that most tasks share.
+void trim_choices(std::vector<Task>& tasks, const Effort& effort) {
+  std::map<std::string_view, std::vector<Choices*>> by_source;
+  for (Task& task : tasks) {
+    if (!task.choices.empty()) {
+      by_source[task.choices[0].source].push_back(&task.choices);
+    }
+  }
+  std::vector<std::vector<Choices*>> groups;
+  groups.reserve(by_source.size());
+  for (auto& entry : by_source) {
+    groups.push_back(std::move(entry.second));
+  }
+  std::ranges::stable_sort(groups, std::greater(), &std::vector<Choices*>::size);
+
+  std::size_t kernels = groups.size();
+  for (std::size_t kept = 1; kept < effort.choices; ++kept) {
+    for (const std::vector<Choices*>& group : groups) {
+      if (group[0]->size() > kept && ++kernels > effort.kernels) {
+        for (Choices* choices : group) {
+          choices->resize(std::min(kept, choices->size()));
+        }
+      }
+    }
+  }
+}
+
+}  // namespace
+
+Blueprint make_blueprint(const ir::Graph& graph, std::span<const fusion::Reuse> reuses,
+                         const Gpu& gpu, const Effort& effort, PackedWeights& weights) {
+  const ir::Graph expanded = recipes::expand_composites(graph, has_kernel);
+  Blueprint blueprint{arrange(fusion::make_schedule(expanded, CudaTarget(), reuses), weights)};
+  const fusion::Schedule& schedule = blueprint.schedule;
+  for (std::size_t position = 0; position < schedule.steps.size(); ++position) {
+    const fusion::Step& step = schedule.steps[position];
+    const Route route = route_of(schedule, step);
+    for (Choices& choices : write_kernels(route, {schedule, step, gpu, effort.choices})) {
+      blueprint.tasks.push_back({position, route, std::move(choices)});
+    }
+  }
+  trim_choices(blueprint.tasks, effort);
+  return blueprint;
+}
+
+}  // namespace envoi::cuda

@@ -1,0 +1,160 @@
+#include <algorithm>
+#include <array>
+
+#include "devices/cuda/generate/element_code.h"
+#include "devices/cuda/generate/kernels.h"
+
+namespace envoi::cuda {
+namespace {
+
+constexpr std::int64_t kMinScoresToChoose = 1 << 14;
+
+struct Problem {
+  std::int64_t batch;
+  std::int64_t queries;
+  std::int64_t heads;
+  std::int64_t keys;
+  std::int64_t key_size;
+  std::int64_t value_size;
+
+  explicit Problem(const fusion::Step& step)
+      : batch(step.operands[0].dims[0]),
+        queries(step.operands[0].dims[1]),
+        heads(step.operands[0].dims[2]),
+        keys(step.operands[1].dims[1]),
+        key_size(step.operands[1].dims[3]),
+        value_size(step.operands[2].dims[3]) {}
+
+  [[nodiscard]] std::int64_t blocks(std::int64_t tile_queries) const {
+    return batch * heads * divide_up(queries, tile_queries);
+  }
+};
+
+void write_operand(KernelWriter& writer, std::string_view name, std::string_view pitches,
+                   const fusion::View& view) {
+  constexpr std::array kAxes = {"kBatch", "kPosition", "kHead", "kElement"};
+  writer.operand(name, view);
+  writer.line("struct ", pitches, " {");
+  for (std::size_t axis = 0; axis < kAxes.size(); ++axis) {
+    writer.size(kAxes.at(axis), view.strides[axis]);
+  }
+  writer.line("};");
+}
+
+/// Defines what kernels/attention_common.cuh expects.
+void write_common(KernelWriter& writer, const StepContext& context, int tile_queries, int width) {
+  const fusion::Step& step = context.step;
+  const auto& attention = std::get<ir::Attention>(context.anchor());
+  const Problem problem(step);
+  const bool has_mask = step.operands.size() > 3;
+  write_operand(writer, "queries", "QueryPitch", step.operands[0]);
+  write_operand(writer, "keys", "KeyPitch", step.operands[1]);
+  write_operand(writer, "values", "ValuePitch", step.operands[2]);
+  writer.alias("Element", step.result.dtype);
+  writer.size("kQueries", problem.queries);
+  writer.size("kKeys", problem.keys);
+  writer.size("kHeads", problem.heads);
+  writer.size("kHeadsPerGroup", problem.heads / step.operands[1].dims[2]);
+  writer.number("kKeySize", problem.key_size);
+  writer.number("kValueSize", problem.value_size);
+  writer.real("kScale", attention.scale);
+  writer.flag("kCausal", attention.causal);
+  writer.flag("kZeroMaskedRows", attention.zero_masked_rows);
+  writer.flag("kMaskIsBool", has_mask && step.operands[3].dtype == DType::Bool);
+  writer.number("kTileQueries", tile_queries);
+  writer.number("kWidth", width);
+  write_code(writer, "Mask",
+             has_mask ? view_reader(step.operands[3], 3) : constant_reader(DType::Float32, -0.0),
+             1);
+  write_code(writer, "Body", step.body, width);
+}
+
+/// How the warps of a block share its work.
+struct Sharing {
+  int query_warps;
+  int key_warps;
+  std::int64_t warp_keys = 64;
+  double cycles = 0;
+
+  [[nodiscard]] int tile_queries() const { return query_warps * 16; }
+  [[nodiscard]] std::int64_t tile_keys() const { return key_warps * warp_keys; }
+
+  [[nodiscard]] std::int64_t shared_bytes(const Problem& problem) const {
+    const std::int64_t key_row = round_up(problem.key_size, 16) + 8;
+    const std::int64_t value_row = round_up(problem.value_size, 16) + 8;
+    const std::int64_t stages = problem.keys <= tile_keys() ? 1 : 2;
+    const std::int64_t tiles =
+        tile_queries() * key_row + stages * tile_keys() * (key_row + value_row);
+    return std::max(tiles * 2, key_warps * tile_queries() * value_row * 4);
+  }
+};
+
+double estimate_cycles(const Problem& problem, const Sharing& sharing, const Gpu& gpu) {
+  const double sizes = problem.key_size + problem.value_size;
+  const double warp_step = sharing.warp_keys * (6 + sizes / 16);
+  const double warps = sharing.query_warps * sharing.key_warps;
+  const double load = sharing.tile_keys() * sizes * 2 / 44;
+  const double waves = divide_up(problem.blocks(sharing.tile_queries()), gpu.multiprocessors);
+  const double step = std::max(2 * warp_step, waves * (warp_step * warps / 4 + load / 2));
+  return divide_up(problem.keys, sharing.tile_keys()) * (step + 300) + waves * warps * 30;
+}
+
+std::vector<Sharing> ranked_sharings(const Problem& problem, const Gpu& gpu) {
+  const std::int64_t limit = std::max<std::int64_t>(gpu.shared_bytes_each(2), 96 << 10);
+  std::vector<Sharing> sharings;
+  for (Sharing sharing : {Sharing{1, 1}, {1, 4}, {2, 2}, {2, 4}, {4, 1}, {4, 2}, {8, 1}}) {
+    // Equal steps, so that the last is not mostly padding.
+    const std::int64_t steps = divide_up(problem.keys, sharing.tile_keys());
+    sharing.warp_keys = round_up(divide_up(problem.keys, steps * sharing.key_warps), 16);
+    while (sharing.warp_keys > 16 && sharing.shared_bytes(problem) > limit) {
+      sharing.warp_keys -= 16;
+    }
+    if (sharing.shared_bytes(problem) <= limit) {
+      sharing.cycles = estimate_cycles(problem, sharing, gpu);
+      sharings.push_back(sharing);
+    }
+  }
+  std::ranges::stable_sort(sharings, {}, &Sharing::cycles);
+  return sharings;
+}
+
+Launch half_kernel(const StepContext& context, const Problem& problem, const Sharing& sharing) {
+  KernelWriter writer = context.writer();
+  write_common(writer, context, sharing.tile_queries(), natural_width(context.step.body));
+  writer.number("kKeyWarps", sharing.key_warps);
+  writer.number("kWarpKeys", sharing.warp_keys);
+  const int threads = sharing.query_warps * sharing.key_warps * 32;
+  Launch launch = writer.finish("attention", "attention_half.cuh",
+                                {.blocks = problem.blocks(sharing.tile_queries()),
+                                 .threads = threads,
+                                 .shared_bytes = sharing.shared_bytes(problem),
+                                 .resident_blocks = problem.value_size <= 64 ? 512 / threads : 1});
+  launch.variant =
+      ir::text("warps ", sharing.query_warps, "x", sharing.key_warps, ", keys ", sharing.warp_keys);
+  return launch;
+}
+
+}  // namespace
+
+Choices half_attention_kernels(const StepContext& context) {
+  const Problem problem(context.step);
+  const bool is_trivial = problem.blocks(1) * problem.keys < kMinScoresToChoose;
+  Choices choices;
+  for (const Sharing& sharing : ranked_sharings(problem, context.gpu)) {
+    choices.push_back(half_kernel(context, problem, sharing));
+    if (is_trivial || choices.size() == context.max_choices) {
+      break;
+    }
+  }
+  return choices;
+}
+
+Launch float_attention_kernel(const StepContext& context) {
+  constexpr int kTileQueries = 16;
+  KernelWriter writer = context.writer();
+  write_common(writer, context, kTileQueries, 1);
+  return writer.finish("attention", "attention_float.cuh",
+                       {.blocks = Problem(context.step).blocks(kTileQueries), .threads = 128});
+}
+
+}  // namespace envoi::cuda

@@ -1,0 +1,137 @@
+#include "devices/cuda/generate/kernel_writer.h"
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+
+#include "ir/literal.h"
+#include "ir/text.h"
+
+namespace envoi::cuda {
+namespace {
+
+/// Leaves room for the ragged last tile of a kernel.
+constexpr std::int64_t kNarrowLimit = std::numeric_limits<std::int32_t>::max() - (1 << 24);
+
+std::string_view combiner(ir::Reduction kind) {
+  switch (kind) {
+    case ir::Reduction::Sum:
+      return "add";
+    case ir::Reduction::Product:
+      return "multiply";
+    case ir::Reduction::Minimum:
+      return "minimum";
+    default:
+      return "maximum";
+  }
+}
+
+}  // namespace
+
+std::string literal_text(DType dtype, std::uint64_t bits) {
+  return ir::text("decode<", dtype, ">(0x", std::hex, bits, "ULL)");
+}
+
+void KernelWriter::number(std::string_view name, std::int64_t value) {
+  line("static constexpr int ", name, " = ", value, ";");
+}
+
+void KernelWriter::size(std::string_view name, std::int64_t value) {
+  reach(value);
+  line("static constexpr index_t ", name, " = ", value, ";");
+}
+
+void KernelWriter::flag(std::string_view name, bool value) {
+  line("static constexpr bool ", name, " = ", value ? "true" : "false", ";");
+}
+
+void KernelWriter::real(std::string_view name, double value) {
+  line("#define ", name, " ", literal_text(DType::Float64, std::bit_cast<std::uint64_t>(value)));
+}
+
+void KernelWriter::alias(std::string_view name, DType dtype) {
+  line("using ", name, " = ", dtype, ";");
+}
+
+void KernelWriter::reduction(ir::Reduction kind, DType dtype) {
+  const DType number = ir::compute_type(dtype);
+  alias("Number", number);
+  line("INLINE Number identity() { return ",
+       literal_text(number, ir::identity_of(kind, number).bits), "; }");
+  line("INLINE Number combine(Number a, Number b) { return op::", combiner(kind), "(a, b); }");
+}
+
+void KernelWriter::reach(std::int64_t magnitude) {
+  reach_ = std::max(reach_, magnitude);
+}
+
+void KernelWriter::argument(std::string_view type, std::string_view name, const Address& address) {
+  members_ << "  " << type << "* " << name << ";\n";
+  addresses_.push_back(address);
+}
+
+void KernelWriter::operand(std::string_view name, const fusion::View& view) {
+  std::int64_t span = 0;
+  for (std::size_t axis = 0; axis < view.dims.size(); ++axis) {
+    span += view.dims[axis] * view.strides[axis];
+  }
+  reach(span);
+  argument(dtype_name(view.dtype), name,
+           {.buffer = view.buffer, .offset = view.offset * dtype_size(view.dtype)});
+}
+
+void KernelWriter::scratch(std::size_t bytes) {
+  workspace_bytes_ = bytes;
+  argument("uint8", "workspace", {.kind = Address::Kind::Workspace});
+  argument("uint32", "counters", {.kind = Address::Kind::Counters});
+}
+
+std::string KernelWriter::buffer(fusion::BufferId id) {
+  const auto [entry, is_new] =
+      buffer_names_.try_emplace(id, "buffer" + std::to_string(buffer_names_.size()));
+  if (is_new) {
+    argument(dtype_name(schedule_.buffers[id].dtype), entry->second, {.buffer = id});
+  }
+  return "arguments." + entry->second;
+}
+
+std::string KernelWriter::faults() {
+  if (!has_faults_) {
+    argument("volatile int", "faults", {.kind = Address::Kind::Faults});
+    has_faults_ = true;
+  }
+  return "arguments.faults";
+}
+
+Launch KernelWriter::finish(std::string_view name, std::string_view file, const Grid& grid) const {
+  if (grid.blocks > std::numeric_limits<std::int32_t>::max()) {
+    throw UnsupportedError(ir::text("A ", name, " kernel would need ", grid.blocks,
+                                    " blocks, which is more than CUDA can launch"));
+  }
+  const int index_bits = reach_ > kNarrowLimit ? 64 : 32;
+  std::ostringstream source;
+  source << "#define OVERLAPS_LAUNCHES " << (gpu_.overlaps_launches() ? 1 : 0) << "\n"
+         << "#include \"types.cuh\"\n"
+         << "using index_t = int" << index_bits << ";\n"
+         << "using count_t = uint" << index_bits << ";\n"
+         << "#include \"elements.cuh\"\n"
+         << "constexpr int kThreads = " << grid.threads << ";\n"
+         << "struct Arguments {\n"
+         << members_.str() << "};\n"
+         << definitions_.str() << "#include \"" << file << "\"\n"
+         << "extern \"C\" __global__ void __launch_bounds__(kThreads, " << grid.resident_blocks
+         << ")\n";
+  if (grid.cluster_blocks > 1) {
+    source << "__cluster_dims__(" << grid.cluster_blocks << ", 1, 1)\n";
+  }
+  source << name << "(const Arguments arguments) { run(arguments); }\n";
+  return {.name = std::string(name),
+          .source = source.str(),
+          .arguments = addresses_,
+          .blocks = grid.blocks,
+          .threads = grid.threads,
+          .shared_bytes = grid.shared_bytes,
+          .workspace_bytes = workspace_bytes_};
+}
+
+}  // namespace envoi::cuda

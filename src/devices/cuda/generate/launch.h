@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "fusion/kernel.h"
+
+namespace envoi::cuda {
+
+/// The size of the zeroed memory that Address::Kind::Counters names.
+inline constexpr std::size_t kCounterBytes = 1 << 14;
+
+/// What a pointer argument points to.
+struct Address {
+  enum class Kind : std::uint8_t {
+    Buffer,
+    Workspace,  ///< Scratch memory that holds nothing from one step to the next.
+    Counters,   ///< Zeros, which a kernel must leave as zeros.
+    Faults,     ///< An int for each of the schedule's messages.
+  };
+
+  Kind kind = Kind::Buffer;
+  fusion::BufferId buffer = -1;
+  std::size_t offset = 0;
+};
+
+/// A kernel and how to run it. Every size is in the source, and no address is.
+struct Launch {
+  std::string name;
+  std::string source;
+  std::vector<Address> arguments;
+  std::int64_t blocks = 1;
+  int threads = 1;
+  std::int64_t shared_bytes = 0;
+  std::size_t workspace_bytes = 0;
+  /// What sets it apart from other kernels for the same step.
+  std::string variant;
+};
+
+/// Launches that do the same thing, the most promising first.
+using Choices = std::vector<Launch>;
+
+}  // namespace envoi::cuda

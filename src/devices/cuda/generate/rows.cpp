@@ -1,0 +1,201 @@
+#include <algorithm>
+#include <bit>
+
+#include "devices/cuda/generate/element_code.h"
+#include "devices/cuda/generate/kernels.h"
+
+namespace envoi::cuda {
+namespace {
+
+constexpr int kWarp = 32;
+constexpr int kUsualThreads = 256;
+constexpr int kMaxThreads = 1024;
+
+/// The first power of two from `count`, within bounds that are powers of two.
+int power_of_two(std::int64_t count, std::int64_t low, std::int64_t high) {
+  return static_cast<int>(std::bit_ceil(static_cast<std::uint64_t>(std::clamp(count, low, high))));
+}
+
+/// Blocks are smaller where that spreads the threads over more multiprocessors.
+int threads_for(std::int64_t total, const Gpu& gpu) {
+  return power_of_two(divide_up(total, gpu.multiprocessors), kWarp, kUsualThreads);
+}
+
+/// How many threads keep the GPU's memory busy.
+std::int64_t saturating_threads(const Gpu& gpu) {
+  return gpu.multiprocessors * kMaxThreads;
+}
+
+DType prologue_dtype(const StepContext& context) {
+  return context.prologue().code.back().dtype;
+}
+
+/// Writes the prologue and body of a step whose grids are the same.
+void write_row_code(KernelWriter& writer, const StepContext& context, int width) {
+  writer.size("kRows", context.step.body.rows);
+  writer.size("kColumns", context.step.body.columns);
+  writer.number("kWidth", width);
+  write_code(writer, "Prologue", context.prologue(), width);
+  write_code(writer, "Body", context.step.body, width);
+}
+
+int row_width(const StepContext& context) {
+  return std::max(natural_width(context.prologue()), natural_width(context.step.body));
+}
+
+double epsilon_of(const ir::Op& anchor) {
+  if (const auto* norm = std::get_if<ir::LayerNorm>(&anchor)) {
+    return norm->epsilon;
+  }
+  const auto* norm = std::get_if<ir::RmsNorm>(&anchor);
+  return norm == nullptr ? 0 : norm->epsilon;
+}
+
+ir::Reduction value_reduction(ir::Reduction kind) {
+  if (kind == ir::Reduction::ArgMinimum) {
+    return ir::Reduction::Minimum;
+  }
+  return kind == ir::Reduction::ArgMaximum ? ir::Reduction::Maximum : kind;
+}
+
+}  // namespace
+
+const ir::Op& StepContext::anchor() const {
+  if (!step.anchor) {
+    throw ir::GraphError("The step has no anchor");
+  }
+  return *step.anchor;
+}
+
+const fusion::Kernel& StepContext::prologue() const {
+  if (!step.prologue) {
+    throw ir::GraphError("The step has no prologue");
+  }
+  return *step.prologue;
+}
+
+Launch pointwise_kernel(const StepContext& context) {
+  const fusion::Kernel& body = context.step.body;
+  const int width = natural_width(body);
+  const std::int64_t total = body.rows * body.columns / width;
+  const bool is_large = total >= 4 * saturating_threads(context.gpu);
+  const int items = is_large ? std::clamp(8 / width, 2, 4) : 1;
+  const int threads = threads_for(total, context.gpu);
+
+  KernelWriter writer = context.writer();
+  writer.size("kRows", body.rows);
+  writer.size("kGroups", body.columns / width);
+  writer.number("kItems", items);
+  write_code(writer, "Body", body, width);
+  return writer.finish("pointwise", "pointwise.cuh",
+                       {.blocks = divide_up(total, threads * items), .threads = threads});
+}
+
+Launch normalize_kernel(const StepContext& context) {
+  constexpr int kMaxResidentItems = 4;
+  const fusion::Step& step = context.step;
+  const int width = row_width(context);
+  const std::int64_t groups = step.body.columns / width;
+  const std::int64_t rows = step.body.rows;
+  // With few rows the time is latency, which more threads shorten. A warp needs no barrier.
+  const bool is_large = rows * groups >= saturating_threads(context.gpu);
+  const std::int64_t items_wanted = is_large || groups > kWarp * kMaxResidentItems ? 3 : 1;
+  int team = power_of_two(divide_up(groups, items_wanted), 1, kMaxThreads / 2);
+  if (groups <= kWarp * kMaxResidentItems) {
+    team = std::min(team, kWarp);
+  }
+  const std::int64_t items = divide_up(groups, team);
+  const int threads = std::max(team, std::min(threads_for(rows * team, context.gpu), 128));
+
+  KernelWriter writer = context.writer();
+  const DType dtype = prologue_dtype(context);
+  writer.alias("Number", dtype);
+  writer.flag("kSoftmax", std::holds_alternative<ir::Softmax>(context.anchor()));
+  writer.flag("kCentered", std::holds_alternative<ir::LayerNorm>(context.anchor()));
+  writer.real("kEpsilon", epsilon_of(context.anchor()));
+  writer.number("kTeam", team);
+  writer.number("kItems", items);
+  writer.flag("kResident", items <= kMaxResidentItems);
+  write_row_code(writer, context, width);
+  const auto operand_or = [&](std::size_t position, double neutral) {
+    return position < step.operands.size() ? view_reader(step.operands[position], 0)
+                                           : constant_reader(dtype, neutral);
+  };
+  write_code(writer, "Scale", operand_or(0, 1.0), width);
+  write_code(writer, "Shift", operand_or(1, -0.0), width);
+  return writer.finish(ir::op_name(context.anchor()), "normalize.cuh",
+                       {.blocks = divide_up(rows, threads / team), .threads = threads});
+}
+
+Launch reduce_kernel(const StepContext& context) {
+  constexpr std::int64_t kStepsPerThread = 4;
+  constexpr std::size_t kPartialBytes = 16;
+  const auto [outer, length, inner] = context.step.extents;
+  const bool along_rows = inner == 1;
+  const int width = natural_width(context.prologue());
+  const int results = along_rows ? 1 : width;
+  const std::int64_t slots = outer * inner / results;
+  const std::int64_t steps = along_rows ? length / width : length;
+
+  // Neighbouring threads read neighbouring memory: along the row, or else across the slots.
+  const std::int64_t spare = divide_up(saturating_threads(context.gpu), slots);
+  const int spacing = along_rows ? 1 : power_of_two(inner / width, 1, spare > 8 ? 8 : kWarp);
+  const std::int64_t team_wanted =
+      std::min(divide_up(steps, kStepsPerThread), along_rows ? steps : spare);
+  const int team = power_of_two(team_wanted, 1, kUsualThreads / spacing);
+  const int threads = std::max(team * spacing, threads_for(slots * team, context.gpu));
+  const std::int64_t tiles = divide_up(slots, threads / team);
+  const std::int64_t splits = std::max<std::int64_t>(
+      1, std::min(steps / (team * kStepsPerThread * 4), 4 * context.gpu.multiprocessors / tiles));
+
+  KernelWriter writer = context.writer();
+  const ir::Reduction kind = std::get<ir::Reduce>(context.anchor()).kind;
+  writer.reduction(value_reduction(kind), prologue_dtype(context));
+  writer.flag("kFindsPosition", value_reduction(kind) != kind);
+  writer.size("kOuter", outer);
+  writer.size("kLength", length);
+  writer.size("kInner", inner);
+  writer.number("kWidth", width);
+  writer.number("kTeam", team);
+  writer.number("kSpacing", spacing);
+  writer.number("kSplits", splits);
+  writer.scratch(splits == 1 ? 0 : slots * splits * results * kPartialBytes);
+  write_code(writer, "Prologue", context.prologue(), width);
+  write_code(writer, "Body", context.step.body, results);
+  return writer.finish("reduce", "reduce.cuh", {.blocks = tiles * splits, .threads = threads});
+}
+
+Launch scan_kernel(const StepContext& context) {
+  const fusion::Kernel& body = context.step.body;
+  const int width = row_width(context);
+  KernelWriter writer = context.writer();
+  writer.reduction(std::get<ir::Scan>(context.anchor()).kind, prologue_dtype(context));
+  write_row_code(writer, context, width);
+  const int threads = power_of_two(body.columns / width, kWarp, kMaxThreads / 2);
+  return writer.finish("scan", "scan.cuh", {.blocks = body.rows, .threads = threads});
+}
+
+std::vector<Launch> sort_kernels(const StepContext& context) {
+  constexpr std::int64_t kMaxFirstRun = 2048;
+  constexpr std::size_t kEntryBytes = 16;
+  const std::int64_t rows = context.step.body.rows;
+  const std::int64_t columns = context.step.body.columns;
+
+  std::vector<Launch> passes;
+  for (std::int64_t run = power_of_two(columns, 1, kMaxFirstRun); run < 2 * columns; run *= 2) {
+    KernelWriter writer = context.writer();
+    writer.alias("Number", prologue_dtype(context));
+    writer.flag("kDescending", std::get<ir::ArgSort>(context.anchor()).descending);
+    writer.number("kPass", std::ssize(passes));
+    writer.size("kRun", run);
+    writer.scratch(columns <= kMaxFirstRun ? 0 : 2 * rows * columns * kEntryBytes);
+    write_row_code(writer, context, 1);
+    const Grid first{.blocks = rows * divide_up(columns, run),
+                     .threads = power_of_two(run / 2, kWarp, kMaxThreads / 2)};
+    const Grid later{.blocks = divide_up(rows * columns, kUsualThreads), .threads = kUsualThreads};
+    passes.push_back(writer.finish("argsort", "sort.cuh", passes.empty() ? first : later));
+  }
+  return passes;
+}
+
+}  // namespace envoi::cuda

@@ -1,0 +1,138 @@
+#include <algorithm>
+#include <array>
+
+#include "devices/cuda/generate/element_code.h"
+#include "devices/cuda/generate/kernels.h"
+
+namespace envoi::cuda {
+namespace {
+
+/// One spatial axis of a Convolution or Pool.
+struct Axis {
+  std::int64_t input = 1;
+  std::int64_t output = 1;
+  std::int64_t window = 1;
+  std::int64_t stride = 1;
+  std::int64_t before = 0;
+  std::int64_t dilation = 1;
+  std::int64_t pitch = 0;
+
+  /// The last input coordinate that a window reads, before the padding is taken off.
+  [[nodiscard]] std::int64_t reach() const {
+    return (output - 1) * stride + (window - 1) * dilation;
+  }
+};
+
+template <class Operator>
+std::array<Axis, 3> axes_of(const Operator& op, std::span<const std::int64_t> window,
+                            const fusion::Step& step) {
+  const fusion::View& input = step.operands[0];
+  const ir::Dims result = step.result.dims();
+  std::array<Axis, 3> axes;
+  for (std::size_t axis = 0; axis < op.strides.size(); ++axis) {
+    axes.at(axes.size() - op.strides.size() + axis) = {.input = input.dims[axis + 1],
+                                                       .output = result[axis + 1],
+                                                       .window = window[axis],
+                                                       .stride = op.strides[axis],
+                                                       .before = op.before[axis].value(),
+                                                       .dilation = op.dilations[axis],
+                                                       .pitch = input.strides[axis + 1]};
+  }
+  return axes;
+}
+
+std::array<Axis, 3> axes_of(const StepContext& context) {
+  if (const auto* pool = std::get_if<ir::Pool>(&context.anchor())) {
+    return axes_of(*pool, pool->window, context.step);
+  }
+  if (const auto* convolution = std::get_if<ir::Convolution>(&context.anchor())) {
+    return axes_of(*convolution, std::span(context.step.operands[1].dims).subspan(1), context.step);
+  }
+  return {};
+}
+
+/// A depthwise convolution's weights [channels, window..., 1], as [window..., 1, channels].
+fusion::View channels_last(fusion::View weights) {
+  std::ranges::rotate(weights.dims, weights.dims.begin() + 1);
+  std::ranges::rotate(weights.strides, weights.strides.begin() + 1);
+  return weights;
+}
+
+Launch window_kernel(const StepContext& context, int width) {
+  constexpr int kThreads = 128;
+  const fusion::Step& step = context.step;
+  const auto* pool = std::get_if<ir::Pool>(&context.anchor());
+  const DType dtype = step.result.dtype;
+
+  KernelWriter writer = context.writer();
+  writer.operand("input", step.operands[0]);
+  write_geometry(writer, context);
+  writer.number("kWidth", width);
+  writer.line("#define HAS_FILTER ", pool == nullptr ? 1 : 0);
+  writer.reduction(pool == nullptr ? ir::Reduction::Sum : pool->kind, dtype);
+  const fusion::Kernel filter = pool == nullptr ? view_reader(channels_last(step.operands[1]),
+                                                              step.operands[1].dims.size() - 1)
+                                                : constant_reader(dtype, 1);
+  write_code(writer, "Filter", filter, width);
+  write_code(writer, "Body", step.body, width);
+  const std::int64_t total = step.body.rows * step.body.columns / width;
+  Launch launch = writer.finish(pool == nullptr ? "depthwise" : "pool", "window.cuh",
+                                {.blocks = divide_up(total, kThreads), .threads = kThreads});
+  launch.variant = ir::text("width ", width);
+  return launch;
+}
+
+}  // namespace
+
+int pack_width(const fusion::View& view, int width) {
+  if (view.strides.back() != 1) {
+    return 1;
+  }
+  width = dividing_width(dividing_width(width, view.dims.back()), view.offset);
+  for (std::size_t axis = 0; axis + 1 < view.dims.size(); ++axis) {
+    width = view.dims[axis] == 1 ? width : dividing_width(width, view.strides[axis]);
+  }
+  return width;
+}
+
+void write_geometry(KernelWriter& writer, const StepContext& context) {
+  constexpr std::array kNames = {"DepthAxis", "HeightAxis", "WidthAxis"};
+  const fusion::View& input = context.step.operands[0];
+  writer.alias("Element", input.dtype);
+  writer.size("kRows", context.step.body.rows);
+  writer.size("kChannels", input.dims.back());
+  writer.size("kChannelPitch", input.strides.back());
+  writer.size("kBatchPitch", input.strides.front());
+
+  const std::array axes = axes_of(context);
+  std::int64_t span = input.dims.front() * input.strides.front();
+  for (std::size_t position = 0; position < axes.size(); ++position) {
+    const Axis& axis = axes.at(position);
+    writer.line("struct ", kNames.at(position), " {");
+    writer.size("kInput", axis.input);
+    writer.size("kOutput", axis.output);
+    writer.size("kWindow", axis.window);
+    writer.size("kStride", axis.stride);
+    writer.size("kBefore", axis.before);
+    writer.size("kDilation", axis.dilation);
+    writer.size("kPitch", axis.pitch);
+    writer.flag("kPadded", axis.before > 0 || axis.reach() >= axis.input);
+    writer.line("};");
+    span += (axis.reach() + axis.before) * std::max<std::int64_t>(axis.pitch, 1);
+  }
+  writer.reach(span);
+}
+
+Choices window_kernels(const StepContext& context) {
+  const fusion::View& input = context.step.operands[0];
+  const int widest = std::min(8, static_cast<int>(16 / dtype_size(input.dtype)));
+  int width = pack_width(input, widest);
+  // A small step is quickest with many short threads.
+  const std::int64_t elements = context.step.result.count();
+  while (width > 2 && elements / width < context.gpu.multiprocessors * 256) {
+    width /= 2;
+  }
+  return {window_kernel(context, width)};
+}
+
+}  // namespace envoi::cuda

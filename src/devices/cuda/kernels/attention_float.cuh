@@ -1,0 +1,88 @@
+// Attention in float32 arithmetic, for operands of any strides. A warp takes kWarpQueries queries
+// and 32 keys at a time. A lane has one key while they are scored, and then some of the columns.
+
+#include "attention_common.cuh"
+#include "team.cuh"
+
+constexpr int kWarpQueries = kTileQueries / (kThreads / 32);
+constexpr int kLaneColumns = divide_up(kValueSize, 32);
+
+template <class Pitch, int kSize, int kCount, int kRowPitch>
+INLINE void load_rows(float (&rows)[kCount][kRowPitch], const Element* source, index_t first,
+                      index_t limit) {
+#pragma unroll 8
+  for (uint32 item = threadIdx.x; item < kCount * kSize; item += kThreads) {
+    const index_t position = first + item / kSize;
+    const index_t offset = position * Pitch::kPosition + index_t(item % kSize) * Pitch::kElement;
+    rows[item / kSize][item % kSize] = position < limit ? load(source + offset) : 0;
+  }
+}
+
+INLINE void run(const Arguments& arguments) {
+  __shared__ float queries[kTileQueries][kKeySize];
+  __shared__ float keys[32][kKeySize | 1];
+  __shared__ float values[32][kLaneColumns * 32];
+  const Assignment work;
+  const int lane = threadIdx.x % 32;
+  const int warp_query = threadIdx.x / 32 * kWarpQueries;
+
+  float peaks[kWarpQueries];
+  float totals[kWarpQueries] = {};
+  float sums[kWarpQueries][kLaneColumns] = {};
+  UNROLL for (float& peak : peaks) {
+    peak = negative_infinity();
+  }
+
+  await_inputs();
+  load_rows<QueryPitch, kKeySize>(queries, work.queries(arguments), work.first_query, kQueries);
+  NO_UNROLL for (index_t first_key = 0; first_key < work.key_limit(); first_key += 32) {
+    load_rows<KeyPitch, kKeySize>(keys, work.keys(arguments), first_key, kKeys);
+    load_rows<ValuePitch, kValueSize>(values, work.values(arguments), first_key, kKeys);
+    __syncthreads();
+
+    float weights[kWarpQueries] = {};
+#pragma unroll 8
+    for (int depth = 0; depth < kKeySize; ++depth) {
+      UNROLL for (int i = 0; i < kWarpQueries; ++i) {
+        weights[i] = fmaf(queries[warp_query + i][depth], keys[lane][depth], weights[i]);
+      }
+    }
+    UNROLL for (int i = 0; i < kWarpQueries; ++i) {
+      const index_t query = work.first_query + warp_query + i;
+      const index_t key = first_key + lane;
+      const float score = score_of(weights[i], work.bias(arguments, query, key), query, key);
+      const auto larger = [](float a, float b) { return fmaxf(a, b); };
+      const float peak = combine_team<32>(larger(peaks[i], score), larger);
+      const float decay = expf(peaks[i] - offset_for(peak));
+      peaks[i] = peak;
+      weights[i] = expf(score - offset_for(peak));
+      totals[i] = fmaf(totals[i], decay, weights[i]);
+      UNROLL for (float& sum : sums[i]) {
+        sum *= decay;
+      }
+    }
+#pragma unroll 4
+    for (int key = 0; key < 32; ++key) {
+      UNROLL for (int i = 0; i < kWarpQueries; ++i) {
+        const float weight = shuffle(weights[i], key);
+        UNROLL for (int part = 0; part < kLaneColumns; ++part) {
+          sums[i][part] = fmaf(weight, values[key][part * 32 + lane], sums[i][part]);
+        }
+      }
+    }
+    __syncthreads();
+  }
+
+  UNROLL for (int i = 0; i < kWarpQueries; ++i) {
+    const index_t query = work.first_query + warp_query + i;
+    const float total = combine_team<32>(totals[i], [](float a, float b) { return a + b; });
+    UNROLL for (int part = 0; part < kLaneColumns; ++part) {
+      const int column = part * 32 + lane;
+      if (query < kQueries && column < kValueSize) {
+        const float result[1] = {sums[i][part] * normalizer(total)};
+        evaluate<Body>(arguments, work.batch * kQueries + query, work.head * kValueSize + column,
+                       result);
+      }
+    }
+  }
+}

@@ -1,0 +1,215 @@
+// Flash attention in a half type, on the tensor cores. A warp takes 16 queries and kWarpKeys keys
+// at a time. Where there are few queries, kKeyWarps warps share the keys and merge their results.
+
+#include "attention_common.cuh"
+#include "tensor_core.cuh"
+
+constexpr int kQueryWarps = kTileQueries / 16;
+constexpr int kTileKeys = kKeyWarps * kWarpKeys;
+
+/// Rows of kSize elements in shared memory, padded with zeros to whole matrices, and then by a
+/// chunk against bank conflicts.
+template <int kSize>
+struct Rows {
+  static constexpr int kPadded = divide_up(kSize, 16) * 16;
+  static constexpr int kBytes = (kPadded + 8) * 2;
+
+  template <int kCount>
+  static INLINE void load(uint32 target, const Element* source, index_t pitch, index_t first,
+                          index_t limit) {
+    constexpr uint32 kChunks = kPadded / 8;
+    UNROLL for (int start = 0; start < kCount * kChunks; start += kThreads) {
+      const int row = (start + threadIdx.x) / kChunks;
+      const int chunk = (start + threadIdx.x) % kChunks;
+      if (kCount * kChunks % kThreads == 0 || row < kCount) {
+        copy_chunk(target + row * kBytes + chunk * 16, source + ((first + row) * pitch + chunk * 8),
+                   first + row < limit && chunk * 8 < kSize);
+      }
+    }
+  }
+};
+using KeyRows = Rows<kKeySize>;
+using ValueRows = Rows<kValueSize>;
+
+constexpr int kStageBytes = kTileKeys * (KeyRows::kBytes + ValueRows::kBytes);
+/// A staged row holds the sums, and then the peak and the total.
+constexpr int kStagedPitch = ValueRows::kPadded + 8;
+
+/// A lane's share of 16 queries. Index 0 is the row lane / 4, and index 1 is 8 rows below.
+struct Progress {
+  float peaks[2] = {negative_infinity(), negative_infinity()};
+  float totals[2] = {};
+  float sums[ValueRows::kPadded / 8][4] = {};
+};
+
+using Scores = float[kWarpKeys / 8][4];
+
+INLINE void multiply_keys(Scores& scores, uint32 queries, uint32 keys) {
+  const int lane = threadIdx.x % 32;
+  UNROLL for (int depth = 0; depth < KeyRows::kPadded; depth += 16) {
+    uint32 left[4];
+    load_matrices(left, queries + lane % 16 * KeyRows::kBytes + (depth + lane / 16 * 8) * 2);
+    UNROLL for (int key = 0; key < kWarpKeys; key += 16) {
+      uint32 right[4];
+      const int row = key + lane / 16 * 8 + lane % 8;
+      load_matrices(right, keys + row * KeyRows::kBytes + (depth + lane / 8 % 2 * 8) * 2);
+      multiply_add(scores[key / 8], left, right[0], right[1]);
+      multiply_add(scores[key / 8 + 1], left, right[2], right[3]);
+    }
+  }
+}
+
+/// Turns scores into weights, and rescales what came before to the new peaks.
+INLINE void weigh(Scores& scores, Progress& progress) {
+  UNROLL for (int half = 0; half < 2; ++half) {
+    float peak = progress.peaks[half];
+    UNROLL for (auto& part : scores) {
+      peak = fmaxf(peak, fmaxf(part[half * 2], part[half * 2 + 1]));
+    }
+    peak = fmaxf(peak, __shfl_xor_sync(0xffffffff, peak, 1));
+    peak = fmaxf(peak, __shfl_xor_sync(0xffffffff, peak, 2));
+    const float offset = offset_for(peak);
+    const float decay = quick_exp2((progress.peaks[half] - offset) * kLog2E);
+    progress.peaks[half] = peak;
+    progress.totals[half] *= decay;
+    UNROLL for (int i = half * 2; i < half * 2 + 2; ++i) {
+      UNROLL for (auto& part : scores) {
+        part[i] = quick_exp2((part[i] - offset) * kLog2E);
+        progress.totals[half] += part[i];
+      }
+      UNROLL for (auto& part : progress.sums) {
+        part[i] *= decay;
+      }
+    }
+  }
+}
+
+INLINE void multiply_values(const Scores& weights, uint32 values, Progress& progress) {
+  const int lane = threadIdx.x % 32;
+  UNROLL for (int key = 0; key < kWarpKeys; key += 16) {
+    uint32 left[4];
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const float* pair = &weights[key / 8 + i / 2][i % 2 * 2];
+      left[i] = encode_pair<Element>(pair[0], pair[1]);
+    }
+    UNROLL for (int column = 0; column < ValueRows::kPadded; column += 16) {
+      uint32 right[4];
+      load_transposed_matrices(
+          right, values + (key + lane % 16) * ValueRows::kBytes + (column + lane / 16 * 8) * 2);
+      multiply_add(progress.sums[column / 8], left, right[0], right[1]);
+      multiply_add(progress.sums[column / 8 + 1], left, right[2], right[3]);
+    }
+  }
+}
+
+INLINE float* staged_row(int key_warp, int query) {
+  return reinterpret_cast<float*>(shared_memory) + (key_warp * kTileQueries + query) * kStagedPitch;
+}
+
+INLINE void stage(const Progress& progress, int key_warp, int first_query) {
+  const int lane = threadIdx.x % 32;
+  UNROLL for (int half = 0; half < 2; ++half) {
+    float* row = staged_row(key_warp, first_query + half * 8 + lane / 4);
+    UNROLL for (int column = 0; column < ValueRows::kPadded; column += 8) {
+      const float* pair = &progress.sums[column / 8][half * 2];
+      *reinterpret_cast<float2*>(row + staged_column(column + lane % 4 * 2)) = {pair[0], pair[1]};
+    }
+    float total = progress.totals[half];
+    total += __shfl_xor_sync(0xffffffff, total, 1);
+    total += __shfl_xor_sync(0xffffffff, total, 2);
+    if (lane % 4 == 0) {
+      *reinterpret_cast<float2*>(row + ValueRows::kPadded) = {progress.peaks[half], total};
+    }
+  }
+}
+
+INLINE void merge_and_store(const Arguments& arguments, const Assignment& work) {
+  constexpr uint32 kGroups = kValueSize / kWidth;
+  UNROLL for (int start = 0; start < kTileQueries * kGroups; start += kThreads) {
+    const int query = (start + threadIdx.x) / kGroups;
+    const int group = (start + threadIdx.x) % kGroups;
+    if (query >= kTileQueries || work.first_query + query >= kQueries) {
+      break;
+    }
+    float peak = negative_infinity();
+    UNROLL for (int warp = 0; warp < kKeyWarps; ++warp) {
+      peak = fmaxf(peak, staged_row(warp, query)[ValueRows::kPadded]);
+    }
+    float total = 0;
+    float values[kWidth] = {};
+    UNROLL for (int warp = 0; warp < kKeyWarps; ++warp) {
+      const float* row = staged_row(warp, query);
+      const float share =
+          kKeyWarps == 1 ? 1 : quick_exp2((row[ValueRows::kPadded] - offset_for(peak)) * kLog2E);
+      total = fmaf(row[ValueRows::kPadded + 1], share, total);
+      add_staged(values, row, group, share);
+    }
+    const float factor = normalizer(total);
+    UNROLL for (float& value : values) {
+      value *= factor;
+    }
+    evaluate<Body>(arguments, work.batch * kQueries + work.first_query + query,
+                   work.head * kGroups + group, values);
+  }
+}
+
+INLINE void run(const Arguments& arguments) {
+  const Assignment work;
+  const int lane = threadIdx.x % 32;
+  const int warp_query = threadIdx.x / 32 % kQueryWarps * 16;
+  const int key_warp = threadIdx.x / 32 / kQueryWarps;
+  const uint32 queries = shared_address(shared_memory);
+  const auto keys_of = [&](uint32 step) {
+    return queries + kTileQueries * KeyRows::kBytes + step % 2 * kStageBytes;
+  };
+  const auto values_of = [&](int step) { return keys_of(step) + kTileKeys * KeyRows::kBytes; };
+  const auto load_step = [&](int step) {
+    KeyRows::load<kTileKeys>(keys_of(step), work.keys(arguments), KeyPitch::kPosition,
+                             step * kTileKeys, kKeys);
+    ValueRows::load<kTileKeys>(values_of(step), work.values(arguments), ValuePitch::kPosition,
+                               step * kTileKeys, kKeys);
+    commit_copies();
+  };
+
+  await_inputs();
+  KeyRows::load<kTileQueries>(queries, work.queries(arguments), QueryPitch::kPosition,
+                              work.first_query, kQueries);
+  load_step(0);
+
+  Progress progress;
+  const int steps = kKeys <= kTileKeys ? 1 : (work.key_limit() + kTileKeys - 1) / kTileKeys;
+  NO_UNROLL for (int step = 0; step < steps; ++step) {
+    const index_t first_key = step * kTileKeys + key_warp * kWarpKeys;
+    const auto for_each_score = [&](auto visit) {
+      UNROLL for (int part = 0; part < kWarpKeys / 8; ++part) {
+        UNROLL for (int i = 0; i < 4; ++i) {
+          visit(part, i, work.first_query + warp_query + i / 2 * 8 + lane / 4,
+                first_key + part * 8 + lane % 4 * 2 + i % 2);
+        }
+      }
+    };
+    Scores biases;
+    for_each_score([&](int part, int i, index_t query, index_t key) {
+      biases[part][i] = work.bias(arguments, query, key);
+    });
+    await_copies<0>();
+    __syncthreads();
+    if (step + 1 < steps) {
+      load_step(step + 1);
+    }
+
+    Scores scores = {};
+    multiply_keys(scores, queries + warp_query * KeyRows::kBytes,
+                  keys_of(step) + key_warp * kWarpKeys * KeyRows::kBytes);
+    for_each_score([&](int part, int i, index_t query, index_t key) {
+      scores[part][i] = score_of(scores[part][i], biases[part][i], query, key);
+    });
+    weigh(scores, progress);
+    multiply_values(scores, values_of(step) + key_warp * kWarpKeys * ValueRows::kBytes, progress);
+  }
+
+  __syncthreads();
+  stage(progress, key_warp, warp_query);
+  __syncthreads();
+  merge_and_store(arguments, work);
+}

@@ -1,0 +1,208 @@
+// A matmul or convolution in a half type, on the tensor cores: [kRows, kDepth] by [kDepth,
+// kColumns], where a row on the left is a window of the input. A block computes one tile of the
+// result over kSteps tiles of depth, which pass through kStages buffers. With kSplits > 1, a
+// cluster of blocks shares the depth of a tile, and then its rows for the body.
+
+#include "product_tiles.cuh"
+
+/// Tiles that are loaded ahead of the one being multiplied.
+constexpr int kAhead = kStages >= kSteps ? kSteps : kStages - 1 - kPendingProducts;
+
+constexpr int kOwnRows = kTileRows / kSplits;
+constexpr int kStagedPitch = kTileColumns + 8;
+/// A block's results take the place of its tiles, unless other blocks write them too.
+constexpr int kStagedOffset = kSplits > 1 ? kStages* kStageBytes : 0;
+
+INLINE float* staged_row(int split, int row) {
+  float* staged = reinterpret_cast<float*>(shared_memory + kStagedOffset);
+  return staged + (split * kOwnRows + row) * kStagedPitch;
+}
+
+INLINE void arrive_in_cluster() {
+  asm volatile("barrier.cluster.arrive.aligned;" ::: "memory");
+}
+
+INLINE void await_cluster() {
+  asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+/// Writes the sums to the shared memory of the blocks that own their rows.
+INLINE void stage_sums(const Sums& sums, int split) {
+  const int lane = threadIdx.x % 32;
+  UNROLL for (int part = 0; part < kSlabs * 2; ++part) {
+    const int row = first_row_of_warp(part / 2) + part % 2 * 8 + lane / 4;
+    float* local = staged_row(split, row % kOwnRows);
+    uint32 remote = 0;
+    if constexpr (kSplits > 1) {
+      asm("mapa.shared::cluster.u32 %0, %1, %2;"
+          : "=r"(remote)
+          : "r"(shared_address(local)), "r"(row / kOwnRows));
+    }
+    UNROLL for (int first = 0; first < kTileColumns; first += 8) {
+      const float* pair = &sums[part / 2][first / 2 + part % 2 * 2];
+      const int column = first + (lane % 4 * 2 ^ staged_column(first) - first);
+      if constexpr (kSplits > 1) {
+        asm volatile("st.shared::cluster.v2.f32 [%0], {%1, %2};" ::"r"(remote + column * 4),
+                     "f"(pair[0]), "f"(pair[1])
+                     : "memory");
+      } else {
+        *reinterpret_cast<float2*>(local + column) = {pair[0], pair[1]};
+      }
+    }
+  }
+}
+
+/// Runs the body on this block's rows, kBatch groups a thread at a time.
+struct Epilogue {
+  static constexpr int kTileGroups = kTileColumns / kWidth;
+  static constexpr int kItems = divide_up(kOwnRows * kTileGroups, kThreads);
+  static constexpr int kBatch = lesser(kItems, kMaxBatch);
+  /// Whether there are registers to hold the body's operands while the tiles are multiplied.
+  static constexpr bool kFetchesEarly = kItems <= kMaxEarlyItems;
+
+  struct Place {
+    int tile_row;
+    int tile_group;
+    index_t row;
+    index_t group;
+    bool exists;
+  };
+
+  const Arguments& arguments;
+  index_t first_row;
+  index_t first_group;
+  Body bodies[kBatch];
+
+  INLINE Place place(int item) const {
+    constexpr index_t kGroups = kColumns / kWidth;
+    constexpr bool kAligned = kThreads % kTileGroups == 0;
+    const uint32 position = item * kThreads + threadIdx.x;
+    const int tile_row = kAligned ? item * (kThreads / kTileGroups) + threadIdx.x / kTileGroups
+                                  : position / kTileGroups;
+    const int tile_group = (kAligned ? threadIdx.x : position) % kTileGroups;
+    Place result{tile_row, tile_group, first_row + tile_row, first_group + tile_group, true};
+    if constexpr (kRows % kTileRows != 0 || kOwnRows * kTileGroups % (kThreads * kBatch) != 0) {
+      result.exists = tile_row < kOwnRows && result.row < kRows;
+      result.row = lesser<index_t>(result.row, kRows - 1);
+    }
+    if constexpr (kColumns % kTileColumns != 0) {
+      result.exists &= result.group < kGroups;
+      result.group = lesser(result.group, kGroups - 1);
+    }
+    return result;
+  }
+
+  INLINE void prefetch(int first) {
+    UNROLL for (int i = 0; i < kBatch; ++i) {
+      bodies[i].prefetch(arguments, place(first + i).row, place(first + i).group);
+    }
+  }
+
+  INLINE void fetch(int first) {
+    UNROLL for (int i = 0; i < kBatch; ++i) {
+      bodies[i].fetch(arguments, place(first + i).row, place(first + i).group);
+    }
+  }
+
+  INLINE void finish(int first) const {
+    UNROLL for (int i = 0; i < kBatch; ++i) {
+      const Place at = place(first + i);
+      if (at.exists) {
+        float values[kWidth];
+        UNROLL for (float& value : values) {
+          value = -0.0f;
+        }
+        UNROLL for (int split = 0; split < kSplits; ++split) {
+          add_staged(values, staged_row(split, at.tile_row), at.tile_group, 1);
+        }
+        bodies[i].finish(arguments, at.row, at.group, values);
+      }
+    }
+  }
+};
+
+INLINE void run(const Arguments& arguments) {
+  constexpr uint32 kColumnTiles = divide_up(kColumns, kTileColumns);
+  const int split = blockIdx.x % kSplits;
+  const index_t first_column = index_t(blockIdx.x / kSplits % kColumnTiles) * kTileColumns;
+  const index_t first_row = index_t(blockIdx.x / kSplits / kColumnTiles) * kTileRows;
+  const auto depth_of = [&](int step) { return index_t(split * kSteps + step) * kTileDepth; };
+  const auto stage_of = [](uint32 step) {
+    return shared_address(shared_memory) + step % kStages * kStageBytes;
+  };
+  const LeftLoader left(arguments.left, first_row);
+  const RightLoader right{arguments.right, first_column};
+  Epilogue epilogue{arguments, first_row + split * kOwnRows, first_column / kWidth};
+
+  // A block's shared memory can be written only once the block is known to run.
+  if constexpr (kSplits > 1) {
+    arrive_in_cluster();
+  }
+  if constexpr (kRightIsConstant) {
+    NO_UNROLL for (int step = 0; step < kAhead; ++step) {
+      right.load(stage_of(step), depth_of(step));
+    }
+    if constexpr (kSteps > kAhead) {
+      if (first_row == 0) {
+        right.warm<kSteps - kAhead>(depth_of(kAhead));
+      }
+    }
+  }
+  if constexpr (Epilogue::kFetchesEarly) {
+    epilogue.prefetch(0);
+  }
+  if constexpr (kSplits > 1) {
+    await_cluster();
+  }
+
+  await_inputs();
+  NO_UNROLL for (int step = 0; step < kAhead; ++step) {
+    left.load(stage_of(step), depth_of(step));
+    if constexpr (!kRightIsConstant) {
+      right.load(stage_of(step), depth_of(step));
+    }
+    commit_copies();
+  }
+  if constexpr (Epilogue::kFetchesEarly) {
+    epilogue.fetch(0);
+  }
+
+  Sums sums = {};
+  pin(sums);
+  NO_UNROLL for (int step = 0; step < kSteps; ++step) {
+    await_copies<kAhead - 1>();
+    publish_tile();
+    __syncthreads();
+    start_multiplying(sums, stage_of(step));
+    if (kSteps > kAhead && step + kAhead < kSteps) {
+      left.load(stage_of(step + kAhead), depth_of(step + kAhead));
+      right.load(stage_of(step + kAhead), depth_of(step + kAhead));
+    }
+    commit_copies();
+    await_products<kPendingProducts>();
+  }
+  await_products<0>();
+  pin(sums);
+
+  if constexpr (kSplits == 1) {
+    __syncthreads();
+  }
+  stage_sums(sums, split);
+  if constexpr (!Epilogue::kFetchesEarly) {
+    epilogue.prefetch(0);
+    epilogue.fetch(0);
+  }
+  if constexpr (kSplits > 1) {
+    arrive_in_cluster();
+    await_cluster();
+  } else {
+    __syncthreads();
+  }
+  NO_UNROLL for (int first = 0; first < Epilogue::kItems; first += Epilogue::kBatch) {
+    if (first > 0) {
+      epilogue.prefetch(first);
+      epilogue.fetch(first);
+    }
+    epilogue.finish(first);
+  }
+}

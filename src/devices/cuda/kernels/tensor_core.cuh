@@ -1,0 +1,74 @@
+#pragma once
+
+// Asynchronous copies and warp-wide matrix instructions, for the half type Element. A chunk is 16
+// bytes: 8 elements.
+
+extern __shared__ __align__(1024) uint8 shared_memory[];
+
+INLINE uint32 shared_address(const void* pointer) {
+  return __cvta_generic_to_shared(pointer);
+}
+
+/// Starts to copy a chunk to shared memory. Unless `valid`, it writes zeros and reads nothing.
+INLINE void copy_chunk(uint32 target, const Element* source, bool valid) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+               "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+INLINE void commit_copies() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+/// Waits until only the latest kPending commits of this thread are unfinished.
+template <int kPending>
+INLINE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+/// Loads four 8 x 8 matrices. Each lane names one row of them.
+INLINE void load_matrices(uint32 (&parts)[4], uint32 row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(parts[0]), "=r"(parts[1]), "=r"(parts[2]), "=r"(parts[3])
+               : "r"(row)
+               : "memory");
+}
+
+INLINE void load_transposed_matrices(uint32 (&parts)[4], uint32 row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(parts[0]), "=r"(parts[1]), "=r"(parts[2]), "=r"(parts[3])
+               : "r"(row)
+               : "memory");
+}
+
+/// Adds the product of a 16 x 16 and a 16 x 8 matrix to four sums. Those of a lane are in row
+/// lane / 4 and then 8 rows below, each at column lane % 4 * 2 and the next.
+INLINE void multiply_add(float* sums, const uint32 (&a)[4], uint32 b0, uint32 b1) {
+#define MULTIPLY_ADD(type)                                                   \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (kSame<Element, float16>) {
+    MULTIPLY_ADD("f16");
+  } else {
+    MULTIPLY_ADD("bf16");
+  }
+}
+
+/// Where a column lies in a row of float32 results in shared memory. Swapping the halves of some
+/// groups of 8 lets neighbouring threads read whole groups without bank conflicts.
+INLINE int staged_column(int column) {
+  return column ^ (column >> 3 & 4);
+}
+
+/// Adds `factor` times one group of such a row to `values`.
+INLINE void add_staged(float (&values)[kWidth], const float* row, int group, float factor) {
+  constexpr int kPiece = lesser(kWidth, 4);
+  UNROLL for (int first = 0; first < kWidth; first += kPiece) {
+    const auto piece = load_pack<kPiece>(row + staged_column(group * kWidth + first));
+    UNROLL for (int lane = 0; lane < kPiece; ++lane) {
+      values[first + lane] = fmaf(piece[lane], factor, values[first + lane]);
+    }
+  }
+}

@@ -1,0 +1,63 @@
+#include "devices/cuda/packed_weights.h"
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+namespace envoi::cuda {
+namespace {
+
+/// Where each element of a view's first row lies.
+ir::Dims row_offsets(const fusion::View& view) {
+  ir::Dims offsets = {view.offset};
+  for (std::size_t axis = 1; axis < view.dims.size(); ++axis) {
+    ir::Dims longer;
+    for (const std::int64_t offset : offsets) {
+      for (std::int64_t step = 0; step < view.dims[axis]; ++step) {
+        longer.push_back(offset + step * view.strides[axis]);
+      }
+    }
+    offsets = std::move(longer);
+  }
+  return offsets;
+}
+
+template <std::size_t kBytes>
+void copy_rows(std::byte* target, const std::byte* source, const fusion::View& view,
+               std::int64_t pitch) {
+  // A transpose stays in the cache if it takes a few rows at a time.
+  constexpr std::int64_t kRowsTogether = 8;
+  const ir::Dims offsets = row_offsets(view);
+  for (std::int64_t first = 0; first < view.dims[0]; first += kRowsTogether) {
+    const std::int64_t last = std::min(first + kRowsTogether, view.dims[0]);
+    for (std::size_t column = 0; column < offsets.size(); ++column) {
+      for (std::int64_t row = first; row < last; ++row) {
+        std::memcpy(target + (row * pitch + column) * kBytes,
+                    source + (row * view.strides[0] + offsets[column]) * kBytes, kBytes);
+      }
+    }
+  }
+}
+
+ir::Bytes packed_bytes(const ir::Weight& weight, const fusion::View& view, std::int64_t pitch) {
+  const std::size_t size = dtype_size(view.dtype);
+  const auto bytes = std::make_shared<std::vector<std::byte>>(view.dims[0] * pitch * size);
+  const auto copy = size == 2 ? copy_rows<2> : (size == 4 ? copy_rows<4> : copy_rows<8>);
+  copy(bytes->data(), weight.read().get(), view, pitch);
+  return {bytes, bytes->data()};
+}
+
+}  // namespace
+
+ir::WeightPtr PackedWeights::pack(const ir::WeightPtr& weight, const fusion::View& view,
+                                  std::int64_t pitch) {
+  ir::WeightPtr& packed = packed_[{weight, view.offset, view.dims, view.strides, pitch}];
+  if (packed == nullptr) {
+    packed = std::make_shared<ir::Weight>(
+        ir::Weight{.type = {view.dtype, {view.dims[0], pitch}},
+                   .read = [=] { return packed_bytes(*weight, view, pitch); }});
+  }
+  return packed;
+}
+
+}  // namespace envoi::cuda

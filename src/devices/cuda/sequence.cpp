@@ -1,0 +1,55 @@
+#include "devices/cuda/sequence.h"
+
+#include <utility>
+
+namespace envoi::cuda {
+
+void Sequence::add(KernelCall call, bool moves) {
+  if (moves) {
+    moving_kernels_.push_back(kernels_.size());
+  }
+  kernels_.push_back(std::move(call));
+  order_.emplace_back();
+}
+
+void Sequence::add(const LibraryCall& call, const LibraryCall::Pointers& pointers) {
+  order_.emplace_back([&call, pointers](CUstream stream) { call.enqueue(pointers, stream); });
+}
+
+void Sequence::record(CUstream stream, bool overlap) {
+  constexpr std::size_t kMaxDirectLaunches = 2;
+  if (kernels_.size() == order_.size() && kernels_.size() <= kMaxDirectLaunches) {
+    return;
+  }
+  recording_.emplace(stream, [&] {
+    auto kernel = kernels_.begin();
+    bool follows_kernel = false;
+    for (const auto& library_call : order_) {
+      if (library_call) {
+        library_call(stream);
+      } else {
+        kernel->enqueue(stream, overlap && follows_kernel);
+        kernel->find_node(stream);
+        ++kernel;
+      }
+      follows_kernel = !library_call;
+    }
+  });
+}
+
+void Sequence::launch(const AddressBook& book, CUstream stream) {
+  for (const std::size_t position : moving_kernels_) {
+    if (kernels_[position].bind(book) && recording_) {
+      kernels_[position].patch(*recording_);
+    }
+  }
+  if (recording_) {
+    recording_->replay(stream);
+    return;
+  }
+  for (KernelCall& kernel : kernels_) {
+    kernel.enqueue(stream, false);
+  }
+}
+
+}  // namespace envoi::cuda

@@ -1,0 +1,100 @@
+#include "devices/cuda/system/driver.h"
+
+#include <array>
+#include <cstdlib>
+
+#include "ir/text.h"
+
+namespace envoi::cuda {
+namespace {
+
+CUdevice first_device() {
+  check(driver().cuInit(0), "start");
+  CUdevice device = 0;
+  check(driver().cuDeviceGet(&device, 0), "find a GPU");
+  return device;
+}
+
+CUcontext primary_context() {
+  static CUcontext context = [] {
+    CUcontext retained = nullptr;
+    check(driver().cuDevicePrimaryCtxRetain(&retained, first_device()), "create a context");
+    return retained;
+  }();
+  return context;
+}
+
+}  // namespace
+
+const DriverApi& driver() {
+  // Never destroyed, since buffers may be freed while the process exits.
+  static const auto* api = new DriverApi;
+  return *api;
+}
+
+void check(CUresult result, std::string_view action) {
+  if (result != CUDA_SUCCESS) {
+    const char* reason = nullptr;
+    driver().cuGetErrorString(result, &reason);
+    throw DeviceError(ir::text("CUDA failed to ", action, ": ",
+                               reason == nullptr ? ir::text("error ", result) : reason));
+  }
+}
+
+Gpu find_gpu() {
+  const CUdevice device = first_device();
+  int version = 0;
+  check(driver().cuDriverGetVersion(&version), "give its version");
+  if (version / 1000 < CUDA_VERSION / 1000) {
+    throw DeviceError(ir::text("The NVIDIA driver supports CUDA ", version / 1000, ", but ",
+                               CUDA_VERSION / 1000, " is needed"));
+  }
+
+  const auto attribute = [&](CUdevice_attribute which) {
+    int value = 0;
+    check(driver().cuDeviceGetAttribute(&value, which, device), "describe the GPU");
+    return value;
+  };
+  std::array<char, 256> name{};
+  check(driver().cuDeviceGetName(name.data(), name.size(), device), "name the GPU");
+  const char* portable = std::getenv("ENVOI_CUDA_PORTABLE");
+  Gpu gpu{.name = name.data(),
+          .capability = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) * 10 +
+                        attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+          .multiprocessors = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+          .shared_bytes = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR),
+          .portable = portable != nullptr && std::string_view(portable) == "1"};
+  if (gpu.capability < 80) {
+    throw DeviceError(ir::text("The ", gpu.name, " has compute capability ", gpu.capability / 10,
+                               ".", gpu.capability % 10, ", but 8.0 is needed"));
+  }
+  return gpu;
+}
+
+ContextScope::ContextScope()
+    : pushed_(driver().cuCtxPushCurrent(primary_context()) == CUDA_SUCCESS) {}
+
+ContextScope::~ContextScope() {
+  if (pushed_) {
+    CUcontext popped = nullptr;
+    driver().cuCtxPopCurrent(&popped);
+  }
+}
+
+OwnedEvent make_event(unsigned flags) {
+  CUevent event = nullptr;
+  check(driver().cuEventCreate(&event, flags), "create an event");
+  return OwnedEvent(event);
+}
+
+OwnedStream make_stream() {
+  CUstream stream = nullptr;
+  check(driver().cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING), "create a stream");
+  return OwnedStream(stream);
+}
+
+void synchronize(CUstream stream) {
+  check(driver().cuStreamSynchronize(stream), "finish its work");
+}
+
+}  // namespace envoi::cuda

@@ -1,0 +1,129 @@
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <cstring>
+#include <random>
+
+#include "devices/cuda/plan.h"
+#include "devices/cuda/system/compiler.h"
+#include "ir/value.h"
+#include "runtime/drivers.h"
+
+// A model runs only the fastest of a step's kernels, and which that is depends on the GPU. These
+// tests run every one of them, beside the cpu device.
+namespace envoi::cuda {
+namespace {
+
+using ir::Value;
+using runtime::BufferPtr;
+
+bool has_gpu() {
+  try {
+    find_gpu();
+    return true;
+  } catch (const DeviceError&) {
+    return false;
+  }
+}
+
+class ChoicesTest : public testing::Test {
+ protected:
+  void SetUp() override {
+    if (!has_gpu()) {
+      GTEST_SKIP() << "there is no GPU";
+    }
+  }
+
+  /// Random halves of either sign, from 0.125 to 1 in size.
+  Value constant(const ir::Shape& shape) {
+    const ir::Type type{DType::Float16, shape};
+    const auto bits = std::make_shared<std::vector<std::uint16_t>>(type.count());
+    for (std::uint16_t& element : *bits) {
+      element = (random_() & 0x8000) | (0x3000 + random_() % 0xc00);
+    }
+    const auto read = [bits] { return ir::Bytes(bits, std::as_bytes(std::span(*bits)).data()); };
+    return ir::emit(graph_, ir::Constant{std::make_shared<ir::Weight>(ir::Weight{type, read})});
+  }
+
+  /// A value that an earlier kernel computes.
+  Value computed(const ir::Shape& shape) { return -constant(shape); }
+
+  void expect_every_choice_agrees(Value result) {
+    graph_.add_output(ir::cast(result, DType::Float32).id());
+    const auto cpu = runtime::open_device("cpu", {});
+    const BufferPtr expected = cpu->plan(graph_, {})->run({}, nullptr).at(0);
+
+    const ContextScope scope;
+    Session session;
+    Blueprint blueprint =
+        make_blueprint(graph_, {}, session.gpu, {.choices = 1000}, session.packed_weights);
+    const Choices choices = blueprint.tasks.back().choices;
+    ASSERT_GT(choices.size(), 1);
+    std::vector<std::string_view> sources;
+    for (const Launch& launch : choices) {
+      sources.emplace_back(launch.source);
+    }
+    compile(sources, session.gpu, session.cache);
+
+    // Keeping the results means that no kernel finds an earlier one's in its buffer.
+    std::vector<BufferPtr> results;
+    for (const Launch& launch : choices) {
+      blueprint.tasks.back().choices = {launch};
+      results.push_back(make_plan(session, blueprint)->run({}, nullptr).at(0));
+      EXPECT_LT(largest_error(*results.back(), *expected), 4e-3) << launch.variant;
+    }
+  }
+
+ private:
+  /// Relative to the largest expected value.
+  static double largest_error(const runtime::Buffer& on_gpu, const runtime::Buffer& expected) {
+    std::vector<float> actual(expected.bytes() / sizeof(float));
+    check(driver().cuMemcpyDtoHAsync(actual.data(), address_of(on_gpu.data()), expected.bytes(),
+                                     nullptr),
+          "copy a result");
+    synchronize(nullptr);
+    const auto* wanted = static_cast<const float*>(expected.data());
+    float error = 0;
+    float scale = 0;
+    for (std::size_t i = 0; i < actual.size(); ++i) {
+      error = std::isnan(actual[i]) ? INFINITY : std::max(error, std::abs(actual[i] - wanted[i]));
+      scale = std::max(scale, std::abs(wanted[i]));
+    }
+    return error / scale;
+  }
+
+  ir::Graph graph_;
+  std::mt19937 random_{1};
+};
+
+TEST_F(ChoicesTest, MatmulWithRaggedEdgesAndEpilogue) {
+  const Value product = ir::emit(ir::Matmul{}, {computed({197, 1960}), constant({1960, 296})});
+  const Value bias = ir::broadcast(constant({296}), product.shape());
+  expect_every_choice_agrees(product + bias + constant(product.shape()));
+}
+
+TEST_F(ChoicesTest, PaddedStridedConvolution) {
+  const ir::Convolution op{{2, 1}, {1, 2}, {0, 2}, {1, 2}, {1, 1}};
+  expect_every_choice_agrees(ir::emit(op, {computed({3, 17, 13, 40}), computed({70, 3, 3, 40})}));
+}
+
+TEST_F(ChoicesTest, ConvolutionOfThreeChannels) {
+  const ir::Convolution op{{2, 2}, {3, 3}, {3, 3}, {1, 1}, {1, 1}};
+  expect_every_choice_agrees(ir::emit(op, {computed({2, 38, 38, 3}), constant({64, 7, 7, 3})}));
+}
+
+TEST_F(ChoicesTest, MaskedAttention) {
+  const Value mask = ir::broadcast(constant({2, 1, 70, 333}), {2, 4, 70, 333});
+  const ir::Values operands = {computed({2, 70, 4, 40}), computed({2, 333, 2, 40}),
+                               computed({2, 333, 2, 72}), mask};
+  expect_every_choice_agrees(ir::emit(ir::Attention{.scale = 0.5}, operands));
+}
+
+TEST_F(ChoicesTest, CausalAttention) {
+  const ir::Shape shape = {1, 197, 3, 64};
+  expect_every_choice_agrees(ir::emit(ir::Attention{.scale = 0.25, .causal = true},
+                                      {computed(shape), computed(shape), computed(shape)}));
+}
+
+}  // namespace
+}  // namespace envoi::cuda

@@ -1,0 +1,133 @@
+#include <gtest/gtest.h>
+
+#include <set>
+
+#include "devices/cuda/blueprint.h"
+#include "devices/cuda/system/compiler.h"
+#include "ir/literal.h"
+#include "ir/value.h"
+
+// Compiles generated kernels with NVRTC, which needs no GPU. The Python tests run them.
+namespace envoi::cuda {
+namespace {
+
+using ir::ElementOp;
+using ir::Reduction;
+using ir::Value;
+
+class CompileTest : public testing::TestWithParam<int> {
+ protected:
+  Value input(DType dtype, const ir::Shape& shape) {
+    return ir::emit(graph_, ir::Input{dtype, shape});
+  }
+
+  void output(Value value) { graph_.add_output(value.id()); }
+
+  void expect_compiles(const std::vector<Route>& routes) {
+    const Gpu gpu{.capability = GetParam()};
+    PackedWeights weights;
+    const Blueprint blueprint = make_blueprint(graph_, {}, gpu, {}, weights);
+    std::set<Route> taken;
+    std::vector<std::string_view> sources;
+    for (const Task& task : blueprint.tasks) {
+      taken.insert(task.route);
+      for (const Launch& launch : task.choices) {
+        sources.emplace_back(launch.source);
+        EXPECT_LE(launch.shared_bytes, gpu.shared_bytes_each(1));
+      }
+    }
+    EXPECT_EQ(taken, std::set(routes.begin(), routes.end()));
+    for (const std::string& binary : compile(sources, gpu, DiskCache({}))) {
+      EXPECT_TRUE(binary.starts_with("\177ELF"));
+    }
+  }
+
+  ir::Graph graph_;
+};
+
+INSTANTIATE_TEST_SUITE_P(Capability, CompileTest, testing::Values(80, 90));
+
+bool is_primitive(ElementOp op, DType dtype) {
+  const bool is_integer_recipe = op == ElementOp::Pow || op == ElementOp::Fmod;
+  return ir::accepts(op, dtype) && op != ElementOp::ScaleShift &&
+         (ir::is_float(dtype) || !is_integer_recipe);
+}
+
+TEST_P(CompileTest, EveryPrimitiveInEveryDtype) {
+  ir::Values inputs;
+  for (auto dtype = 0; dtype <= static_cast<int>(DType::Float64); ++dtype) {
+    inputs.push_back(input(static_cast<DType>(dtype), {7}));
+  }
+  for (const Value x : inputs) {
+    Value y = x;
+    for (auto number = 0; number <= static_cast<int>(ElementOp::RawShiftRight); ++number) {
+      const auto op = static_cast<ElementOp>(number);
+      if (is_primitive(op, x.dtype())) {
+        ir::Values operands(ir::info(op).arity, x);
+        operands[0] = op == ElementOp::Select ? ir::cast(y, DType::Bool) : y;
+        y = ir::cast(ir::apply(op, operands), x.dtype());
+      }
+    }
+    output(x.dtype() == DType::Bool ? y : ir::bitcast(y, ir::unsigned_type(x.dtype())));
+  }
+  expect_compiles({Route::Pointwise});
+}
+
+TEST_P(CompileTest, ViewsAndIndexing) {
+  const Value x = input(DType::BFloat16, {6, 16});
+  const Value index = input(DType::Int64, {6});
+  const Value huge = input(DType::Int8, {1 << 16, 1 << 16});
+  const Value rolled = ir::emit(ir::Roll{1, 3}, {x}) + ir::slice(x, 1, 15, 16, -1);
+  output(ir::pad(rolled, {1, 2}, {0, 1}, ir::make_literal(x.dtype(), 1)));
+  const Value checked = ir::emit(ir::Check{"too large"}, {index, index < ir::full_like(index, 6)});
+  output(ir::emit(ir::Gather{}, {x, checked}));
+  output(ir::emit(ir::Scatter{ir::Combine::Maximum}, {x, -x, index}));
+  output(-huge);
+  expect_compiles({Route::Pointwise});
+}
+
+TEST_P(CompileTest, AlongAxes) {
+  const Value x = input(DType::Float16, {3, 96});
+  const Value weight = input(DType::Float16, {96});
+  const Value wide = input(DType::Float64, {2, 30000});
+  output(-ir::emit(ir::LayerNorm{1e-5}, {x * x, weight, weight}));
+  output(ir::emit(ir::Softmax{}, {wide}));
+  output(ir::reduce(Reduction::Sum, x, {0}));
+  output(ir::reduce(Reduction::ArgMaximum, wide, {1}));
+  output(ir::emit(ir::Scan{Reduction::Sum}, {x}));
+  output(ir::emit(ir::ArgSort{true}, {ir::slice(wide, 1, 0, 3000)}));
+  expect_compiles({Route::Normalize, Route::Reduce, Route::Scan, Route::Sort});
+}
+
+TEST_P(CompileTest, ProductsAndWindows) {
+  const Value image = input(DType::BFloat16, {1, 14, 14, 3});
+  const Value filters = input(DType::BFloat16, {32, 3, 3, 3});
+  const Value depthwise = input(DType::BFloat16, {32, 3, 3, 1});
+  const Value x = input(DType::Float16, {50, 2048});
+  const Value weights = input(DType::Float16, {100, 2048});
+  ir::Convolution convolution{{1, 1}, {1, 1}, {1, 1}, {1, 1}, {1, 1}};
+  Value y = ir::apply(ElementOp::Gelu, {ir::emit(convolution, {image, filters})});
+  convolution.groups = 32;
+  y = ir::emit(convolution, {y, depthwise});
+  output(ir::emit(ir::Pool{Reduction::Maximum, {2, 2}, {2, 2}, {0, 0}, {0, 0}, {1, 1}}, {y}));
+  output(ir::emit(ir::Matmul{}, {x, ir::permute(weights, {1, 0})}));
+  expect_compiles({Route::Product, Route::Window});
+}
+
+TEST_P(CompileTest, Attention) {
+  const Value half = input(DType::BFloat16, {2, 50, 4, 40});
+  const Value single = input(DType::Float32, {2, 50, 4, 40});
+  const Value mask = input(DType::Bool, {2, 4, 50, 50});
+  output(ir::emit(ir::Attention{.scale = 0.1}, {half, half, half, mask}));
+  output(ir::emit(ir::Attention{.scale = 0.1, .causal = true}, {single, single, single}));
+  expect_compiles({Route::HalfAttention, Route::FloatAttention});
+}
+
+TEST_P(CompileTest, LibraryWorksOnCopiesOfThePorts) {
+  const Value x = input(DType::Float32, {8, 8});
+  output(-ir::emit(ir::Matmul{}, {x, x}));
+  expect_compiles({Route::Pointwise, Route::Cublas});
+}
+
+}  // namespace
+}  // namespace envoi::cuda

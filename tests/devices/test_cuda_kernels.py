@@ -1,0 +1,155 @@
+"""Sizes at which the cuda device's kernels take another path, beside PyTorch in float64."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+from support.running import export, load
+
+pytestmark = pytest.mark.parametrize("device", ["cuda"])
+
+TOLERANCES = {torch.float64: 1e-12, torch.float32: 3e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+each_dtype = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def check(function, inputs, dtype, device):
+    """Returns the description of the kernels that ran."""
+    oracle = function
+    if isinstance(function, nn.Module):
+        oracle = copy.deepcopy(function.to(dtype).requires_grad_(False)).double()
+    inputs = [x.to(dtype) for x in inputs]
+    model = load(export(function, *inputs), device)
+    results = model(*(x.cuda() for x in inputs))
+    for actual, exact in zip(results, oracle(*(x.double() for x in inputs)), strict=True):
+        assert (actual.dtype, actual.shape) == (dtype, exact.shape)
+        assert (actual.cpu() - exact).norm() <= TOLERANCES[dtype] * exact.norm()
+    return model._core.describe_last_run()
+
+
+class Each(nn.Module):
+    """Applies each layer to its own input."""
+
+    def __init__(self, layers):
+        super().__init__()
+        self.layers = nn.ModuleList(layers)
+
+    def forward(self, *inputs):
+        return [layer(x) for layer, x in zip(self.layers, inputs, strict=True)]
+
+
+def check_layers(rows, dtype, device):
+    layers, shapes = zip(*rows, strict=True)
+    return check(Each(layers), [torch.randn(shape) for shape in shapes], dtype, device)
+
+
+@each_dtype
+def test_reductions(dtype, device):
+    def reduce(*inputs):
+        return [y for x in inputs for y in (x.mean(0), x.mean(1), x.amax())]
+
+    shapes = [(3, 200_000), (70_001, 6), (300, 520), (33, 49, 40)]
+    check(reduce, [torch.rand(shape) for shape in shapes], dtype, device)
+
+
+@each_dtype
+def test_rows_of_every_length(dtype, device):
+    def along_rows(*inputs):
+        return [
+            y for x in inputs for y in (x.softmax(1), F.layer_norm(x, x.shape[1:]), x.cumsum(1))
+        ]
+
+    shapes = [(130, 5), (9, 96), (5, 768), (3, 4104), (2, 50_257)]
+    check(along_rows, [torch.rand(shape) for shape in shapes], dtype, device)
+
+
+@pytest.mark.parametrize("length", [1000, 2049, 50_257])
+def test_sorting_is_stable_and_the_first_extreme_wins(length, device):
+    def order(x):
+        return (
+            x.argsort(dim=1, descending=True, stable=True),
+            x.argmax(1),
+            x.T.contiguous().argmin(0),
+        )
+
+    x = torch.randint(-99, 99, (3, length)).float()
+    x[1, [700, 900]] = torch.nan
+    assert_close(load(export(order, x), device)(x), order(x))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_activations_of_every_half_value(dtype, device):
+    def activations(x):
+        return x.sigmoid(), F.silu(x), F.gelu(x), F.gelu(x, approximate="tanh")
+
+    x = torch.arange(-(2**15), 2**15).short().view(dtype)
+    x = x[~x.isinf()]
+    expected = [y.to(dtype) for y in activations(x.double())]
+    actual = load(export(activations, x), device)(x)
+    assert_close(actual, expected, rtol=torch.finfo(dtype).eps, atol=1e-7, equal_nan=True)
+
+
+@pytest.fixture(params=["native", "portable"])
+def features(request, monkeypatch):
+    monkeypatch.setenv("ENVOI_CUDA_PORTABLE", str(int(request.param == "portable")))
+
+
+@each_dtype
+@pytest.mark.usefixtures("features")
+def test_linear_layers(dtype, device):
+    rows = [
+        (nn.Sequential(nn.Linear(768, 520), nn.GELU()), (2, 77, 768)),
+        (nn.Linear(2048, 1000), (1, 2048)),
+        (nn.Linear(45, 7), (300, 45)),
+        (nn.Linear(256, 512), (9000, 256)),
+    ]
+    kernels = check_layers(rows, dtype, device)
+    assert kernels.count("cuBLASLt" if dtype.itemsize > 2 else "tile") == len(rows)
+
+
+@each_dtype
+def test_products_of_inputs(dtype, device):
+    def products(a, b):
+        return a @ b, a[0] @ b[0], a[1] @ a[2].T, a.mT @ a, a[0, :1, 1:] @ b[0, 1:], a @ b[:1]
+
+    check(products, [torch.randn(3, 50, 72), torch.randn(3, 72, 33)], dtype, device)
+
+
+@each_dtype
+@pytest.mark.usefixtures("features")
+def test_convolutions_and_pools(dtype, device):
+    rows = [
+        (nn.Conv2d(3, 64, 7, 2, 3), (2, 3, 61, 50)),
+        (nn.Conv2d(64, 40, 3, 1, 2, dilation=2), (2, 64, 14, 15)),
+        (nn.Conv2d(24, 48, 1, 2), (1, 24, 9, 9)),
+        (nn.Conv2d(32, 64, 3, 1, 1, groups=4), (2, 32, 10, 10)),
+        (nn.Conv2d(48, 48, 3, 2, 1, groups=48), (8, 48, 57, 57)),
+        (nn.Conv2d(10, 10, 7, 1, 3, groups=10), (1, 10, 9, 9)),
+        (nn.Conv1d(16, 16, 31, 1, 15, groups=16), (2, 16, 70)),
+        (nn.Conv1d(8, 20, 5, 2, 1), (2, 8, 70)),
+        (nn.Conv3d(8, 16, 3, 1, 1), (1, 8, 5, 6, 7)),
+        (nn.ConvTranspose2d(16, 8, 4, 2, 1), (1, 16, 9, 9)),
+        (nn.MaxPool2d(3, 2, 1), (2, 64, 23, 23)),
+    ]
+    check_layers(rows, dtype, device)
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("queries", "keys", "size"), [(197, 197, 64), (49, 49, 32), (1, 700, 128), (70, 33, 20)]
+)
+def test_attention(queries, keys, size, dtype, device):
+    def attend(q, k, v, bias):
+        options = [{}, {"is_causal": True}, {"attn_mask": bias}, {"attn_mask": bias[0, 0] < 1}]
+        return [F.scaled_dot_product_attention(q, k, v, enable_gqa=True, **o) for o in options]
+
+    shapes = [(2, 4, queries, size), *[(2, 2, keys, size)] * 2, (1, 4, queries, keys)]
+    check(attend, [torch.randn(shape) for shape in shapes], dtype, device)
