@@ -33,8 +33,8 @@ class _Server:
             output = self._call()
         return torch.as_tensor(output).float().cpu().numpy()
 
-    def sample(self, device: str, seconds: float) -> list[float]:
-        return timing.sample(self._call, device, seconds)
+    def sample(self, *arguments: Any) -> list[float]:
+        return timing.sample(self._call, *arguments)
 
 
 def _serve(name: str, connection: Connection) -> None:
@@ -63,8 +63,9 @@ class RunnerProcess:
         """Replaces the process's model, and returns its output once it is warm."""
         return torch.from_numpy(self._request("prepare", case))
 
-    def sample(self, device: str, seconds: float) -> list[float]:
-        return self._request("sample", device, seconds)
+    def sample(self, *arguments: Any) -> list[float]:
+        """`timing.sample` of the process's model."""
+        return self._request("sample", *arguments)
 
     def close(self) -> None:
         self._process.kill()

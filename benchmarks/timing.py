@@ -11,11 +11,13 @@ GPU_CALLS_PER_SAMPLE = 20
 FEWEST_SAMPLES = 2
 
 
-def sample(call: Call, device: str, seconds: float) -> list[float]:
+def sample(
+    call: Call, device: str, seconds: float, gpu_calls: int = GPU_CALLS_PER_SAMPLE
+) -> list[float]:
     """Seconds per call, sampled for about `seconds`, after one call to warm the caches."""
     on_gpu = device == "cuda"
     wait = torch.cuda.synchronize if on_gpu else lambda: None
-    count = GPU_CALLS_PER_SAMPLE if on_gpu else 1
+    count = gpu_calls if on_gpu else 1
     call()
     wait()
     samples: list[float] = []

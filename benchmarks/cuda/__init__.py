@@ -1,0 +1,1 @@
+"""The full comparison on a GPU: `python -m benchmarks.cuda`."""

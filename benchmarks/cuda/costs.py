@@ -1,0 +1,49 @@
+"""What a model must cost on this GPU, and what it costs in eager PyTorch."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks import timing
+from benchmarks.case import Call, Case
+
+
+@dataclass(frozen=True)
+class Rates:
+    """The most operations and bytes that the GPU was seen to get through in a second."""
+
+    flops: float
+    bytes: float
+
+
+def measure_rates() -> Rates:
+    size = 8192
+    matrix = torch.randn(size, size, device="cuda", dtype=torch.bfloat16)
+    block = torch.randn(size, 4 * size, device="cuda")
+    product = min(timing.sample(lambda: matrix @ matrix, "cuda", 0.1))
+    copy = min(timing.sample(block.clone, "cuda", 0.1))
+    return Rates(flops=2 * size**3 / product, bytes=2 * block.nbytes / copy)
+
+
+def measure_eager(case: Case, rates: Rates) -> tuple[Call, int, float]:
+    """The eager call, the peak of its tensors' bytes, and the floor for any runtime in seconds.
+
+    The floor is the longer of the time for the matrix operations and the time to move each weight,
+    input and output once. Embedding tables are left out, since a call reads few of their rows.
+    """
+    inputs = case.inputs()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    module = case.module().to(memory_format=torch.channels_last)
+    output = module(*inputs)
+    peak = torch.cuda.max_memory_allocated() - before
+
+    with FlopCounterMode(display=False) as counter:
+        module(*inputs)
+    layers = [layer for layer in module.modules() if not isinstance(layer, nn.Embedding)]
+    weights = [weight for layer in layers for weight in layer.parameters(recurse=False)]
+    moved = sum(tensor.nbytes for tensor in (*weights, *inputs, output))
+    floor = max(counter.get_total_flops() / rates.flops, moved / rates.bytes)
+    return lambda: module(*inputs), peak, floor
