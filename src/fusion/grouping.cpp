@@ -38,7 +38,7 @@ struct Path {
 class Grouper {
  public:
   Grouper(const ir::Graph& graph, const Target& target)
-      : graph_(graph), target_(target), paths_to_(graph.size()) {
+      : graph_(graph), target_(target), uses_(ir::count_uses(graph)), paths_to_(graph.size()) {
     result_.stored.resize(graph.size());
     for (const ir::Node& node : graph) {
       free_operations_.push_back(count_free_operations(node));
@@ -75,7 +75,7 @@ class Grouper {
         reach(node.inputs[part], open_group(id, part));
       }
     } else {
-      if (result_.stored[id] || !can_inline(id)) {
+      if (result_.stored[id] || !can_inline(id) || suits_epilogue_better(id)) {
         result_.stored[id] = true;
         paths_to_[id] = {open_group(id, std::nullopt)};
       }
@@ -124,6 +124,31 @@ class Grouper {
              (cheap || !path.repeats);
     };
     return paths.size() <= (cheap ? kMaxPaths : 1) && std::ranges::all_of(paths, has_room);
+  }
+
+  /// Whether only `id` uses the result of a matmul or convolution, through elementwise nodes.
+  [[nodiscard]] bool continues_product(ValueId id, int depth = 0) const {
+    const ir::Node& node = graph_[id];
+    if (node.is<ir::Matmul, ir::Convolution>()) {
+      return target_.fuses_epilogue(graph_, node);
+    }
+    return node.is<ir::Elementwise, ir::Reshape>() && depth < kMaxViewDepth &&
+           std::ranges::any_of(
+               node.inputs,
+               [&](ValueId input) {
+                 return uses_[input] == 1 && continues_product(input, depth + 1);
+               });
+  }
+
+  /// A product that its consumer cannot take in must be stored anyway. Storing a later value
+  /// instead moves no more memory, and adds the bias and the residual while they are in registers.
+  [[nodiscard]] bool suits_epilogue_better(ValueId id) const {
+    const auto is_closed = [&](std::size_t path) {
+      const std::optional<std::size_t> group = paths_[path].group;
+      return !group || result_.groups[*group].anchor;
+    };
+    return graph_[id].is<ir::Elementwise>() && std::ranges::all_of(paths_to_[id], is_closed) &&
+           continues_product(id);
   }
 
   std::size_t open_kernel(std::optional<std::size_t> group) {
@@ -242,6 +267,7 @@ class Grouper {
 
   const ir::Graph& graph_;
   const Target& target_;
+  std::vector<int> uses_;
   Grouping result_;
   std::vector<Path> paths_;
   std::vector<std::vector<std::size_t>> paths_to_;

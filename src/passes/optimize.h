@@ -16,6 +16,9 @@ ir::Graph simplify(const ir::Graph& graph);
 /// Moves permutes later, until they cancel. A chain of convolutions then stays channels-last.
 ir::Graph sink_permutes(const ir::Graph& graph);
 
+/// Computes only the slice of a value that is used, such as one token of a model's last layer.
+ir::Graph hoist_slices(const ir::Graph& graph);
+
 /// Moves the scale of a ScaleShift into the constant weights of the convolution or matmul before
 /// it.
 ir::Graph fold_scales(const ir::Graph& graph);

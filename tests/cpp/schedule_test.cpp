@@ -63,6 +63,29 @@ TEST_F(ScheduleTest, ViewsAndArithmeticAreOneKernel) {
   EXPECT_EQ(fused.steps[0].body.columns, 8);
 }
 
+TEST_F(ScheduleTest, AResidualJoinsTheProductRatherThanTheNorm) {
+  const Value x = input({6, 8});
+  const Value sum = emit(ir::Matmul{}, {x, weight({8, 8})}) + x;
+  EXPECT_EQ(summaries(schedule({emit(ir::RmsNorm{}, {sum, weight({8})})})),
+            (Lines{"matmul float32[6, 8] + add", "rms_norm float32[6, 8]"}));
+}
+
+TEST_F(ScheduleTest, OnlyTheRowsThatAreUsedAreComputed) {
+  const Value x = input({2, 6, 8});
+  const Value shared = emit(ir::Matmul{}, {x, weight({8, 8})});
+  const Value sum = emit(ir::Matmul{}, {shared, weight({8, 8})}) + x;
+  EXPECT_EQ(summaries(schedule({shared, slice(sum, 1, 5, 1)})),
+            (Lines{"matmul float32[2, 6, 8]", "matmul float32[2, 1, 8] + add"}));
+}
+
+TEST_F(ScheduleTest, PermutesCancelAcrossMergedAxes) {
+  const Value x = input({2, 3, 5, 4});
+  const Value tokens = permute(reshape(permute(x, {0, 3, 1, 2}), {2, 4, 15}), {0, 2, 1});
+  const Schedule fused = schedule({-tokens});
+  ASSERT_EQ(summaries(fused), Lines{"map float32[2, 15, 4] + negate"});
+  EXPECT_EQ(fused.steps[0].body.rows, 1);
+}
+
 TEST_F(ScheduleTest, ConvolutionsStayChannelsLastAndTakeTheirNorms) {
   const Value image = input({2, 4, 5, 5});
   const auto block = [&](Value x) {
