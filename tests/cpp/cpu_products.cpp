@@ -187,6 +187,34 @@ TEST_P(Products, ConvolutionOfEachKind) {
   }
 }
 
+TEST_P(Products, WinogradKeepsItsDigitsAndDoesNotSpreadInfinities) {
+  for (const Layer& layer : {Layer{15, 30, 16, 48, 3, 1, 1}, Layer{12, 13, 32, 16, 3}}) {
+    const ir::Dims x_dims = {Layer::kImages, layer.height, layer.width, layer.channels};
+    const ir::Dims w_dims = {layer.outputs, 3, 3, layer.channels};
+    Numbers x = random_numbers(ir::product(x_dims));
+    const Numbers w = random_numbers(ir::product(w_dims));
+    const Numbers residual = random_numbers(layer.pixels() * layer.outputs);
+    const ir::Shape padding(2, layer.padding);
+    for (const double odd_one : {0.5, kInfinity}) {
+      x[x.size() / 3] = odd_one;
+      Numbers expected = layer.convolve(x, w);
+      for (std::size_t i = 0; i < expected.size(); ++i) {
+        expected[i] = std::max(expected[i] + residual[i], 0.0);
+      }
+      for (const DType dtype : {DType::Float32, DType::BFloat16}) {
+        clear();
+        const ir::Value image = input(x, x_dims, dtype);
+        const ir::Value added = input(residual, {std::ssize(residual)}, dtype);
+        const ir::Value y = ir::emit(ir::Convolution{{1, 1}, padding, padding, {1, 1}, {1, 1}},
+                                     {image, constant(w, w_dims, dtype)});
+        const Numbers actual = run(clip(y + ir::reshape(added, y.shape()), 0, kInfinity));
+        EXPECT_TRUE(are_close(actual, expected, tolerance_of(dtype)));
+        EXPECT_NE(kernels().find("winograd"), std::string::npos) << kernels();
+      }
+    }
+  }
+}
+
 TEST_P(Products, PoolingIgnoresPaddingAndKeepsNaN) {
   for (const Layer& layer : {Layer{9, 20, 21, 21, 3, 2, 1}, Layer{5, 6, 2, 2, 2, 1, 1, 1, 2}}) {
     const ir::Dims dims = {Layer::kImages, layer.height, layer.width, layer.channels};

@@ -79,7 +79,7 @@ Tracked random_view(const Tracked& x, std::minstd_rand& random) {
 
 TEST_P(Tiles, RandomChainsOfViews) {
   std::minstd_rand random(5);
-  const ir::Dims shapes[] = {{3, 4, 5}, {2, 33, 40}, {1, 2, 1100}, {70, 9, 3}, {8, 8, 32}};
+  const ir::Dims shapes[] = {{3, 4, 5}, {2, 33, 40}, {1, 2, 1100}, {70, 9, 3}, {6, 10, 32}};
   const DType dtypes[] = {DType::Float32, DType::Int8, DType::Float16, DType::Int64};
   for (int trial = 0; trial < 120; ++trial) {
     const ir::Dims& dims = shapes[trial % 5];
@@ -94,6 +94,22 @@ TEST_P(Tiles, RandomChainsOfViews) {
     }
     ASSERT_TRUE(are_close(run(x.value), x.numbers)) << "trial " << trial;
   }
+}
+
+TEST_P(Tiles, ShiftedWindowsOfWholeRows) {
+  const int64_t width = 20;
+  const Numbers x = random_numbers(12 * 12 * width);
+  Numbers expected;
+  for (int64_t row = 0; row < 12 * 12; ++row) {
+    const int64_t y = (row / 48 * 4 + row / 4 % 4 + 2) % 12;
+    const int64_t column = (row / 16 % 3 * 4 + row % 4 + 1) % 12;
+    const auto first = x.begin() + (y * 12 + column) * width;
+    expected.insert(expected.end(), first, first + width);
+  }
+  const ir::Value rolled =
+      ir::emit(ir::Roll{1, -1}, {ir::emit(ir::Roll{0, -2}, {input(x, {12, 12, width})})});
+  const ir::Value windows = ir::permute(ir::reshape(rolled, {3, 4, 3, 4, width}), {0, 2, 1, 3, 4});
+  EXPECT_TRUE(are_close(run(windows), expected));
 }
 
 TEST_P(Tiles, ValuesOfEachLevelMeet) {

@@ -1,5 +1,6 @@
 #include "runtime/device.h"
 
+#include <cstdlib>
 #include <cstring>
 
 #include "devices/cpu/plan.h"
@@ -10,7 +11,8 @@ namespace {
 
 class CpuDevice : public runtime::Device {
  public:
-  explicit CpuDevice(int threads) : resources_{select_kernels(), threads} {}
+  explicit CpuDevice(int threads)
+      : resources_{select_kernels(), threads, std::getenv("ENVOI_CPU_PROFILE") != nullptr} {}
 
   [[nodiscard]] Space space() const override { return Space::Host; }
 

@@ -114,6 +114,35 @@ struct WindowRun {
   Destination out;
 };
 
+/// One tile of Winograd's F(4x4, 3x3), at its 6x6 points. Channels fill whole vectors.
+struct WinogradTile {
+  static constexpr int kInputs = 6;
+  static constexpr int kOutputs = 4;
+  /// The points are 0, these two with either sign, and infinity. They lose fewer digits than 1
+  /// and 2.
+  static constexpr float kNear = 0.625F;
+  static constexpr float kFar = 1.5F;
+
+  /// The channels at point (y, x) start at points[(x * 6 + y) * stride].
+  float* points;
+  std::int64_t stride;
+  std::int64_t channels;
+};
+
+/// Rows of attention scores. Each has room for its columns to be rounded up to whole vectors.
+struct Scores {
+  float* data;
+  std::int64_t stride;
+  std::int64_t rows;
+  std::int64_t columns;
+  /// How many columns the first row sees. Each further row sees one more.
+  std::int64_t visible;
+  float scale;
+  /// Added after scaling, if not null. Its rows may be read as far as those of the scores.
+  const float* mask;
+  std::int64_t mask_stride;
+};
+
 struct Normalization {
   /// Layer norm if there is a bias, else RMS norm.
   const float* weight = nullptr;
@@ -135,12 +164,16 @@ struct Kernels {
 
   void (*multiply)(const Product& product);
   void (*slide)(const WindowRun& run);
+  void (*winograd_input)(const WinogradTile& tile, const float* const* pixels);
+  /// Writes up to `pixels` of each line, from pixel `first`. Tells whether they were all finite.
+  bool (*winograd_output)(const WinogradTile& tile, std::span<const Destination> lines,
+                          std::int64_t first, std::int64_t pixels);
 
-  /// Writes exp(scale * (x - max(x))) for a positive scale, and returns the sum. If every x is -inf
-  /// it writes zeros. `out` may be `in`.
-  float (*exponentiate)(float* out, const float* in, std::int64_t count, float scale);
-  /// row = row * factor + addend, where the addend may be null.
-  void (*scale)(float* row, std::int64_t count, float factor, const float* addend);
+  void (*softmax)(float* out, const float* in, std::int64_t count);
+  /// Turns each row into exp(x - max(x)) and gives its sum. A row that is all -inf becomes zeros.
+  void (*weigh)(const Scores& scores, float* sums);
+  void (*scale_rows)(const Destination& out, const float* factors, std::int64_t rows,
+                     std::int64_t columns);
   /// 0 for each bool that is true, and -inf for the others.
   void (*hide)(float* out, const void* visible, std::int64_t count);
   void (*normalize)(float* out, const float* in, std::int64_t count, const Normalization& norm);

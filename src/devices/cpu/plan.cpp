@@ -1,6 +1,7 @@
 #include "devices/cpu/plan.h"
 
 #include <algorithm>
+#include <chrono>
 #include <string>
 #include <utility>
 #include <vector>
@@ -95,8 +96,8 @@ class CpuPlan : public runtime::Plan {
     }
 
     Call call{addresses_.data(), arena + shared_offset_, arena + thread_offset_, thread_bytes_};
-    for (const StepPtr& step : steps_) {
-      step->run(call);
+    for (std::size_t i = 0; i < steps_.size(); ++i) {
+      resources_.profiles ? run_timed(i, call) : steps_[i]->run(call);
       if (const int failure = call.failure.load(std::memory_order_relaxed); failure >= 0) {
         throw InputError(schedule_.messages[failure]);
       }
@@ -111,12 +112,22 @@ class CpuPlan : public runtime::Plan {
     std::string lines;
     for (std::size_t i = 0; i < steps_.size(); ++i) {
       lines += ir::text(fusion::summary(schedule_.steps[i]), " (", steps_[i]->method(), ", ",
-                        resources_.kernels.name, ")\n");
+                        resources_.kernels.name, ")");
+      lines += i < times_.size() ? ir::text(" ", times_[i].count(), " us\n") : "\n";
     }
     return lines;
   }
 
  private:
+  using Time = std::chrono::duration<double, std::micro>;
+
+  void run_timed(std::size_t step, Call& call) {
+    times_.resize(steps_.size(), Time::max());
+    const auto start = std::chrono::steady_clock::now();
+    steps_[step]->run(call);
+    times_[step] = std::min<Time>(times_[step], std::chrono::steady_clock::now() - start);
+  }
+
   std::byte* grow_arena() {
     if (resources_.arena.bytes() < arena_.bytes()) {
       // Growing in strides keeps ever longer inputs from faulting in a new arena each time.
@@ -132,6 +143,7 @@ class CpuPlan : public runtime::Plan {
   fusion::Arena temporaries_;
   std::vector<std::byte*> addresses_;
   std::vector<StepPtr> steps_;
+  std::vector<Time> times_;
   Layout arena_;
   std::size_t shared_offset_ = 0;
   std::size_t thread_offset_ = 0;

@@ -18,7 +18,7 @@ namespace envoi::cpu {
 /// What the steps of a plan see while they run.
 struct Call {
   /// Where each buffer of the schedule is.
-  std::byte* const* buffers = nullptr;
+  std::byte** buffers = nullptr;
   std::byte* shared_scratch = nullptr;
   std::byte* thread_scratch = nullptr;
   std::size_t thread_scratch_bytes = 0;
@@ -104,6 +104,9 @@ StepPtr plan_matmul(const fusion::Step& step, Planner& planner);
 StepPtr plan_convolution(const fusion::Step& step, Planner& planner);
 /// Pool, and a Convolution with one input and one output channel in each group.
 StepPtr plan_sliding(const fusion::Step& step, Planner& planner);
+bool suits_winograd(const fusion::Step& step, const Planner& planner);
+/// `direct` does the same convolution, with the weight as it is stored, if values are not finite.
+StepPtr plan_winograd(const fusion::Step& step, StepPtr direct, Planner& planner);
 StepPtr plan_attention(const fusion::Step& step, Planner& planner);
 
 }  // namespace envoi::cpu

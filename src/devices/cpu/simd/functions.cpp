@@ -36,11 +36,11 @@ void scalar_loop(void* out, const Operand* operands, std::int64_t count) {
   }
 }
 
-template <Floats (*kFunction)(Floats)>
+template <WideBundle (*kFunction)(WideBundle)>
 void float_loop(void* out, const Operand* operands, std::int64_t count) {
   const Operand in = operands[0];
-  for (std::int64_t i = 0; i < count; i += kLanes) {
-    store(kFunction(load(block<float>(in, i))), static_cast<float*>(out) + i);
+  for (std::int64_t i = 0; i < count; i += WideBundle::kSize) {
+    kFunction(WideBundle::load(block<float>(in, i))).store(static_cast<float*>(out) + i);
   }
 }
 
@@ -88,7 +88,7 @@ void wide_loop(void* out, const Operand* operands, std::int64_t count) {
   }
 }
 
-template <Floats (*kFunction)(Floats), Unary kExact>
+template <WideBundle (*kFunction)(WideBundle), Unary kExact>
 Map in_float(DType dtype) {
   return dtype == DType::Float32 ? float_loop<kFunction> : scalar_loop<double, kExact>;
 }

@@ -9,6 +9,7 @@ namespace {
 /// Steps along the depth between two prefetches.
 constexpr std::int64_t kUnroll = 4;
 constexpr std::int64_t kCacheLine = 64;
+constexpr std::int64_t kDepthThatHidesAMiss = 48;
 
 /// Finishes a tile that is narrower than its vectors.
 HWY_NOINLINE void finish_ragged(const float* sums, const Destination& out, std::int64_t row,
@@ -108,6 +109,19 @@ HWY_NOINLINE void multiply_rows(const Product& product, std::int64_t row, std::i
     const float* right = product.right + panel * product.panel_stride;
     std::uintptr_t upcoming =
         ahead.address + panel * product.upcoming_panel_stride * product.upcoming_element_bytes;
+
+    if (depth >= kDepthThatHidesAMiss) {
+      ENVOI_UNROLL
+      for (int i = 0; i < kRows; ++i) {
+        __builtin_prefetch(out.data + (row + i) * out.stride + column, 1);
+      }
+      if (out.addend != nullptr) {
+        ENVOI_UNROLL
+        for (int i = 0; i < kRows; ++i) {
+          __builtin_prefetch(out.addend + (row + i) * out.addend_stride + column);
+        }
+      }
+    }
 
     Tile<kRows, kVectors> tile;
     tile.start(whole && out.bias != nullptr ? out.bias + column : nullptr);

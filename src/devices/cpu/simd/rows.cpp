@@ -50,45 +50,104 @@ HWY_INLINE float moment(const float* in, std::int64_t count, float center) {
   return static_cast<float>(total / static_cast<double>(count));
 }
 
-}  // namespace
-
-float exponentiate(float* out, const float* in, std::int64_t count, float scale) {
-  const float largest = maximum(in, count);
-  const Floats shift = splat(largest == -kInfinity ? 0 : largest);
-  const Floats factor = splat(scale * kLog2E);
-  const std::int64_t whole = count - count % kLanes;
-  double total = 0;
-  for (std::int64_t start = 0; start < whole; start += kStretch) {
-    Floats sum = splat(0);
-    const std::int64_t end = std::min(whole, start + kStretch);
-    for (std::int64_t i = start; i < end; i += kLanes) {
-      const Floats power = exp2_of_negative(hn::Mul(hn::Sub(load(in + i), shift), factor));
-      sum = hn::Add(sum, power);
-      store(power, out + i);
-    }
-    total += sum_of(sum);
+template <int kCount>
+HWY_INLINE void raise(float* out, const float* in, float shift, Floats& sum) {
+  const Bundle<kCount> powers = exp2_of_negative((Bundle<kCount>::load(in) - shift) * kLog2E);
+  powers.store(out);
+  ENVOI_UNROLL
+  for (const Floats& part : powers.parts) {
+    sum = hn::Add(sum, part);
   }
-  if (whole < count) {
-    float rest[kLanes];
-    std::fill_n(rest, kLanes, -kInfinity);
-    std::copy(in + whole, in + count, rest);
-    const Floats power = exp2_of_negative(hn::Mul(hn::Sub(load(rest), shift), factor));
-    total += sum_of(power);
-    store(power, rest);
-    std::copy_n(rest, count - whole, out + whole);
+}
+
+/// Writes exp(x - shift) for whole vectors, and gives the sum.
+HWY_INLINE float exponentiate(float* out, const float* in, std::int64_t count, float shift) {
+  double total = 0;
+  for (std::int64_t i = 0; i < count;) {
+    Floats sum = splat(0);
+    const std::int64_t end = std::min(count, i + kStretch);
+    for (; i + 4 * kLanes <= end; i += 4 * kLanes) {
+      raise<4>(out + i, in + i, shift, sum);
+    }
+    if (end - i == 3 * kLanes) {
+      raise<3>(out + i, in + i, shift, sum);
+    } else if (end - i == 2 * kLanes) {
+      raise<2>(out + i, in + i, shift, sum);
+    } else if (end - i == kLanes) {
+      raise<1>(out + i, in + i, shift, sum);
+    }
+    i = end;
+    total += sum_of(sum);
   }
   return static_cast<float>(total);
 }
 
-void scale(float* row, std::int64_t count, float factor, const float* addend) {
-  if (addend == nullptr) {
-    for (std::int64_t i = 0; i < count; ++i) {
-      row[i] *= factor;
-    }
-  } else {
-    for (std::int64_t i = 0; i < count; ++i) {
-      row[i] = row[i] * factor + addend[i];
-    }
+HWY_INLINE void scale(float* row, std::int64_t count, float factor) {
+  for (std::int64_t i = 0; i < count; ++i) {
+    row[i] *= factor;
+  }
+}
+
+/// Scales and masks a row, hides what lies beyond `visible`, and gives the maximum.
+template <bool kMasked>
+HWY_INLINE float prepare_row(float* row, const float* mask, float factor, std::int64_t visible,
+                             std::int64_t padded) {
+  Floats largest = splat(-kInfinity);
+  const auto score = [&](std::int64_t i) HWY_ATTR {
+    return hn::MulAdd(load(row + i), splat(factor), kMasked ? load(mask + i) : splat(0));
+  };
+  std::int64_t i = 0;
+  for (; i + kLanes <= visible; i += kLanes) {
+    const Floats value = score(i);
+    largest = hn::Max(largest, value);
+    store(value, row + i);
+  }
+  for (; i < padded; i += kLanes) {
+    const auto shown = hn::FirstN(kFloats, std::max<std::int64_t>(visible - i, 0));
+    const Floats value = hn::IfThenElse(shown, score(i), splat(-kInfinity));
+    largest = hn::Max(largest, value);
+    store(value, row + i);
+  }
+  return hn::GetLane(hn::MaxOfLanes(kFloats, largest));
+}
+
+}  // namespace
+
+void softmax(float* out, const float* in, std::int64_t count) {
+  const float largest = maximum(in, count);
+  const std::int64_t whole = count - count % kLanes;
+  float sum = exponentiate(out, in, whole, largest);
+  if (whole < count) {
+    float rest[kLanes];
+    std::fill_n(rest, kLanes, -kInfinity);
+    std::copy(in + whole, in + count, rest);
+    sum += exponentiate(rest, rest, kLanes, largest);
+    std::copy_n(rest, count - whole, out + whole);
+  }
+  scale(out, count, 1 / sum);
+}
+
+void weigh(const Scores& scores, float* sums) {
+  // In two passes over the rows, so that no row waits for its own maximum.
+  const Scores s = scores;
+  const std::int64_t padded = round_up(s.columns, kLanes);
+  for (std::int64_t row = 0; row < s.rows; ++row) {
+    float* values = s.data + row * s.stride;
+    const std::int64_t visible = std::min(s.columns, s.visible + row);
+    sums[row] = s.mask != nullptr ? prepare_row<true>(values, s.mask + row * s.mask_stride, s.scale,
+                                                      visible, padded)
+                                  : prepare_row<false>(values, nullptr, s.scale, visible, padded);
+  }
+  for (std::int64_t row = 0; row < s.rows; ++row) {
+    float* values = s.data + row * s.stride;
+    sums[row] = exponentiate(values, values, padded, sums[row] == -kInfinity ? 0 : sums[row]);
+  }
+}
+
+void scale_rows(const Destination& out, const float* factors, std::int64_t rows,
+                std::int64_t columns) {
+  for (std::int64_t row = 0; row < rows; ++row) {
+    scale(out.data + row * out.stride, columns, factors[row]);
   }
 }
 

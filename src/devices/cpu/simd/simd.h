@@ -81,8 +81,13 @@ Copy find_copy(std::size_t element_bytes);
 Reducer find_reducer(ir::Reduction kind, DType dtype);
 void multiply(const Product& product);
 void slide(const WindowRun& run);
-float exponentiate(float* out, const float* in, std::int64_t count, float scale);
-void scale(float* row, std::int64_t count, float factor, const float* addend);
+void winograd_input(const WinogradTile& tile, const float* const* pixels);
+bool winograd_output(const WinogradTile& tile, std::span<const Destination> lines,
+                     std::int64_t first, std::int64_t pixels);
+void softmax(float* out, const float* in, std::int64_t count);
+void weigh(const Scores& scores, float* sums);
+void scale_rows(const Destination& out, const float* factors, std::int64_t rows,
+                std::int64_t columns);
 void hide(float* out, const void* visible, std::int64_t count);
 void normalize(float* out, const float* in, std::int64_t count, const Normalization& norm);
 

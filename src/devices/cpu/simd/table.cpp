@@ -23,8 +23,11 @@ const Kernels kKernels = {
     .reducer = find_reducer,
     .multiply = multiply,
     .slide = slide,
-    .exponentiate = exponentiate,
-    .scale = scale,
+    .winograd_input = winograd_input,
+    .winograd_output = winograd_output,
+    .softmax = softmax,
+    .weigh = weigh,
+    .scale_rows = scale_rows,
     .hide = hide,
     .normalize = normalize,
 };

@@ -3,7 +3,7 @@
 #include <limits>
 #include <numbers>
 
-#include "devices/cpu/simd/float_math.h"
+#include "devices/cpu/simd/simd.h"
 
 HWY_BEFORE_NAMESPACE();
 /// Functions of float32 values, computed in double to about 30 bits. Nothing overflows or cancels
@@ -24,6 +24,19 @@ using std::numbers::pi;
 
 HWY_INLINE Doubles all(double value) {
   return hn::Set(kDoubles, value);
+}
+
+/// The constant coefficient comes first.
+template <std::size_t kCount>
+HWY_INLINE Doubles polynomial(Doubles x, const double (&coefficients)[kCount]) {
+  // Even and odd powers are two chains of half the length.
+  const Doubles square = hn::Mul(x, x);
+  Doubles sums[2] = {all(coefficients[kCount - 1]), all(coefficients[kCount - 2])};
+  ENVOI_UNROLL
+  for (std::size_t i = 2; i < kCount; ++i) {
+    sums[i % 2] = hn::MulAdd(sums[i % 2], square, all(coefficients[kCount - 1 - i]));
+  }
+  return hn::MulAdd(sums[kCount % 2], x, sums[1 - kCount % 2]);
 }
 
 /// exp(x) is power * (1 + rest).

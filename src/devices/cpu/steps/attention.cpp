@@ -43,10 +43,10 @@ class AttentionStep : public Step {
     };
     key_panels_ = floats(key_count);
     value_panels_ = floats(value_count);
-    staging_ = floats(std::max({key_count, value_count, rows * depth_}));
+    staging_ = floats(std::max({key_count, value_count, rows * depth_, rows * keys_}));
     query_rows_ = floats(rows * depth_);
     scores_ = floats(rows * scores_stride_);
-    mask_row_ = floats(keys_);
+    mask_rows_ = floats(mask_ != nullptr ? rows * keys_ : 0);
     factors_ = floats(rows);
     epilogue_.reserve(rows * width_, planner);
     const auto scores = static_cast<double>(query_.dims[0] * heads_ * (queries_ + 8) * keys_);
@@ -108,36 +108,30 @@ class AttentionStep : public Step {
     pack_float_panels(kernels_, work.floats(value_panels_), values, work.floats(staging_));
   }
 
-  /// A dense float32 copy.
+  /// A dense float32 copy. Bools become what a mask adds.
   void read(const Work& work, float* to, const Matrix& matrix) const {
-    void* place = matrix.dtype == DType::Float32 ? to : work.floats(staging_);
-    kernels_.copy(dtype_size(matrix.dtype))(place, {matrix.columns, 1}, matrix.data, matrix.strides,
-                                            matrix.rows, matrix.columns);
-    if (place != to) {
-      widen(kernels_, to, place, matrix.dtype, matrix.rows * matrix.columns);
+    const bool is_dense = matrix.strides.column == 1 && matrix.strides.row == matrix.columns;
+    const void* dense = matrix.data;
+    if (!is_dense || matrix.dtype == DType::Float32) {
+      float* place = matrix.dtype == DType::Float32 ? to : work.floats(staging_);
+      kernels_.copy(dtype_size(matrix.dtype))(place, {matrix.columns, 1}, matrix.data,
+                                              matrix.strides, matrix.rows, matrix.columns);
+      dense = place;
+    }
+    if (matrix.dtype == DType::Bool) {
+      kernels_.hide(to, dense, matrix.rows * matrix.columns);
+    } else if (dense != to) {
+      widen(kernels_, to, dense, matrix.dtype, matrix.rows * matrix.columns);
     }
   }
 
-  /// What the mask adds to the scores of one query.
-  [[nodiscard]] const float* mask_row(const Work& work, std::int64_t row) const {
-    const std::byte* source = work.at(*mask_, work.head, work.first + row);
-    const std::int64_t stride = mask_->strides[3];
-    if (mask_->dtype == DType::Float32 && stride == 1) {
-      return reinterpret_cast<const float*>(source);
-    }
-    float* addends = work.floats(mask_row_);
-    if (row > 0 && mask_->strides[2] == 0) {
-      return addends;
-    }
-    if (mask_->dtype != DType::Bool) {
-      read(work, addends, {source, mask_->dtype, {0, stride}, 1, keys_});
-    } else if (stride == 1) {
-      kernels_.hide(addends, source, keys_);
-    } else {
-      kernels_.copy(1)(work.floats(staging_), {0, 1}, source, {0, stride}, 1, keys_);
-      kernels_.hide(addends, work.floats(staging_), keys_);
-    }
-    return addends;
+  void set_mask(const Work& work, Scores& scores) const {
+    const Strides strides = {mask_->strides[2], mask_->strides[3]};
+    const Matrix block{work.at(*mask_, work.head, work.first), mask_->dtype, strides,
+                       strides.row == 0 ? 1 : work.rows, keys_};
+    read(work, work.floats(mask_rows_), block);
+    scores.mask = work.floats(mask_rows_);
+    scores.mask_stride = strides.row == 0 ? 0 : keys_;
   }
 
   void attend(const Work& work, const Destination& out) const {
@@ -159,9 +153,21 @@ class AttentionStep : public Step {
                        .panel_stride = depth_ * panel_width,
                        .out = {scores, scores_stride_}});
 
+    Scores rows{scores,
+                scores_stride_,
+                work.rows,
+                seen,
+                op_.causal ? work.first + 1 : seen,
+                static_cast<float>(op_.scale),
+                nullptr,
+                0};
+    if (mask_ != nullptr) {
+      set_mask(work, rows);
+    }
     float* factors = work.floats(factors_);
-    for (std::int64_t row = 0; row < work.rows; ++row) {
-      factors[row] = weigh(work, row, scores + row * scores_stride_, seen);
+    kernels_.weigh(rows, factors);
+    for (float& factor : std::span(factors, work.rows)) {
+      factor = factor == 0 && op_.zero_masked_rows ? 0 : 1 / factor;
     }
 
     kernels_.multiply({.rows = work.rows,
@@ -172,24 +178,7 @@ class AttentionStep : public Step {
                        .right = work.floats(value_panels_),
                        .panel_stride = keys_ * panel_width,
                        .out = out});
-    for (std::int64_t row = 0; row < work.rows; ++row) {
-      kernels_.scale(out.data + row * out.stride, width_, factors[row], nullptr);
-    }
-  }
-
-  /// Turns a query's scores into weights, and gives the factor that makes their sum 1.
-  float weigh(const Work& work, std::int64_t row, float* scores, std::int64_t seen) const {
-    const std::int64_t visible = op_.causal ? std::min(seen, work.first + row + 1) : seen;
-    auto scale = static_cast<float>(op_.scale);
-    if (mask_ != nullptr || !(scale > 0)) {
-      kernels_.scale(scores, visible, scale, mask_ != nullptr ? mask_row(work, row) : nullptr);
-      scale = 1;
-    }
-    // Whole vectors are quicker than a tail.
-    const std::int64_t padded = round_up(seen, kernels_.panel_width / 2);
-    std::fill(scores + visible, scores + padded, -kInfinity);
-    const float sum = kernels_.exponentiate(scores, scores, padded, scale);
-    return sum == 0 && op_.zero_masked_rows ? 0 : 1 / sum;
+    kernels_.scale_rows(out, factors, work.rows, width_);
   }
 
   const Kernels& kernels_;
@@ -212,7 +201,7 @@ class AttentionStep : public Step {
   std::size_t staging_;
   std::size_t query_rows_;
   std::size_t scores_;
-  std::size_t mask_row_;
+  std::size_t mask_rows_;
   std::size_t factors_;
   int threads_;
 };

@@ -124,8 +124,8 @@ Epilogue::Writer::Writer(const Epilogue& epilogue, Call& call, int thread)
   }
 }
 
-Destination Epilogue::Writer::open(const Box& block) const {
-  Destination out{staged_, block.columns};
+Destination Epilogue::Writer::open(const Box& block, std::int64_t place) const {
+  Destination out{staged_ + place, block.columns};
   if (const auto& target = epilogue_.target_) {
     out = {target->at(call_, block), target->stride};
   }
@@ -141,9 +141,9 @@ Destination Epilogue::Writer::open(const Box& block) const {
   return out;
 }
 
-void Epilogue::Writer::close(const Box& block) {
+void Epilogue::Writer::close(const Box& block, std::int64_t place) {
   if (rest_) {
-    rest_->store(block, staged_, block.columns);
+    rest_->store(block, staged_ + place, block.columns);
   }
 }
 

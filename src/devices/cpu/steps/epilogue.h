@@ -28,10 +28,11 @@ class Epilogue {
    public:
     Writer(const Epilogue& epilogue, Call& call, int thread);
 
-    /// Where the kernel is to put a block of the body's grid.
-    [[nodiscard]] Destination open(const Box& block) const;
+    /// Where the kernel is to put a block of the body's grid. Blocks that are open at the same
+    /// time each have their own `place`, in elements, in the room that was reserved.
+    [[nodiscard]] Destination open(const Box& block, std::int64_t place = 0) const;
     /// Follows the kernel.
-    void close(const Box& block);
+    void close(const Box& block, std::int64_t place = 0);
 
    private:
     const Epilogue& epilogue_;

@@ -41,7 +41,7 @@ std::int64_t matrix_offset(const fusion::View& view, std::int64_t number) {
   return offset;
 }
 
-Panels::Panels(fusion::View view, const Box& largest, Planner& planner)
+Panels::Panels(fusion::View view, const Box& largest, Use use, Planner& planner)
     : kernels_(planner.kernels),
       view_(std::move(view)),
       depth_(view_.dims.end()[-2]),
@@ -55,10 +55,9 @@ Panels::Panels(fusion::View view, const Box& largest, Planner& planner)
   matrices_ = ir::product(view_.dims) / (depth_ * columns_);
 
   const ir::WeightPtr& weight = planner.weight(view_.buffer);
-  if (weight && ir::product(view_.dims) <= weight->type.count()) {
-    pack_constant(weight, planner);
-  } else {
-    planner.use(view_.buffer);
+  if (use == Use::Regular && weight) {
+    const bool repeats = ir::product(view_.dims) > weight->type.count();
+    repeats ? planner.use(view_.buffer) : pack_constant(weight, planner);
   }
   if (packed_ == nullptr || view_.dtype != DType::Float32) {
     const std::int64_t count = largest.rows * round_up(largest.columns, kernels_.panel_width);

@@ -30,8 +30,11 @@ std::int64_t matrix_offset(const fusion::View& view, std::int64_t number);
 /// Anything else is packed a block at a time by the thread that needs it.
 class Panels {
  public:
+  /// A step that hardly ever runs keeps nothing of a constant. Its caller supplies the buffer.
+  enum class Use : std::uint8_t { Regular, Rare };
+
   /// `largest` is the shape of the largest block.
-  Panels(fusion::View view, const Box& largest, Planner& planner);
+  Panels(fusion::View view, const Box& largest, Use use, Planner& planner);
 
   /// Makes `block` of matrix `number` the product's right operand.
   void provide(Product& product, Call& call, int thread, std::int64_t number,

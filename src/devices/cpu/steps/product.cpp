@@ -40,27 +40,33 @@ struct Blocking {
 
 Blocking choose_blocking(const Products& shape, std::int64_t panel_width, int threads) {
   constexpr std::int64_t kDeepestSlice = 1152;
-  constexpr std::int64_t kRightElements = 24576;
+  constexpr std::int64_t kRightElements = 32768;
   constexpr std::int64_t kResultElements = 12288;
+  constexpr std::int64_t kMostRows = 144;
   constexpr std::int64_t kTasksForEachThread = 8;
+  // With fewer rows than this, a thread would wait for the right operand to come from memory.
+  constexpr std::int64_t kFewestRows = 24;
 
   const std::int64_t slice = shape.taps > 1
                                  ? even_part(shape.taps, kDeepestSlice / shape.depth) * shape.depth
                                  : std::min(even_part(shape.depth, kDeepestSlice, 16), shape.depth);
   std::int64_t columns =
       even_part(shape.columns, std::min<std::int64_t>(kRightElements / slice, 256), panel_width);
-  std::int64_t rows =
-      even_part(shape.rows, std::min<std::int64_t>(kResultElements / columns, 256), kTileRows);
+
+  // Threads that own rows keep reading what they wrote themselves, from one step to the next.
+  const std::int64_t owners =
+      std::clamp<std::int64_t>(shape.rows / kFewestRows, 1, divide_up(threads, shape.count));
+  const std::int64_t share = divide_up(shape.rows, owners);
+  std::int64_t rows = even_part(share, std::min(kResultElements / columns, kMostRows));
 
   const auto tasks = [&] {
     return shape.count * divide_up(shape.rows, rows) * divide_up(shape.columns, columns);
   };
   while (threads > 1 && tasks() < kTasksForEachThread * threads) {
-    // Cutting the longer side shares out the larger operand.
-    if (columns > panel_width && (shape.columns > shape.rows || rows <= 4 * kTileRows)) {
+    if (rows >= 2 * kFewestRows && shape.rows > shape.columns) {
+      rows = even_part(share, rows - 1);
+    } else if (columns > panel_width) {
       columns = even_part(shape.columns, columns - panel_width, panel_width);
-    } else if (rows > 4 * kTileRows) {
-      rows = even_part(shape.rows, rows * 3 / 4, kTileRows);
     } else {
       break;
     }
@@ -87,7 +93,8 @@ class ProductStep : public Step {
  public:
   /// Without a table, `left` is [..., rows, depth].
   ProductStep(const fusion::Step& step, const Products& shape, fusion::View left,
-              std::optional<WindowTable> table, fusion::View right, Planner& planner)
+              std::optional<WindowTable> table, fusion::View right, Panels::Use use,
+              Planner& planner)
       : kernels_(planner.kernels),
         shape_(shape),
         threads_(planner.threads_for(shape.cycles())),
@@ -95,7 +102,7 @@ class ProductStep : public Step {
         left_(std::move(left)),
         input_(step.operands[0], planner),
         table_(std::move(table)),
-        right_(std::move(right), {0, 0, blocking_.slice, blocking_.blocks.block().columns},
+        right_(std::move(right), {0, 0, blocking_.slice, blocking_.blocks.block().columns}, use,
                planner),
         epilogue_(step.body, Epilogue::Support::Addend, planner) {
     epilogue_.reserve(blocking_.blocks.block().count(), planner);
@@ -192,7 +199,7 @@ StepPtr plan_matmul(const fusion::Step& step, Planner& planner) {
   const std::int64_t rows = left.dims.end()[-2];
   const Products shape{step.body.rows / rows, rows, step.body.columns, 1, left.dims.back()};
   return std::make_unique<ProductStep>(step, shape, std::move(left), std::nullopt, step.operands[1],
-                                       planner);
+                                       Panels::Use::Regular, planner);
 }
 
 StepPtr plan_convolution(const fusion::Step& step, Planner& planner) {
@@ -219,8 +226,11 @@ StepPtr plan_convolution(const fusion::Step& step, Planner& planner) {
     shape.taps = table->taps();
     shape.depth = depth / shape.taps;
   }
-  return std::make_unique<ProductStep>(step, shape, std::move(left), std::move(table),
-                                       std::move(right), planner);
+  const bool winograd = suits_winograd(step, planner);
+  StepPtr direct = std::make_unique<ProductStep>(
+      step, shape, std::move(left), std::move(table), std::move(right),
+      winograd ? Panels::Use::Rare : Panels::Use::Regular, planner);
+  return winograd ? plan_winograd(step, std::move(direct), planner) : std::move(direct);
 }
 
 }  // namespace envoi::cpu

@@ -28,9 +28,7 @@ struct Row {
 using RowFunction = void (*)(const Row& row);
 
 void softmax(const Row& row) {
-  auto* out = static_cast<float*>(row.out);
-  const float sum = row.kernels.exponentiate(out, static_cast<const float*>(row.in), row.count, 1);
-  row.kernels.scale(out, row.count, 1 / sum, nullptr);
+  row.kernels.softmax(static_cast<float*>(row.out), static_cast<const float*>(row.in), row.count);
 }
 
 void normalize(const Row& row) {

@@ -104,9 +104,7 @@ class SlidingStep : public Step {
     const Windows::Axis& axis = windows_.last();
     const std::int64_t end = piece.column + piece.columns;
     for (std::int64_t pixel = piece.column; pixel < end; pixel += run.pixels) {
-      const std::int64_t last = axis.position(pixel, axis.taps - 1);
-      const bool whole = axis.input_dilation == 1 && axis.position(pixel, 0) >= 0 && last >= 0;
-      run.pixels = whole ? std::min(end - pixel, (axis.size - 1 - last) / axis.stride + 1) : 1;
+      run.pixels = std::clamp<std::int64_t>(axis.whole_windows_from(pixel), 1, end - pixel);
       std::size_t count = 0;
       for (std::int64_t outer = 0; outer < windows_.outer_taps(); ++outer) {
         for (std::int64_t tap = 0; tap < axis.taps && lines[outer] >= 0; ++tap) {

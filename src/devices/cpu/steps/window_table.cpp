@@ -8,62 +8,79 @@ namespace envoi::cpu {
 WindowTable::WindowTable(Windows windows, std::int64_t channels, std::int64_t groups)
     : windows_(std::move(windows)), channels_(channels) {
   const Windows::Axis& axis = windows_.last();
-  joins_taps_ = groups == 1 && channels < 32 && axis.pitch == channels && axis.dilation == 1 &&
-                axis.input_dilation == 1;
-  zeros_.resize(channels * (joins_taps_ ? axis.taps : 1));
+  copies_ = groups == 1 && channels < 16 && axis.pitch == channels && axis.dilation == 1 &&
+            axis.input_dilation == 1;
+  zeros_.resize(channels * (copies_ ? axis.taps : 1));
 }
 
 void WindowTable::reserve(std::int64_t pixels, Planner& planner) {
   table_ = planner.each_thread.reserve(pixels * taps() * sizeof(float*));
   lines_ = planner.each_thread.reserve(windows_.outer_taps() * sizeof(std::int64_t));
-  if (joins_taps_) {
+  if (copies_) {
+    copy_ = planner.kernels.copy(sizeof(float));
     patches_ = planner.each_thread.reserve(pixels * windows_.taps() * channels_ * sizeof(float));
   }
 }
 
 const float* const* WindowTable::fill(Call& call, int thread, const float* input,
                                       std::int64_t first, std::int64_t pixels) const {
-  const Windows::Axis axis = windows_.last();
-  auto* const table = call.scratch<const float*>(thread, table_);
+  const std::int64_t width = windows_.last().outputs;
+  const std::int64_t patch = windows_.taps() * channels_;
+  auto* table = call.scratch<const float*>(thread, table_);
   auto* lines = call.scratch<std::int64_t>(thread, lines_);
   auto* patches = call.scratch<float>(thread, patches_);
-  const std::int64_t stride = taps();
-  const std::int64_t inner_taps = joins_taps_ ? 1 : axis.taps;
-
   for (std::int64_t done = 0; done < pixels;) {
-    const std::int64_t start = (first + done) % axis.outputs;
-    const std::int64_t end = std::min(axis.outputs, start + pixels - done);
-    windows_.find_input_lines((first + done) / axis.outputs, lines);
-    for (std::int64_t tap = 0; tap < stride; ++tap) {
-      const std::int64_t line = lines[tap / inner_taps];
-      const std::int64_t inner_tap = tap % inner_taps;
-      const float** entry = table + done * stride + tap;
-      for (std::int64_t pixel = start; pixel < end; ++pixel, entry += stride) {
-        if (line >= 0 && joins_taps_) {
-          *entry = join_taps(input + line, pixel, patches);
-        } else {
-          const std::int64_t position = line >= 0 ? axis.position(pixel, inner_tap) : -1;
-          *entry = position >= 0 ? input + line + position * axis.pitch : zeros_.data();
-        }
-      }
+    const std::int64_t start = (first + done) % width;
+    const std::int64_t end = std::min(width, start + pixels - done);
+    windows_.find_input_lines((first + done) / width, lines);
+    if (copies_) {
+      copy(patches + done * patch, input, lines, start, end);
+    } else {
+      point(table + done * taps(), input, lines, start, end);
     }
     done += end - start;
+  }
+  for (std::int64_t pixel = 0; pixel < pixels && copies_; ++pixel) {
+    table[pixel] = patches + pixel * patch;
   }
   return table;
 }
 
-/// A window that reaches into the padding is copied to a patch.
-const float* WindowTable::join_taps(const float* line, std::int64_t pixel, float*& patches) const {
+void WindowTable::point(const float** table, const float* input, const std::int64_t* lines,
+                        std::int64_t start, std::int64_t end) const {
+  const Windows::Axis axis = windows_.last();
+  for (std::int64_t pixel = start; pixel < end; ++pixel) {
+    for (const std::int64_t line : std::span(lines, windows_.outer_taps())) {
+      for (std::int64_t tap = 0; tap < axis.taps; ++tap) {
+        const std::int64_t position = line >= 0 ? axis.position(pixel, tap) : -1;
+        *table++ = position >= 0 ? input + line + position * axis.pitch : zeros_.data();
+      }
+    }
+  }
+}
+
+void WindowTable::copy(float* patches, const float* input, const std::int64_t* lines,
+                       std::int64_t start, std::int64_t end) const {
   const Windows::Axis& axis = windows_.last();
-  const std::int64_t first = pixel * axis.stride - axis.before;
-  if (first >= 0 && first + axis.taps <= axis.size) {
-    return line + first * channels_;
+  const std::int64_t run = axis.taps * channels_;
+  const Strides to_strides = {windows_.outer_taps() * run, 1};
+  for (std::int64_t pixel = start, count = 0; pixel < end; pixel += count) {
+    count = std::clamp<std::int64_t>(axis.whole_windows_from(pixel), 1, end - pixel);
+    const std::int64_t first = pixel * axis.stride - axis.before;
+    const std::int64_t skipped = std::max<std::int64_t>(-first, 0) * channels_;
+    const std::int64_t inside = std::min(axis.taps, axis.size - first) * channels_ - skipped;
+    float* to = patches + (pixel - start) * to_strides.row;
+    for (const std::int64_t line : std::span(lines, windows_.outer_taps())) {
+      if (line < 0 || inside < run) {
+        copy_(to, to_strides, zeros_.data(), {0, 1}, count, run);
+      }
+      if (line >= 0 && inside > 0) {
+        copy_(to + skipped, to_strides, input + (line + first * channels_ + skipped),
+              {axis.stride * channels_, 1}, count, inside);
+      }
+      to += run;
+    }
   }
-  const float* patch = patches;
-  for (std::int64_t i = first * channels_; i < (first + axis.taps) * channels_; ++i) {
-    *patches++ = i >= 0 && i < axis.size * channels_ ? line[i] : 0;
-  }
-  return patch;
 }
 
 }  // namespace envoi::cpu

@@ -9,15 +9,13 @@
 
 namespace envoi::cpu {
 
-/// Makes a convolution's input the left operand of a product without copying it: for each output
+/// Makes a convolution's input the left operand of a product where it lies: for each output
 /// pixel of a block, a table points at the channels under each tap.
 class WindowTable {
  public:
   WindowTable(Windows windows, std::int64_t channels, std::int64_t groups);
 
-  [[nodiscard]] std::int64_t taps() const {
-    return joins_taps_ ? windows_.outer_taps() : windows_.taps();
-  }
+  [[nodiscard]] std::int64_t taps() const { return copies_ ? 1 : windows_.taps(); }
 
   /// Makes room for blocks of up to so many pixels.
   void reserve(std::int64_t pixels, Planner& planner);
@@ -26,12 +24,17 @@ class WindowTable {
                            std::int64_t pixels) const;
 
  private:
-  const float* join_taps(const float* line, std::int64_t pixel, float*& patches) const;
+  /// These two deal with the pixels of one line from `start` to `end`.
+  void point(const float** table, const float* input, const std::int64_t* lines, std::int64_t start,
+             std::int64_t end) const;
+  void copy(float* patches, const float* input, const std::int64_t* lines, std::int64_t start,
+            std::int64_t end) const;
 
   Windows windows_;
   std::int64_t channels_;
-  /// With few channels, the taps along the last axis are one longer tap, as they are in memory.
-  bool joins_taps_;
+  /// With few channels, taps are too short to pay. Each window is then copied to be a single tap.
+  bool copies_;
+  Copy copy_ = nullptr;
   /// What the padding points at.
   std::vector<float> zeros_;
   std::size_t table_ = 0;

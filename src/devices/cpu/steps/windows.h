@@ -31,6 +31,13 @@ class Windows {
       }
       return place >= 0 && place < size ? place : -1;
     }
+
+    /// How many windows in a row have an input position under every tap.
+    [[nodiscard]] std::int64_t whole_windows_from(std::int64_t output) const {
+      const std::int64_t last = position(output, taps - 1);
+      const bool whole = input_dilation == 1 && position(output, 0) >= 0 && last >= 0;
+      return whole ? (size - 1 - last) / stride + 1 : 0;
+    }
   };
 
   explicit Windows(const fusion::Step& step);

@@ -266,6 +266,31 @@ class ZeroComputations : public Computations {
   std::int64_t value(int /*instruction*/, Box& /*box*/) const override { return 0; }
 };
 
+/// The divisions that evaluating `index` takes.
+int count_divisions(const fusion::Index& index) {
+  int count = 0;
+  for (const fusion::Term& term : index.terms()) {
+    count += (term.atom->divisor > 1 ? 1 : 0) + (term.atom->modulus > 0 ? 1 : 0) +
+             count_divisions(term.atom->operand);
+  }
+  return count;
+}
+
+void tabulate_rows(Address& address, const fusion::Kernel& kernel) {
+  const std::optional<std::int64_t> stride = address.index.stride(fusion::kColumn);
+  const bool table_is_small = kernel.rows <= 65536 && kernel.columns >= 16;
+  if (!stride || !table_is_small || count_divisions(address.index) < 4) {
+    return;
+  }
+  address.column_stride = *stride;
+  cover({.rows = kernel.rows}, [&](Box& piece) {
+    const Linear at = linearize(address.index, ZeroComputations(), piece);
+    for (std::int64_t row = 0; row < piece.rows; ++row) {
+      address.row_starts.push_back(at.start + row * at.strides.row);
+    }
+  });
+}
+
 bool walks_across_rows(const Address& address) {
   Box corner;
   const Strides strides = linearize(address.index, ZeroComputations(), corner).strides;
@@ -273,6 +298,20 @@ bool walks_across_rows(const Address& address) {
 }
 
 }  // namespace
+
+Linear Address::linearize(const Computations& computations, Box& box) const {
+  if (row_starts.empty()) {
+    return cpu::linearize(index, computations, box);
+  }
+  const std::int64_t* starts = &row_starts[box.row];
+  const std::int64_t stride = box.rows > 1 ? starts[1] - starts[0] : 0;
+  std::int64_t rows = 1;
+  while (rows < box.rows && starts[rows] - starts[rows - 1] == stride) {
+    ++rows;
+  }
+  box.rows = rows;
+  return {starts[0] + box.column * column_stride, {stride, column_stride}};
+}
 
 TileProgram::TileProgram(const fusion::Kernel& kernel, Planner& planner)
     : kernels(&planner.kernels) {
@@ -284,9 +323,12 @@ TileProgram::TileProgram(const fusion::Kernel& kernel, Planner& planner)
   std::vector<int> last_uses = find_last_uses(*this, roots);
 
   std::size_t widest = sizeof(float);
-  transposes = store && walks_across_rows(store->address);
+  if (store) {
+    transposes = walks_across_rows(store->address);
+    tabulate_rows(store->address, kernel);
+  }
   for (int id = 0; id < std::ssize(operations); ++id) {
-    const Operation& operation = operations[id];
+    Operation& operation = operations[id];
     if (last_uses[id] == kUnused) {
       continue;
     }
@@ -296,6 +338,7 @@ TileProgram::TileProgram(const fusion::Kernel& kernel, Planner& planner)
     }
     if (operation.kind == Kind::Load) {
       planner.use(operation.address.buffer);
+      tabulate_rows(operation.address, kernel);
       transposes = transposes || walks_across_rows(operation.address);
       may_compute_in_target &= !store || store->address.buffer != operation.address.buffer;
     }

@@ -32,6 +32,12 @@ struct Address {
   fusion::BufferId buffer = -1;
   fusion::Index index;
   std::vector<Lookup> lookups;
+  /// An index that takes many divisions to find a row has its start in each row worked out once.
+  std::vector<std::int64_t> row_starts;
+  std::int64_t column_stride = 0;
+
+  /// As for `index` alone.
+  Linear linearize(const Computations& computations, Box& box) const;
 };
 
 /// Computes the value that has its position, as a dense tile.

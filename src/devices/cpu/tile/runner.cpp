@@ -86,7 +86,7 @@ void TileRunner::store_tile(const Box& tile) {
   void* place = nullptr;
   if (program_.may_compute_in_target) {
     Box piece = tile;
-    const Linear at = linearize(store.address.index, *this, piece);
+    const Linear at = store.address.linearize(*this, piece);
     place = is_whole_and_dense(piece, tile, at.strides) ? target + at.start * bytes : nullptr;
   }
   const auto* values = static_cast<const std::byte*>(compute(tile, place));
@@ -94,7 +94,7 @@ void TileRunner::store_tile(const Box& tile) {
     return;
   }
   cover(tile, [&](Box& piece) {
-    const Linear at = linearize(store.address.index, *this, piece);
+    const Linear at = store.address.linearize(*this, piece);
     result.copy(target + at.start * bytes, at.strides,
                 values + position_in(tile, piece, tile.columns) * bytes, {tile.columns, 1},
                 piece.rows, piece.columns);
@@ -182,7 +182,7 @@ const void* TileRunner::load(const Operation& operation, const Box& box, std::by
   }
   const void* values = out;
   cover(box, [&](Box& piece) {
-    const Linear at = linearize(address.index, *this, piece);
+    const Linear at = address.linearize(*this, piece);
     if (is_whole_and_dense(piece, box, at.strides) &&
         at.start + round_up(box.count(), kBlock) <= operation.extent) {
       values = source + at.start * bytes;
@@ -207,7 +207,7 @@ Operand TileRunner::spread(const Operation& operation, const Box& box, std::byte
 
 void TileRunner::mark_range(const Operation& operation, const Box& box, std::byte* out) {
   cover(box, [&](Box& piece) {
-    const Linear at = linearize(operation.address.index, *this, piece);
+    const Linear at = operation.address.linearize(*this, piece);
     const bool inside = separate(at, 0, operation.extent - 1, piece);
     operation.copy(out + position_in(box, piece, box.columns), {box.columns, 1}, &inside, {},
                    piece.rows, piece.columns);
@@ -216,7 +216,7 @@ void TileRunner::mark_range(const Operation& operation, const Box& box, std::byt
 
 std::int64_t* TileRunner::locate(const Address& address, const Box& box, std::int64_t* out) const {
   cover(box, [&](Box& piece) {
-    const Linear at = linearize(address.index, *this, piece);
+    const Linear at = address.linearize(*this, piece);
     for (std::int64_t row = 0; row < piece.rows; ++row) {
       std::int64_t* line = out + position_in(box, piece, box.columns) + row * box.columns;
       for (std::int64_t column = 0, end = piece.columns; column < end; ++column) {
