@@ -71,7 +71,11 @@ format: | $(VENV)/installed
 demo: build
 	$(PYTHON) examples/classify.py $(ARGS)
 
-bench: build
+$(VENV)/peers-installed: $(VENV)/installed
+	$(BIN)/uv pip install --quiet --python $(PYTHON) --group bench
+	touch $@
+
+bench: build $(VENV)/peers-installed
 	$(PYTHON) -m benchmarks $(ARGS)
 
 opinfo: build

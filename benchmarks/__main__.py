@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import models, runners
-from benchmarks.case import Case
+from benchmarks.case import TEXTS_PER_CALL, Case
 from benchmarks.process import RunnerError, RunnerProcess
 
 FLOAT32_TOLERANCE = 1e-4
@@ -48,12 +48,28 @@ def parse_arguments() -> argparse.Namespace:
     add("--rounds", type=int, default=5, help="0 only exports and checks")
     add("--seconds", type=float, default=0.3, help="for each runner in each round")
     add("--small", action="store_true", help="the small configurations that the tests use")
+    add(
+        "--new-lengths",
+        action="store_true",
+        help=f"time the text models on {TEXTS_PER_CALL} texts in a row, each of a new length",
+    )
     add("--keep", type=Path, help="a folder in which to keep, and reuse, the exported models")
     arguments = parser.parse_args()
     arguments.devices = arguments.devices or ["cpu", *["cuda"] * torch.cuda.is_available()]
     known = {"all"}.union(*map(runners.names, arguments.devices))
     if unknown := set(arguments.peers) - known:
         parser.error(f"unknown peers {sorted(unknown)}; choose from {sorted(known)}")
+    if arguments.new_lengths:
+        if (
+            arguments.small
+            or arguments.batch > 1
+            or arguments.rounds > 5
+            or arguments.devices != ["cpu"]
+        ):
+            parser.error("--new-lengths needs the cpu, full size, batch 1 and at most 5 rounds")
+        arguments.models = [name for name in arguments.models if name in ("bert_base", "minilm")]
+        # Every runner then makes the same calls.
+        arguments.seconds = 0
     return arguments
 
 
@@ -137,6 +153,7 @@ def run_device(device: str, arguments: argparse.Namespace, folder: Path) -> bool
                 dtype=getattr(torch, dtype),
                 threads=arguments.threads,
                 folder=folder,
+                new_lengths=arguments.new_lengths,
             )
             results = measure(case, processes, arguments.rounds, arguments.seconds)
             print_row(model, [format_cell(name, results) for name in names])

@@ -10,9 +10,7 @@ import numpy as np
 import torch
 
 from benchmarks import timing
-from benchmarks.case import Call, Case
-
-WARM_UP_CALLS = 3
+from benchmarks.case import WARM_UP_CALLS, Call, Case
 
 
 class RunnerError(Exception):

@@ -11,7 +11,7 @@ DEVICES = ("cpu", "cuda", "mlx")
 def prepare(case: Case) -> Call:
     torch.backends.cudnn.benchmark = True
     module, inputs = case.module(), tuple(x.contiguous() for x in case.inputs())
-    calls = [torch.inference_mode()(lambda: module(*inputs))]
+    calls = [torch.inference_mode()(case.bind(module, inputs))]
     if any(x.dim() == 4 for x in inputs):
         converted, images = (
             case.module().to(memory_format=torch.channels_last),

@@ -1,5 +1,6 @@
 """Envoi's own runtime, on torch tensors."""
 
+from benchmarks import exports
 from benchmarks.case import Call, Case
 
 DEVICES = ("cpu", "cuda", "mlx")
@@ -8,9 +9,5 @@ DEVICES = ("cpu", "cuda", "mlx")
 def prepare(case: Case) -> Call:
     import envoi
 
-    path = case.file(".envoi")
-    if not path.exists():
-        envoi.export(case.module("cpu"), case.inputs("cpu")).save(path)
-    model = envoi.load(path, device=case.device, threads=case.threads)
-    inputs = case.inputs()
-    return lambda: model(*inputs)
+    model = envoi.load(exports.envoi_file(case), device=case.device, threads=case.threads)
+    return case.bind(model, case.inputs())

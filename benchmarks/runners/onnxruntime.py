@@ -1,0 +1,24 @@
+"""ONNX Runtime's CPU provider, with all of its graph optimizations."""
+
+import os
+
+from benchmarks import exports
+from benchmarks.case import Call, Case
+
+DEVICES = ("cpu",)
+
+
+def prepare(case: Case) -> Call:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = case.threads
+    session = onnxruntime.InferenceSession(
+        exports.onnx_file(case), options, providers=["CPUExecutionProvider"]
+    )
+    names = [argument.name for argument in session.get_inputs()]
+    return case.bind(
+        lambda *inputs: session.run(None, dict(zip(names, inputs, strict=True)))[0],
+        [x.numpy() for x in case.inputs()],
+    )
