@@ -114,6 +114,16 @@ struct Layer {
   }
   [[nodiscard]] int64_t pixels() const { return kImages * size_after(height) * size_after(width); }
 
+  [[nodiscard]] ir::Convolution op() const {
+    const ir::Shape sides(2, padding);
+    return {{stride, stride},
+            sides,
+            sides,
+            {dilation, dilation},
+            {input_dilation, input_dilation},
+            groups};
+  }
+
   /// The input pixel under a tap of an output pixel, or -1.
   [[nodiscard]] int64_t source(int64_t pixel, int64_t tap) const {
     const int64_t line = pixel / size_after(width);
@@ -169,16 +179,12 @@ TEST_P(Products, ConvolutionOfEachKind) {
     for (std::size_t i = 0; i < expected.size(); ++i) {
       expected[i] = std::max(expected[i] + bias[i % layer.outputs], 0.0);
     }
-    const ir::Shape padding(2, layer.padding);
-    const ir::Convolution op{
-        ir::Dims(2, layer.stride),         padding,     padding, ir::Dims(2, layer.dilation),
-        ir::Dims(2, layer.input_dilation), layer.groups};
     for (const DType dtype : {DType::Float32, DType::Float16}) {
       for (const bool is_constant : {true, false}) {
         clear();
         const ir::Value image = input(x, x_dims, dtype);
         const ir::Value weight = is_constant ? constant(w, w_dims, dtype) : input(w, w_dims, dtype);
-        ir::Value y = ir::emit(op, {image, weight});
+        ir::Value y = ir::emit(layer.op(), {image, weight});
         y = y + ir::broadcast(constant(bias, {layer.outputs}, dtype), y.shape());
         EXPECT_TRUE(are_close(run(clip(y, 0, kInfinity)), expected, tolerance_of(dtype)))
             << "layer " << &layer - layers << ": " << kernels();
@@ -194,7 +200,6 @@ TEST_P(Products, WinogradKeepsItsDigitsAndDoesNotSpreadInfinities) {
     Numbers x = random_numbers(ir::product(x_dims));
     const Numbers w = random_numbers(ir::product(w_dims));
     const Numbers residual = random_numbers(layer.pixels() * layer.outputs);
-    const ir::Shape padding(2, layer.padding);
     for (const double odd_one : {0.5, kInfinity}) {
       x[x.size() / 3] = odd_one;
       Numbers expected = layer.convolve(x, w);
@@ -205,13 +210,42 @@ TEST_P(Products, WinogradKeepsItsDigitsAndDoesNotSpreadInfinities) {
         clear();
         const ir::Value image = input(x, x_dims, dtype);
         const ir::Value added = input(residual, {std::ssize(residual)}, dtype);
-        const ir::Value y = ir::emit(ir::Convolution{{1, 1}, padding, padding, {1, 1}, {1, 1}},
-                                     {image, constant(w, w_dims, dtype)});
+        const ir::Value y = ir::emit(layer.op(), {image, constant(w, w_dims, dtype)});
         const Numbers actual = run(clip(y + ir::reshape(added, y.shape()), 0, kInfinity));
         EXPECT_TRUE(are_close(actual, expected, tolerance_of(dtype)));
         EXPECT_NE(kernels().find("winograd"), std::string::npos) << kernels();
       }
     }
+  }
+}
+
+TEST_P(Products, APipelineGivesWhatItsStepsGive) {
+  const Layer expand{45, 40, 2, 80, 1};
+  const Layer depthwise{45, 40, 80, 80, 3, 2, 1, 80};
+  const Layer project{23, 20, 80, 3, 3, 1, 1};
+  Numbers expected = random_numbers(expand.pixels() * 2);
+  ir::Value y = input(expected, {Layer::kImages, 45, 40, 2});
+  for (const Layer& layer : {expand, depthwise, project}) {
+    const ir::Dims dims = {layer.outputs, layer.window, layer.window,
+                           layer.channels / layer.groups};
+    const Numbers w = random_numbers(ir::product(dims));
+    expected = layer.convolve(expected, w);
+    y = ir::emit(layer.op(), {y, constant(w, dims)});
+  }
+  EXPECT_TRUE(are_close(run(y), expected, 1e-5));
+  EXPECT_NE(kernels().find("pipelined"), std::string::npos) << kernels();
+}
+
+TEST_P(Products, AHalfBetweenTwoProductsIsRounded) {
+  for (const DType dtype : {DType::Float16, DType::BFloat16}) {
+    clear();
+    const ir::Value x = input({2048, 3}, {1, 2}, dtype);
+    const ir::Value sums = ir::emit(ir::Matmul{}, {x, constant(Numbers(38, 1), {2, 19}, dtype)});
+    const ir::Value first =
+        ir::emit(ir::Matmul{}, {sums, constant(Numbers(19, 1), {19, 1}, dtype)});
+    const double rounded = dtype == DType::Float16 ? 2052 : 2048;
+    const ir::Value total = ir::cast(first - ir::full_like(first, 38912), DType::Float32);
+    EXPECT_TRUE(are_close(run(total), {19 * rounded - 38912}));
   }
 }
 

@@ -30,6 +30,8 @@ function(envoi_instruction_set name)
   target_include_directories(${target} SYSTEM PRIVATE ${highway_headers})
   set_target_properties(${target} PROPERTIES CXX_VISIBILITY_PRESET hidden
                                              VISIBILITY_INLINES_HIDDEN ON)
+  # Reading Highway's headers takes longer than compiling most of these files.
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   target_link_libraries(envoi_cpu PRIVATE ${target})
 endfunction()
 

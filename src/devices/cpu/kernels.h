@@ -158,6 +158,8 @@ struct Kernels {
   Map (*map)(ir::ElementOp op, DType dtype);
   /// A half type goes only to and from float32.
   Map (*cast)(DType from, DType to);
+  /// Rounds floats to the values of a half type, where they are.
+  void (*round)(DType dtype, const Destination& out, std::int64_t rows, std::int64_t columns);
   Copy (*copy)(std::size_t element_bytes);
   /// For float32, float64, int64 and uint64.
   Reducer (*reducer)(ir::Reduction kind, DType dtype);

@@ -6,8 +6,9 @@
 #include <utility>
 #include <vector>
 
+#include "devices/cpu/halves.h"
 #include "devices/cpu/step.h"
-#include "fusion/memory.h"
+#include "devices/cpu/steps/pipeline.h"
 #include "recipes/composites.h"
 
 namespace envoi::cpu {
@@ -54,18 +55,29 @@ StepPtr plan_step(const fusion::Step& step, Planner& planner) {
   return std::visit(plan, *step.anchor);
 }
 
+StepPtr plan_run(StepRun run, Planner& planner) {
+  std::vector<StepPtr> parts;
+  for (const fusion::Step& step : run) {
+    parts.push_back(plan_step(step, planner));
+  }
+  return run.size() == 1 ? std::move(parts[0]) : plan_pipeline(run, std::move(parts), planner);
+}
+
 class CpuPlan : public runtime::Plan {
  public:
   CpuPlan(fusion::Schedule schedule, Resources& resources)
       : resources_(resources),
         schedule_(std::move(schedule)),
-        temporaries_(fusion::plan_memory(schedule_, kAlignment)),
         addresses_(schedule_.buffers.size()) {
+    widen_half_temporaries(schedule_);
+    const Planner fresh{schedule_, resources.kernels, resources.weights, resources.threads,
+                        addresses_};
+    runs_ = find_runs(schedule_, fresh);
+    temporaries_ = plan_temporaries(schedule_, runs_);
     std::size_t shared_bytes = 0;
-    for (const fusion::Step& step : schedule_.steps) {
-      Planner planner{schedule_, resources.kernels, resources.weights, resources.threads,
-                      addresses_};
-      steps_.push_back(plan_step(step, planner));
+    for (const StepRun run : runs_) {
+      Planner planner = fresh;
+      steps_.push_back(plan_run(run, planner));
       shared_bytes = std::max(shared_bytes, planner.shared.bytes());
       thread_bytes_ = std::max(thread_bytes_, planner.each_thread.bytes());
     }
@@ -111,8 +123,10 @@ class CpuPlan : public runtime::Plan {
   [[nodiscard]] std::string describe() const override {
     std::string lines;
     for (std::size_t i = 0; i < steps_.size(); ++i) {
-      lines += ir::text(fusion::summary(schedule_.steps[i]), " (", steps_[i]->method(), ", ",
-                        resources_.kernels.name, ")");
+      for (const fusion::Step& step : runs_[i]) {
+        lines += (&step == runs_[i].data() ? "" : " | ") + fusion::summary(step);
+      }
+      lines += ir::text(" (", steps_[i]->method(), ", ", resources_.kernels.name, ")");
       lines += i < times_.size() ? ir::text(" ", times_[i].count(), " us\n") : "\n";
     }
     return lines;
@@ -142,6 +156,8 @@ class CpuPlan : public runtime::Plan {
   fusion::Schedule schedule_;
   fusion::Arena temporaries_;
   std::vector<std::byte*> addresses_;
+  std::vector<StepRun> runs_;
+  /// One for each run.
   std::vector<StepPtr> steps_;
   std::vector<Time> times_;
   Layout arena_;

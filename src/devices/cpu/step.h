@@ -79,6 +79,20 @@ class Step {
   [[nodiscard]] virtual std::string_view method() const = 0;
 };
 
+struct Range {
+  std::int64_t begin = 0;
+  std::int64_t end = 0;
+
+  [[nodiscard]] std::int64_t size() const { return end - begin; }
+};
+
+/// A step of which one thread can compute some rows, if its weights are constant and its input is
+/// float32. Matmul, Pool, and Convolution other than by Winograd are such steps.
+class BandStep : public Step {
+ public:
+  virtual void run_band(Call& call, int thread, Range rows) const = 0;
+};
+
 using StepPtr = std::unique_ptr<Step>;
 
 // NOLINTBEGIN(bugprone-unchecked-optional-access): the caller knows the kind of its step.
@@ -94,6 +108,11 @@ inline const fusion::Kernel& prologue_of(const fusion::Step& step) {
 template <class Op>
 const Op* anchor_if(const fusion::Step& step) {
   return step.anchor ? std::get_if<Op>(&*step.anchor) : nullptr;
+}
+
+inline bool slides_or_multiplies(const fusion::Step& step) {
+  return anchor_if<ir::Matmul>(step) != nullptr || anchor_if<ir::Convolution>(step) != nullptr ||
+         anchor_if<ir::Pool>(step) != nullptr;
 }
 
 StepPtr plan_elementwise(const fusion::Step& step, Planner& planner);

@@ -16,11 +16,11 @@ struct FromBFloat16 {
 };
 
 struct ToBFloat16 {
-  Half operator()(float x) const {
+  static std::uint32_t in_upper_half(float x) {
     const auto bits = std::bit_cast<std::uint32_t>(x);
-    const std::uint32_t rounded = bits + 0x7fffU + ((bits >> 16U) & 1U);
-    return static_cast<Half>((is_nan(x) ? bits | 0x400000U : rounded) >> 16U);
+    return is_nan(x) ? bits | 0x400000U : bits + 0x7fffU + ((bits >> 16U) & 1U);
   }
+  Half operator()(float x) const { return static_cast<Half>(in_upper_half(x) >> 16U); }
 };
 
 #if (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2) || HWY_ARCH_ARM_A64
@@ -44,6 +44,22 @@ void to_float16(void* out, const Operand* operands, std::int64_t count) {
       const auto halves = hn::DemoteTo(kHalves, load(block<float>(in, i) + j));
       hn::StoreU(halves, kHalves, static_cast<hwy::float16_t*>(out) + i + j);
     }
+  }
+}
+
+template <class Tag>
+HWY_INLINE void round_to_float16(Tag tag, float* values) {
+  const hn::Rebind<hwy::float16_t, Tag> halves;
+  hn::StoreU(hn::PromoteTo(tag, hn::DemoteTo(halves, hn::LoadU(tag, values))), tag, values);
+}
+
+HWY_INLINE void round_to_float16(float* values, std::int64_t count) {
+  std::int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    round_to_float16(kFloats, values + i);
+  }
+  for (; i < count; ++i) {
+    round_to_float16(hn::CappedTag<float, 1>(), values + i);
   }
 }
 
@@ -81,7 +97,19 @@ struct ToFloat16 {
 constexpr Map from_float16 = &Loop<FromFloat16, Half>::run;
 constexpr Map to_float16 = &Loop<ToFloat16, float>::run;
 
+HWY_INLINE void round_to_float16(float* values, std::int64_t count) {
+  for (std::int64_t i = 0; i < count; ++i) {
+    values[i] = FromFloat16{}(ToFloat16{}(values[i]));
+  }
+}
+
 #endif
+
+HWY_INLINE void round_to_bfloat16(float* values, std::int64_t count) {
+  for (std::int64_t i = 0; i < count; ++i) {
+    values[i] = std::bit_cast<float>(ToBFloat16::in_upper_half(values[i]) & 0xffff0000U);
+  }
+}
 
 template <class To>
 struct CastTo {
@@ -116,6 +144,17 @@ Map find_cast_from(DType to) {
 }
 
 }  // namespace
+
+void round(DType dtype, const Destination& out, std::int64_t rows, std::int64_t columns) {
+  if (out.stride == columns) {
+    columns *= std::exchange(rows, 1);
+  }
+  for (std::int64_t row = 0; row < rows; ++row) {
+    float* values = out.data + row * out.stride;
+    dtype == DType::Float16 ? round_to_float16(values, columns)
+                            : round_to_bfloat16(values, columns);
+  }
+}
 
 Map find_cast(DType from, DType to) {
   if (from == DType::Float16) {

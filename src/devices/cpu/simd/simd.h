@@ -77,6 +77,7 @@ HWY_INLINE const T* block(const Operand& operand, std::int64_t position) {
 Map find_arithmetic(ir::ElementOp op, DType dtype);
 Map find_function(ir::ElementOp op, DType dtype);
 Map find_cast(DType from, DType to);
+void round(DType dtype, const Destination& out, std::int64_t rows, std::int64_t columns);
 Copy find_copy(std::size_t element_bytes);
 Reducer find_reducer(ir::Reduction kind, DType dtype);
 void multiply(const Product& product);

@@ -19,6 +19,7 @@ const Kernels kKernels = {
     .panel_width = kPanelWidth,
     .map = find_map,
     .cast = find_cast,
+    .round = round,
     .copy = find_copy,
     .reducer = find_reducer,
     .multiply = multiply,

@@ -33,7 +33,8 @@ std::optional<float> bound(const Instruction& instruction) {
 
 }  // namespace
 
-Epilogue::Epilogue(const fusion::Kernel& body, Support support, Planner& planner) {
+Epilogue::Epilogue(const fusion::Kernel& body, Support support, Planner& planner)
+    : kernels_(&planner.kernels) {
   const auto is_anchor = [](const Instruction& code) { return code.kind == Kind::Anchor; };
   int value = static_cast<int>(std::ranges::find_if(body.code, is_anchor) - body.code.begin());
   if (std::ranges::count_if(body.code, is_anchor) != 1) {
@@ -46,6 +47,10 @@ Epilogue::Epilogue(const fusion::Kernel& body, Support support, Planner& planner
     user = only_user(body, value);
   }
 
+  if (user >= 0 && body.code[user].kind == Kind::Cast && ir::is_half(body.code[user].storage)) {
+    rounding_ = body.code[user].storage;
+    user = only_user(body, user);
+  }
   const Instruction& store = body.code.back();
   if (user + 1 == std::ssize(body.code) && store.storage == DType::Float32 &&
       store.combine == ir::Combine::Replace) {
@@ -75,6 +80,9 @@ bool Epilogue::absorb(const fusion::Kernel& body, int value, const Instruction& 
   }
   const Instruction& other = body.code[user.operands[user.operands[0] == value ? 1 : 0]];
   const std::optional<float> limit = bound(other);
+  if (user.op == Op::Multiply) {
+    return limit == 1.0F;
+  }
   if (user.op == Op::Minimum && limit) {
     high_ = *limit;
     return true;
@@ -144,6 +152,8 @@ Destination Epilogue::Writer::open(const Box& block, std::int64_t place) const {
 void Epilogue::Writer::close(const Box& block, std::int64_t place) {
   if (rest_) {
     rest_->store(block, staged_ + place, block.columns);
+  } else if (epilogue_.rounding_ != DType::Float32) {
+    epilogue_.kernels_->round(epilogue_.rounding_, open(block), block.rows, block.columns);
   }
 }
 

@@ -57,6 +57,7 @@ class Epilogue {
   bool absorb(const fusion::Kernel& body, int value, const fusion::Instruction& user,
               Support support, Planner& planner);
 
+  const Kernels* kernels_;
   const float* bias_ = nullptr;
   std::optional<Rows> addend_;
   float low_ = -kInfinity;
@@ -64,6 +65,8 @@ class Epilogue {
   /// Exactly one of these two is set.
   std::optional<Rows> target_;
   std::optional<TileProgram> rest_;
+  /// The type to whose values the target is rounded.
+  DType rounding_ = DType::Float32;
   std::size_t staged_ = 0;
 };
 

@@ -89,7 +89,7 @@ Destination slice_of(Destination out, bool first, bool last) {
   return out;
 }
 
-class ProductStep : public Step {
+class ProductStep : public BandStep {
  public:
   /// Without a table, `left` is [..., rows, depth].
   ProductStep(const fusion::Step& step, const Products& shape, fusion::View left,
@@ -116,43 +116,65 @@ class ProductStep : public Step {
     const Grid& blocks = blocking_.blocks;
     const std::int64_t size = blocks.size();
     parallel(threads_, shape_.count * size, [&](Tasks& tasks) {
-      Epilogue::Writer writer(epilogue_, call, tasks.thread());
-      const float* const* table = nullptr;
-      std::int64_t table_row = -1;
+      Worker worker{call, tasks.thread(), input, {epilogue_, call, tasks.thread()}};
       while (const auto task = tasks.next()) {
-        const std::int64_t number = *task / size;
-        const Box block = blocks[*task % size];
-        Product left{block.rows, block.columns};
-        if (table_) {
-          if (std::exchange(table_row, block.row) != block.row) {
-            table = table_->fill(call, tasks.thread(), input, block.row, block.rows);
-          }
-          left.table = table;
-          left.left_stride = shape_.taps;
-          left.table_offset = number * shape_.depth;
-        } else {
-          left.left_stride = left_.strides.end()[-2];
-          left.left = input + matrix_offset(left_, number) + block.row * left.left_stride;
-        }
-
-        Box results = block;
-        results.row += shape_.side_by_side ? 0 : number * shape_.rows;
-        results.column += shape_.side_by_side ? number * shape_.columns : 0;
-        left.out = writer.open(results);
-        multiply(call, tasks.thread(), left, *task);
-        writer.close(results);
+        compute(worker, *task / size, blocks[*task % size]);
       }
     });
+  }
+
+  void run_band(Call& call, int thread, Range rows) const override {
+    Worker worker{call, thread, input_.prepare(call), {epilogue_, call, thread}};
+    const Box& largest = blocking_.blocks.block();
+    const Grid blocks(rows.size(), shape_.columns,
+                      {0, 0, even_part(rows.size(), largest.rows), largest.columns});
+    for (std::int64_t task = 0; task < shape_.count * blocks.size(); ++task) {
+      Box block = blocks[task % blocks.size()];
+      block.row += rows.begin;
+      compute(worker, task / blocks.size(), block);
+    }
   }
 
   [[nodiscard]] std::string_view method() const override { return table_ ? "indirect" : "packed"; }
 
  private:
+  struct Worker {
+    Call& call;
+    int thread;
+    const float* input;
+    Epilogue::Writer writer;
+    /// The latest table, and the first row of its block.
+    const float* const* table = nullptr;
+    std::int64_t table_row = -1;
+  };
+
+  /// One block of the product `number`.
+  void compute(Worker& worker, std::int64_t number, const Box& block) const {
+    Product product{block.rows, block.columns};
+    if (table_) {
+      if (std::exchange(worker.table_row, block.row) != block.row) {
+        worker.table =
+            table_->fill(worker.call, worker.thread, worker.input, block.row, block.rows);
+      }
+      product.table = worker.table;
+      product.left_stride = shape_.taps;
+      product.table_offset = number * shape_.depth;
+    } else {
+      product.left_stride = left_.strides.end()[-2];
+      product.left = worker.input + matrix_offset(left_, number) + block.row * product.left_stride;
+    }
+
+    Box results = block;
+    results.row += shape_.side_by_side ? 0 : number * shape_.rows;
+    results.column += shape_.side_by_side ? number * shape_.columns : 0;
+    product.out = worker.writer.open(results);
+    multiply(worker, product, number, block);
+    worker.writer.close(results);
+  }
+
   /// `whole` lacks only its depth and its right operand.
-  void multiply(Call& call, int thread, const Product& whole, std::int64_t task) const {
-    const Grid& blocks = blocking_.blocks;
-    const std::int64_t number = task / blocks.size();
-    const std::int64_t column = blocks[task % blocks.size()].column;
+  void multiply(const Worker& worker, const Product& whole, std::int64_t number,
+                const Box& block) const {
     const std::int64_t total = shape_.taps * shape_.depth;
     for (std::int64_t first = 0; first < total; first += blocking_.slice) {
       const std::int64_t slice = std::min(blocking_.slice, total - first);
@@ -168,12 +190,14 @@ class ProductStep : public Step {
       }
       product.out = slice_of(whole.out, first == 0, last);
 
-      right_.provide(product, call, thread, number, {first, column, slice, whole.columns});
-      if (last) {
-        right_.announce(product, (task + 1) / blocks.size(),
-                        {0, blocks[(task + 1) % blocks.size()].column});
+      right_.provide(product, worker.call, worker.thread, number,
+                     {first, block.column, slice, block.columns});
+      if (!last) {
+        right_.announce(product, number, {first + slice, block.column});
+      } else if (block.column + block.columns < shape_.columns) {
+        right_.announce(product, number, {0, block.column + block.columns});
       } else {
-        right_.announce(product, number, {first + slice, column});
+        right_.announce(product, number + (block.row + block.rows) / shape_.rows, {});
       }
       kernels_.multiply(product);
     }

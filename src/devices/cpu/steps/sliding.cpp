@@ -21,7 +21,7 @@ WindowKind kind_of(const fusion::Step& step) {
 }
 
 /// A task is a piece of one line.
-class SlidingStep : public Step {
+class SlidingStep : public BandStep {
  public:
   SlidingStep(const fusion::Step& step, Planner& planner)
       : kernels_(planner.kernels),
@@ -56,24 +56,42 @@ class SlidingStep : public Step {
     }
     parallel(threads_, pieces_.size(), [&](Tasks& tasks) {
       Epilogue::Writer writer(epilogue_, call, tasks.thread());
-      auto* lines = call.scratch<std::int64_t>(tasks.thread(), lines_);
-      auto* taps = call.scratch<Tap>(tasks.thread(), taps_);
       while (const auto task = tasks.next()) {
-        const Box piece = pieces_[*task];
-        const Box block{piece.row * windows_.last().outputs + piece.column, 0, piece.columns,
-                        channels_};
-        windows_.find_input_lines(piece.row, lines);
-        const std::int64_t pixel_stride = windows_.last().stride * windows_.last().pitch;
-        slide({kind_, 0, channels_, input, pixel_stride, weights, {}, writer.open(block)}, piece,
-              lines, taps);
-        writer.close(block);
+        compute(call, tasks.thread(), writer, {.input = input, .weights = weights}, pieces_[*task]);
       }
     });
+  }
+
+  void run_band(Call& call, int thread, Range rows) const override {
+    Epilogue::Writer writer(epilogue_, call, thread);
+    const WindowRun run{.input = input_.prepare(call), .weights = weights_};
+    const std::int64_t width = windows_.last().outputs;
+    while (rows.size() > 0) {
+      const std::int64_t column = rows.begin % width;
+      const std::int64_t pixels = std::min({rows.size(), width - column, pieces_.block().columns});
+      compute(call, thread, writer, run, {rows.begin / width, column, 1, pixels});
+      rows.begin += pixels;
+    }
   }
 
   [[nodiscard]] std::string_view method() const override { return "sliding"; }
 
  private:
+  /// `run` comes with its input and its weights.
+  void compute(Call& call, int thread, Epilogue::Writer& writer, WindowRun run,
+               const Box& piece) const {
+    const Windows::Axis& axis = windows_.last();
+    const Box block{piece.row * axis.outputs + piece.column, 0, piece.columns, channels_};
+    auto* lines = call.scratch<std::int64_t>(thread, lines_);
+    windows_.find_input_lines(piece.row, lines);
+    run.kind = kind_;
+    run.channels = channels_;
+    run.pixel_stride = axis.stride * axis.pitch;
+    run.out = writer.open(block);
+    slide(run, piece, lines, call.scratch<Tap>(thread, taps_));
+    writer.close(block);
+  }
+
   /// From [channels, taps] to [taps, channels].
   void transpose(float* to, const float* from) const {
     const std::int64_t taps = windows_.taps();

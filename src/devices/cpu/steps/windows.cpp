@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "devices/cpu/step.h"
-
 namespace envoi::cpu {
 
 Windows::Windows(const fusion::Step& step)
@@ -52,6 +50,20 @@ void Windows::find_input_lines(std::int64_t line, std::int64_t* starts) const {
   for (std::int64_t i = 0; i < count; ++i) {
     starts[i] += starts[i] >= 0 ? line * image_pitch_ : 0;
   }
+}
+
+Range Windows::input_pixels(Range pixels) const {
+  const Axis& axis = axes_[0];
+  // The first input pixel of the line `beyond` lines past the one under a tap.
+  const auto line_start = [&](std::int64_t pixel, std::int64_t tap, std::int64_t beyond) {
+    const std::int64_t line = pixel / last().outputs;
+    const std::int64_t place =
+        line % axis.outputs * axis.stride + tap * axis.dilation - axis.before;
+    const std::int64_t position =
+        std::clamp<std::int64_t>(place / axis.input_dilation + beyond, 0, axis.size);
+    return (line / axis.outputs * axis.size + position) * last().size;
+  };
+  return {line_start(pixels.begin, 0, 0), line_start(pixels.end - 1, axis.taps - 1, 1)};
 }
 
 bool Windows::is_pointwise() const {

@@ -3,8 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "devices/cpu/kernels.h"
-#include "fusion/schedule.h"
+#include "devices/cpu/step.h"
 
 namespace envoi::cpu {
 
@@ -50,6 +49,9 @@ class Windows {
 
   /// For each outer tap of `line`, where its line of the input starts, or -1 in the padding.
   void find_input_lines(std::int64_t line, std::int64_t* starts) const;
+
+  /// With two spatial axes: the whole lines of input pixels that some output pixels may read.
+  [[nodiscard]] Range input_pixels(Range pixels) const;
 
   /// Whether output pixel p just reads the input at p * last().pitch.
   [[nodiscard]] bool is_pointwise() const;
