@@ -61,7 +61,7 @@ lint: build
 	$(BIN)/ruff check
 	$(BIN)/mypy
 	@echo $(CLANG_FORMAT); $(CLANG_FORMAT) --dry-run --Werror $(CPP_FILES)
-	run-$(CLANG_TIDY) -quiet -j $(JOBS) -p $(BUILD) '^$(CURDIR)/(src|tests)/'
+	run-$(CLANG_TIDY) -quiet -j $(JOBS) -p $(BUILD) '^$(CURDIR)/(src|tests)/' '/Unity/'
 
 format: | $(VENV)/installed
 	@scripts/system-packages.sh $(LINT_PACKAGES)
