@@ -15,14 +15,14 @@ class Device final : public runtime::Device {
   [[nodiscard]] Space space() const override { return Space::Host; }
 
   ir::Graph optimize(ir::Graph graph, const passes::Evaluator& evaluate) override {
-    graph = passes::simplify(graph);
+    graph = passes::optimize(graph, evaluate);
     for (const ir::Node& node : graph) {
       // Python's arithmetic on sizes gives 0-d values, which are folded before a plan is made.
       if (node.type.dtype == DType::Float64 && (node.type.rank() > 0 || node.is<ir::Input>())) {
         to_mlx(node.type.dtype);  // Throws, so the model fails to load and not at its first call.
       }
     }
-    return passes::optimize(graph, evaluate);
+    return graph;
   }
 
   std::unique_ptr<runtime::Plan> plan(const ir::Graph& graph,
