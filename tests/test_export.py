@@ -50,6 +50,16 @@ def test_declared_bounds_are_checked(device):
             model(ramp(length))
 
 
+def test_a_lower_bound_holds_only_if_it_was_declared(device):
+    for axis in (Dim("rows"), Dim("rows", min=1), Dim.AUTO):
+        assert_matches(
+            load(export(torch.neg, ramp(4), dynamic=({0: axis},)), device)(ramp(1)), -ramp(1)
+        )
+    model = load(export(torch.neg, ramp(4), dynamic=({0: Dim("rows", min=2)},)), device)
+    with pytest.raises(envoi.InputError, match="rows must be at least 2"):
+        model(ramp(1))
+
+
 def test_what_tracing_assumed_is_checked(device):
     def by_parity(x):
         return x + 1 if x.shape[0] % 3 == 0 else x - 1

@@ -155,7 +155,10 @@ def _trace(call: _Call, definition: Callable[..., Any]) -> Decomposition:
     def run(*examples: Any) -> Any:
         given = dict(zip(node.all_input_nodes, examples, strict=True))
         args, kwargs = map_arg((node.args, node.kwargs), given.__getitem__)
-        return definition(*args, **kwargs)
+        # Some decompositions change a list, which fx's own lists do not allow.
+        result = definition(*(list(x) if isinstance(x, list) else x for x in args), **kwargs)
+        # The trace would build a named tuple with a node of its own.
+        return tuple(result) if isinstance(result, tuple) else result
 
     mode = FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True)
     with mode, enable_python_dispatcher(), torch.no_grad():

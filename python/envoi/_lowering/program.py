@@ -41,11 +41,12 @@ class _Method:
 
         self.inputs: dict[Node, Any] = {}
         self.stored: dict[Node, tuple[str, torch.Tensor]] = {}
-        by_name: dict[str, Node] = {}
+        # A buffer and an input may have one name.
+        by_name: dict[tuple[bool, str], Node] = {}
         tensors = {**program.state_dict, **program.constants}
         placeholders = program.graph.find_nodes(op="placeholder")
         for node, spec in zip(placeholders, signature.input_specs, strict=True):
-            by_name[spec.target or node.name] = node
+            by_name[spec.kind == InputKind.USER_INPUT, spec.target or node.name] = node
             if spec.kind == InputKind.USER_INPUT:
                 self.inputs[node] = spec.arg
             elif spec.kind in _STORED_KINDS:
@@ -62,7 +63,8 @@ class _Method:
             if spec.kind == OutputKind.USER_OUTPUT:
                 self.results.append((output, spec.arg))
             elif spec.kind.name.endswith("_MUTATION"):
-                self.updates[by_name[spec.target]] = output
+                is_input = spec.kind == OutputKind.USER_INPUT_MUTATION
+                self.updates[by_name[is_input, spec.target]] = output
             else:
                 raise _core.UnsupportedError(f"an output is a {spec.kind.name.lower()}")
 

@@ -13,7 +13,7 @@ from envoi._lowering.builder import Builder, Unsupported, as_number
 from envoi._lowering.interpreter import Interpreter
 from envoi._lowering.ops.random import declare_random_state
 from envoi._lowering.registry import aten_op
-from envoi._lowering.symbolic import Sizes, expression_of
+from envoi._lowering.symbolic import Sizes
 
 _NUMBER_TYPES = {
     torch.SymInt: torch.int64,
@@ -62,7 +62,7 @@ def declare_input(sizes: Sizes, example: Any) -> Any:
     if isinstance(example, torch.Tensor):
         if example.layout != torch.strided or example.is_nested:
             raise Unsupported("only dense tensors are supported")
-        shape = [sizes.declare(expression_of(size)) for size in example.shape]
+        shape = [sizes.declare(size) for size in example.shape]
         return sizes.builder.input(example.dtype, shape)
     if type(example) in _NUMBER_TYPES:
         return as_number(sizes.builder.input(_NUMBER_TYPES[type(example)], []))

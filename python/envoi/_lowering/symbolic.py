@@ -49,6 +49,15 @@ def expression_of(size: Any) -> Any:
     return int(expression) if expression.is_Integer else expression
 
 
+def _declared_name(environment: Any, symbol: sympy.Expr) -> str | None:
+    """The name of the `Dim` that a symbol stands for."""
+    for source in environment.var_to_sources.get(symbol, ()):
+        name = environment.source_name_to_debug_name.get(source.name, "")
+        if name.isidentifier():
+            return str(name)
+    return None
+
+
 def _only_excludes_tiny_sizes(guard: sympy.Basic) -> bool:
     """torch asks whether sizes are 0 or 1 to choose strides. The graph holds for those too."""
     if isinstance(guard, sympy.Ne):
@@ -77,21 +86,24 @@ class Sizes:
         inner._known = dict(self._known)
         return inner
 
-    def declare(self, expression: Any) -> Dim:
+    def declare(self, size: Any) -> Dim:
         """The size of an input's axis, in a form from which the runtime can tell its symbol."""
+        expression = expression_of(size)
         if isinstance(expression, int):
             return expression
-        if expression not in self._known:
-            offset, term = expression.as_coeff_Add()
-            factor, symbol = term.as_coeff_Mul()
-            if expression.is_Symbol or not (symbol.is_Symbol and factor.is_Integer and factor > 0):
-                low, high = self._bounds(expression)
-                # torch assumes that a size is at least 2 while it traces, but accepts less.
-                low = 0 if low is None or low == 2 else max(low, 0)
-                self._known[expression] = self.builder.new_symbol(str(expression), low, high)
-            else:
-                self._known[expression] = self.declare(symbol) * int(factor) + int(offset)
-        return self._known[expression]
+        offset, term = expression.as_coeff_Add()
+        factor, symbol = term.as_coeff_Mul()
+        if not (symbol.is_Symbol and factor.is_Integer and factor > 0):
+            offset, factor, symbol = 0, 1, expression
+        if symbol not in self._known:
+            name = _declared_name(size.node.shape_env, symbol)
+            low, high = self._bounds(symbol)
+            # Where the user declared none, torch gives 2, but it accepts smaller sizes.
+            low = 0 if low is None or (low == 2 and name is None) else max(low, 0)
+            if symbol != expression and (whole := self._bounds(expression)[0]) is not None:
+                low = max(low, -((int(offset) - whole) // int(factor)))
+            self._known[symbol] = self.builder.new_symbol(name or str(symbol), low, high)
+        return self._known[symbol] * int(factor) + int(offset)
 
     def define(self, expression: Any, size: Dim) -> None:
         if not isinstance(expression, int):

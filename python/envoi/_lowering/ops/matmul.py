@@ -6,6 +6,8 @@ import torch
 
 from envoi._lowering.builder import Unsupported
 from envoi._lowering.ops.arithmetic import is_one
+from envoi._lowering.ops.reductions import logsumexp
+from envoi._lowering.ops.views import repeat_along
 from envoi._lowering.registry import Site, lowers
 from envoi._lowering.shapes import Dim, broadcast_shapes, product
 from envoi._lowering.value import Operand, Value
@@ -141,3 +143,31 @@ def attention(
     return attend(
         query, key, value, attn_mask, scale=float(scale), causal=is_causal, zero_masked_rows=True
     )
+
+
+@lowers("_scaled_dot_product_flash_attention_for_cpu")
+def attention_with_normalizer(
+    site: Site,
+    query: Value,
+    key: Value,
+    value: Value,
+    dropout_p: float,
+    is_causal: bool,
+    attn_mask: Value | None,
+    scale: float | None,
+) -> list[Value | None]:
+    """The second result is the logarithm of each query's softmax denominator."""
+    result = attention(site, query, key, value, attn_mask, dropout_p, is_causal, scale, True)
+    if not site.needs(1):
+        return [result, None]
+    keys = repeat_along(key.widened(), 1, query.shape[1] // key.shape[1], whole=False)
+    scores = matrix_product(query.widened(), keys.move(-1, -2))
+    width = site.builder.lift(query.shape[-1], scores.dtype)
+    scores = scores * (width.apply("rsqrt") if scale is None else scale)
+    if attn_mask is not None:
+        scores = scores + attn_mask
+    if is_causal:
+        rows, columns = (site.builder.iota(size) for size in scores.shape[-2:])
+        scores = (columns <= rows.unsqueeze(1)).select(scores, -math.inf)
+    normalizer = logsumexp(site, scores, [-1], False)
+    return [result, normalizer.equal(-math.inf).select(0, normalizer)]
