@@ -213,12 +213,23 @@ def test_one_error_lists_every_unsupported_node():
         assert line in str(raised.value)
 
 
-def test_an_argument_that_cannot_be_honoured_is_refused():
-    def attention_in_training(x):
-        return nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
+def test_an_argument_that_no_handler_takes_is_refused():
+    exported = export(torch.rand_like, floats(2))
+    (node,) = exported.graph.find_nodes(op="call_function", target=torch.ops.aten.rand_like.default)
+    node.target = torch.ops.aten.bernoulli.default
+    node.kwargs = {"generator": torch.Generator()}
+    with pytest.raises(envoi.UnsupportedError, match="the argument generator="):
+        envoi.export(exported)
 
-    with pytest.raises(envoi.UnsupportedError, match="dropout"):
-        envoi.export(export(attention_in_training, floats(1, 2, 3, 4)))
+
+def test_multinomial_follows_its_weights(device):
+    def draws(weights):
+        return weights.multinomial(4000, replacement=True), weights.multinomial(3)
+
+    weights = torch.tensor([0.5, 0, 0.125, 0.375])
+    many, distinct = load(export(draws, weights), device)(weights)
+    torch.testing.assert_close(many.bincount() / 4000, weights, rtol=0.2, atol=0)
+    assert sorted(distinct.tolist()) == [0, 2, 3]
 
 
 @pytest.mark.parametrize(

@@ -75,6 +75,11 @@ test_elementwise = table_test(
     Case("fused_forms", calling("lerp", "addcmul", "addcdiv"), floats(5), floats(5), floats(3, 5)),
     Case("activations", activations, floats(3, 10) * 3),
     Case("half_activations", activations, floats(3, 10, dtype=HALF) * 3),
+    Case(
+        "erfc_keeps_its_tail",
+        lambda x: x.erfc().log(),
+        torch.tensor([-3, 0.5, 1, 2.1, 4, 8, INF, NAN]),
+    ),
     Case("prelu", F.prelu, floats(2, 3, 4), floats(3)),
     Case("softmax", lambda x: [x.softmax(0), x.softmax(-1), x.log_softmax(1)], floats(3, 4, 5) * 9),
     Case("softmax_of_a_scalar", lambda x: [x.softmax(0), x.log_softmax(-1)], floats()),

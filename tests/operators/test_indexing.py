@@ -126,6 +126,16 @@ test_sizes_from_data = table_test(
     Case(
         "write_under_a_mask", fill_selected, floats(3, 4), floats(), also=[(floats(3, 4), floats())]
     ),
+    Case(
+        "counting",
+        lambda x: [
+            x.bincount(),
+            x.unique(return_inverse=True, return_counts=True),
+            x.float().histc(4, 1, 7),
+        ],
+        integers(12, low=0, high=9),
+        also=[(integers(12, low=0, high=3),)],
+    ),
     Case("item", head, floats(5, 2), torch.tensor(2), also=[(floats(5, 2), torch.tensor(5))]),
     Case("float_item", lambda x: x * x.max().item(), floats(4), also=[(floats(4),)]),
     Case(

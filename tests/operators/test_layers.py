@@ -31,6 +31,7 @@ test_products = table_test(
         floats(2, 1, 3, 4),
         floats(5, 4, 2),
     ),
+    Case("bilinear", F.bilinear, floats(2, 3), floats(2, 4), floats(5, 3, 4), floats(5)),
     Case("integers", torch.mm, integers(3, 4), integers(4, 2)),
     Case("nothing_to_sum", torch.mm, floats(3, 0), floats(0, 2)),
     Case("linear", F.linear, floats(2, 3, 7), floats(5, 7), floats(5)),

@@ -134,7 +134,8 @@ def _arguments(op: torch._ops.OpOverload, handler: Handler) -> list[Argument]:
     arguments = []
     for position, argument in enumerate(op._schema.arguments):
         name = argument.name
-        parameter = name if name in parameters else None
+        # A name that is a Python keyword takes an underscore.
+        parameter = next((own for own in (name, f"{name}_") if own in parameters), None)
         if position == 0 and parameter is None:
             parameter = parameters[0]
         is_size = "int" in str(argument.real_type).lower()

@@ -4,8 +4,9 @@ import math
 
 import torch
 
-from envoi._lowering.builder import Unsupported
+from envoi._lowering.ops.activations import safe_softmax
 from envoi._lowering.ops.arithmetic import is_one
+from envoi._lowering.ops.random import native_dropout
 from envoi._lowering.ops.reductions import logsumexp
 from envoi._lowering.ops.views import repeat_along
 from envoi._lowering.registry import Site, lowers
@@ -78,6 +79,24 @@ def baddbmm(
     return _add_scaled(x, matrix_product(batch1, batch2), beta, alpha)
 
 
+@lowers("addbmm")
+def addbmm(
+    site: Site, x: Value, batch1: Value, batch2: Value, beta: Operand, alpha: Operand
+) -> Value:
+    products = matrix_product(batch1.widened(), batch2.widened())
+    return _add_scaled(x.widened(), products.reduce("sum", [0]).squeeze(0), beta, alpha)
+
+
+@lowers("bilinear")
+def bilinear(site: Site, input1: Value, input2: Value, weight: Value, bias: Value | None) -> Value:
+    outputs, left, right = weight.shape
+    mixed = matrix_product(input1, weight.move(1, 0).reshape((left, outputs * right)))
+    last = input1.rank - 1
+    terms = mixed.split_axis(last, outputs, right).widened() * input2.unsqueeze(last)
+    result = terms.reduce("sum", [last + 1]).squeeze(last + 1)
+    return result if bias is None else result + bias
+
+
 def _unrepeated_heads(x: Value) -> Value:
     """Undoes the expand and reshape with which models give each query head its own keys."""
     spread = x.inputs[0] if x.op == "reshape" else x
@@ -116,6 +135,28 @@ def attend(
     return result.reshape((*batch, *result.shape[1:])[-rank:])
 
 
+def _for_each_query_head(x: Value, query: Value) -> Value:
+    if min(x.rank, query.rank) < 3 or query.shape[-3] == 1:
+        return x
+    return repeat_along(x, x.rank - 3, query.shape[-3] // x.shape[-3], whole=False)
+
+
+def _scores(
+    query: Value, key: Value, mask: Value | None, causal: bool, scale: Operand | None
+) -> Value:
+    """For the rare uses of attention that need more than its result."""
+    builder = query.builder
+    scores = matrix_product(
+        query.widened(), _for_each_query_head(key, query).widened().move(-1, -2)
+    )
+    width = builder.lift(query.shape[-1], scores.dtype)
+    scores = scores * (width.apply("rsqrt") if scale is None else scale)
+    if mask is not None:
+        scores = mask.select(scores, -math.inf) if mask.dtype == torch.bool else scores + mask
+    rows, columns = (builder.iota(size) for size in scores.shape[-2:])
+    return (columns <= rows.unsqueeze(1)).select(scores, -math.inf) if causal else scores
+
+
 @lowers("scaled_dot_product_attention")
 def attention(
     site: Site,
@@ -129,7 +170,9 @@ def attention(
     enable_gqa: bool,
 ) -> Value:
     if dropout_p != 0:
-        raise Unsupported("dropout inside attention is not supported; call eval() on the model")
+        weights = safe_softmax(site, _scores(query, key, attn_mask, is_causal, scale), -1, None)
+        kept = native_dropout(site, weights, dropout_p, True)[0].to(value.dtype)
+        return matrix_product(kept, _for_each_query_head(value, query))
     if attn_mask is not None and attn_mask.dtype not in (torch.bool, query.dtype):
         query, key, value = query.widened(), key.widened(), value.widened()
         attn_mask = attn_mask.to(query.dtype)
@@ -160,14 +203,5 @@ def attention_with_normalizer(
     result = attention(site, query, key, value, attn_mask, dropout_p, is_causal, scale, True)
     if not site.needs(1):
         return [result, None]
-    keys = repeat_along(key.widened(), 1, query.shape[1] // key.shape[1], whole=False)
-    scores = matrix_product(query.widened(), keys.move(-1, -2))
-    width = site.builder.lift(query.shape[-1], scores.dtype)
-    scores = scores * (width.apply("rsqrt") if scale is None else scale)
-    if attn_mask is not None:
-        scores = scores + attn_mask
-    if is_causal:
-        rows, columns = (site.builder.iota(size) for size in scores.shape[-2:])
-        scores = (columns <= rows.unsqueeze(1)).select(scores, -math.inf)
-    normalizer = logsumexp(site, scores, [-1], False)
+    normalizer = logsumexp(site, _scores(query, key, attn_mask, is_causal, scale), [-1], False)
     return [result, normalizer.equal(-math.inf).select(0, normalizer)]

@@ -11,12 +11,14 @@ import torch
 
 from envoi._lowering.builder import Builder, Unsupported
 from envoi._lowering.registry import DType, Site, lowers
-from envoi._lowering.shapes import Dim, product
+from envoi._lowering.shapes import Dim, broadcast_shapes, product
 from envoi._lowering.value import Operand, Value, compute_type
 
 # The constants of SplitMix64 (Steele, Lea and Flood, 2014).
 _STEP = 0x9E3779B97F4A7C15
 _MIXERS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+# What SELU tends to for large negative inputs.
+_SELU_FLOOR = -1.7580993408473766
 
 
 class NeedsRandomState(Exception):
@@ -85,6 +87,38 @@ def randn_like(site: Site, x: Value, dtype: DType) -> Value:
     return _normal(site.builder, x.shape, site.dtype)
 
 
+@lowers("uniform")
+def uniform(site: Site, x: Value, from_: Operand, to: Operand) -> Value:
+    fraction = _uniform(site.builder, x.shape, x.dtype)
+    return fraction * (site.builder.lift(to, fraction.dtype) - from_) + from_
+
+
+@lowers("normal_", "normal_functional")
+def normal_like(site: Site, x: Value, mean: Operand, std: Operand) -> Value:
+    return _normal(site.builder, x.shape, x.dtype) * std + mean
+
+
+@lowers("normal")
+def normal(
+    site: Site, mean: Operand, std: Operand, size: Sequence[Dim] = (), dtype: DType = None
+) -> Value:
+    shape = broadcast_shapes(size, *(x.shape for x in (mean, std) if isinstance(x, Value)))
+    return _normal(site.builder, shape, site.dtype) * std + mean
+
+
+@lowers("multinomial")
+def multinomial(site: Site, x: Value, num_samples: Dim, replacement: bool) -> Value:
+    """Each class waits an exponential time at its own rate, and the earliest are drawn."""
+    rates = x.widened().checked(x >= 0, "multinomial: a probability is negative or NaN")
+    if replacement:
+        rates = rates.unsqueeze(x.rank - 1).broadcast((*x.shape[:-1], num_samples, x.shape[-1]))
+    waits = -(-_uniform(site.builder, rates.shape, rates.dtype)).apply("log1p")
+    speeds, last = (rates > 0).select(rates / waits, -1), rates.rank - 1
+    if replacement or num_samples == 1:
+        return speeds.reduce("arg_maximum", [last]).reshape((*x.shape[:-1], num_samples))
+    return speeds.then("argsort", descending=True).slice(last, 0, num_samples)
+
+
 @lowers("randint")
 def randint(site: Site, high: Dim, size: Sequence[Dim], dtype: DType, low: Dim = 0) -> Value:
     return _top_bits(_random_bits(site.builder, size), 63) % (high - low) + low
@@ -105,21 +139,44 @@ def bernoulli(site: Site, x: Value, p: Operand | None = None) -> Value:
     return _uniform(site.builder, x.shape, torch.float32) < (x if p is None else p)
 
 
+def _drop(x: Value, kept: Value, p: float) -> Value:
+    return x.widened() * kept * (1 / (1 - p) if p < 1 else 0)
+
+
 @lowers("native_dropout")
 def native_dropout(site: Site, x: Value, p: float, train: bool | None) -> list[Value]:
     if train is False or p == 0:
         return [x, site.builder.full(x.shape, True, torch.bool)]
-    kept = _uniform(site.builder, x.shape, torch.float32) >= p
-    return [x.widened() * kept * (1 / (1 - p) if p < 1 else 0), kept]
+    kept = _kept(x, p, whole_channels=False)
+    return [_drop(x, kept, p), kept]
 
 
-@lowers("dropout")
-def dropout(site: Site, x: Value, p: float, train: bool) -> Value:
-    return native_dropout(site, x, p, train)[0]
+def _kept(x: Value, p: float, whole_channels: bool) -> Value:
+    shape = x.shape[:2] if whole_channels else x.shape
+    return (_uniform(x.builder, shape, torch.float32) >= p).placed(0, x.rank)
 
 
-@lowers("feature_dropout", "alpha_dropout", "feature_alpha_dropout")
-def other_dropout(site: Site, x: Value, p: float, train: bool) -> Value:
-    if train and p != 0:
-        raise Unsupported("it is supported only for inference; call eval() on the model")
-    return x
+def _dropouts(prefix: str, whole_channels: bool) -> None:
+    @lowers(f"{prefix}dropout")
+    def plain(site: Site, x: Value, p: float, train: bool) -> Value:
+        return _drop(x, _kept(x, p, whole_channels), p) if train and p != 0 else x
+
+    @lowers(f"{prefix}alpha_dropout")
+    def self_normalizing(site: Site, x: Value, p: float, train: bool) -> Value:
+        """It keeps a mean of 0 and a variance of 1."""
+        if not train or p in (0, 1):
+            return x * 0 if train and p == 1 else x
+        scale = ((_SELU_FLOOR**2 * p + 1) * (1 - p)) ** -0.5
+        return (
+            _kept(x, p, whole_channels).select(x.widened(), _SELU_FLOOR) - _SELU_FLOOR * p
+        ) * scale
+
+
+_dropouts("", whole_channels=False)
+_dropouts("feature_", whole_channels=True)
+
+
+@lowers("rrelu")
+def random_relu(site: Site, x: Value, lower: float, upper: float, training: bool) -> Value:
+    slope = uniform(site, x, lower, upper) if training else (lower + upper) / 2
+    return (x > 0).select(x, x.scale_shift(slope, -0.0))

@@ -87,6 +87,24 @@ def diagonal_scatter(site: Site, x: Value, src: Value, offset: int, dim1: int, d
     return write_strided(x, src, diagonal(site, positions, offset, dim1, dim2))
 
 
+@lowers("as_strided_scatter")
+def as_strided_scatter(
+    site: Site,
+    x: Value,
+    src: Value,
+    size: Sequence[Dim],
+    stride: Sequence[Dim],
+    storage_offset: Dim | None,
+) -> Value:
+    example = site.node.args[0].meta["val"]
+    if not example.is_contiguous() or example.storage_offset() != 0:
+        raise Unsupported("it addresses the memory of a tensor that is not contiguous")
+    positions = site.builder.iota(x.count)
+    return write_strided(
+        x, src, positions.then("strided", shape=size, strides=stride, offset=storage_offset or 0)
+    )
+
+
 @lowers("index_put", "_unsafe_index_put")
 def index_put(
     site: Site, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool

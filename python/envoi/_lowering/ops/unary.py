@@ -1,5 +1,7 @@
 """Elementwise functions of one operand."""
 
+import math
+
 import torch
 
 from envoi._lowering.promotion import float_type
@@ -58,6 +60,17 @@ def reciprocal(site: Site, x: Value) -> Value:
 @lowers("exp2")
 def exp2(site: Site, x: Value) -> Value:
     return site.builder.literal(2, float_type(x.dtype)).apply("pow", x)
+
+
+@lowers("erfc")
+def erfc(site: Site, x: Value) -> Value:
+    """In the tail, where 1 - erf(x) has lost its digits, this is Laplace's continued fraction."""
+    x = x.to(float_type(x.dtype)).widened()
+    fraction = x
+    for term in range(64 if x.dtype == torch.float64 else 16, 0, -1):
+        fraction = x + (term / 2) / fraction
+    tail = (-x * x).apply("exp") / (fraction * math.sqrt(math.pi))
+    return (x > 2).select(tail, 1 - x.apply("erf"))
 
 
 @lowers("sign", "sgn")

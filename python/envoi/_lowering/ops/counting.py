@@ -1,0 +1,54 @@
+"""Histograms and distinct values."""
+
+import torch
+
+from envoi._lowering.ops.gather import checked_indices, positions_of
+from envoi._lowering.registry import Site, lowers
+from envoi._lowering.shapes import Dim
+from envoi._lowering.value import Operand, Value, is_integral
+
+
+def _totals(bins: Value, weights: Value, count: Dim) -> Value:
+    empty = bins.builder.full([count], 0, weights.dtype)
+    return empty.then("scatter", weights, bins, combine="add")
+
+
+@lowers("bincount")
+def bincount(site: Site, x: Value, weights: Value | None, minlength: Dim) -> Value:
+    bins = x.to(torch.int64)
+    largest = bins.pad([1], [0], minlength - 1).reduce("maximum", [0]).reshape([])
+    count = site.builder.read_size(largest + 1, low=0)
+    bins = checked_indices(bins, count, "bincount")
+    return _totals(bins, bins.filled(1) if weights is None else weights.to(site.dtype), count)
+
+
+@lowers("histc")
+def histogram(site: Site, x: Value, bins: int, min: Operand, max: Operand) -> Value:
+    x = x.flatten().to(torch.float32) if is_integral(x.dtype) else x.flatten().widened()
+    low, high = site.builder.lift(min, x.dtype), site.builder.lift(max, x.dtype)
+    if min == max and x.count != 0:
+        low, high = x.reduce("minimum", [0]), x.reduce("maximum", [0])
+    margin = low.equal(high).to(x.dtype)
+    low, high = low - margin, high + margin
+    inside = (x >= low) & (x <= high)
+    # Scattering clamps, which puts the upper edge into the last bin.
+    numbers = inside.select((x - low) * bins / (high - low), 0).to(torch.int64)
+    return _totals(numbers, inside.to(torch.int64), bins)
+
+
+@lowers("_unique2")
+def unique(
+    site: Site, x: Value, sorted: bool, return_inverse: bool, return_counts: bool
+) -> list[Value]:
+    builder, flat = site.builder, x.flatten()
+    order = flat.to(torch.uint8 if x.dtype == torch.bool else x.dtype).then(
+        "argsort", descending=False
+    )
+    ascending, position = flat.take(0, order), builder.iota(x.count)
+    is_first = position.equal(0) | ascending.not_equal(ascending.then("roll", axis=0, shift=1))
+    values = ascending.take(0, positions_of(is_first))
+    numbers = is_first.to(torch.int64).then("scan", kind="sum") - 1
+    inverse = position.then("scatter", numbers, order, combine="replace").reshape(x.shape)
+    counts = _totals(numbers, numbers.filled(1), values.count)
+    absent = builder.iota(0)
+    return [values, inverse if return_inverse else absent, counts if return_counts else absent]
