@@ -1,0 +1,301 @@
+"""Runs PyTorch's own operator samples, and sorts each into an Outcome.
+
+The samples of one entry and dtype are exported together, which is many times quicker.
+"""
+
+import collections
+import enum
+import functools
+import random
+import warnings
+from dataclasses import dataclass
+
+import torch
+from torch.utils import _pytree as pytree
+
+import envoi
+from envoi._lowering.aliasing import Aliases
+from envoi._lowering.registry import named_arguments
+from envoi._lowering.support import why_unsupported
+from support.running import copies, export, load
+
+DTYPES = (torch.float32, torch.bfloat16, torch.int64, torch.bool)
+BATCH = 40
+
+_WIDER = {
+    torch.bfloat16: torch.float64,
+    torch.float16: torch.float64,
+    torch.float32: torch.float64,
+    torch.complex64: torch.complex128,
+}
+
+
+class Outcome(enum.StrEnum):
+    MATCHES = "matches eager PyTorch"
+    MATCHES_WIDER = "matches PyTorch in float64, where eager's own rounding is larger"
+    UNSPECIFIED = "has the right types, and PyTorch leaves the values open"
+    REFUSED = "is refused at export"
+    NEEDS_FLOAT64 = "computes in float64, so mlx refuses to load it; right on the other devices"
+    NOT_EXPORTED = "fails in eager PyTorch, or torch.export fails or changes its result"
+    REFUSED_CORE = "is refused although it decomposes to Core ATen"
+    WRONG = "is wrong"
+    CRASHES = "raises or crashes"
+
+
+FAILURES = (Outcome.REFUSED_CORE, Outcome.WRONG, Outcome.CRASHES)
+
+
+@functools.cache
+def entries():
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return {entry.full_name: entry for entry in op_db}
+
+
+def dtypes_of(name):
+    return [dtype for dtype in DTYPES if entries()[name].supports_dtype(dtype, "cpu")]
+
+
+class Sample:
+    def __init__(self, entry, sample):
+        self.entry, self.summary = entry, sample.summary()
+        self._leaves, self._nesting = pytree.tree_flatten(
+            ((sample.input, *sample.args), sample.kwargs)
+        )
+        # Dense copies, so that no two inputs share memory.
+        self.tensors = [x.detach().clone() for x in self._leaves if isinstance(x, torch.Tensor)]
+
+    def __call__(self, *tensors, dtypes=None):
+        remaining = iter(tensors)
+        leaves = [next(remaining) if isinstance(x, torch.Tensor) else x for x in self._leaves]
+        if dtypes:
+            leaves = [dtypes.get(x, x) if isinstance(x, torch.dtype) else x for x in leaves]
+        args, kwargs = pytree.tree_unflatten(leaves, self._nesting)
+        return pytree.tree_leaves(self.entry.op(*args, **kwargs))
+
+    def in_float64(self):
+        wider = (x.to(_WIDER.get(x.dtype, x.dtype), copy=True) for x in self.tensors)
+        torch.set_default_dtype(torch.float64)
+        try:
+            return self(*wider, dtypes=_WIDER)
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcome: Outcome
+    detail: str = ""
+
+
+def _export(samples):
+    def forward(*groups):
+        return [sample(*group) for sample, group in zip(samples, groups, strict=True)]
+
+    return export(forward, *(copies(sample.tensors) for sample in samples))
+
+
+def _nodes_by_sample(exported):
+    """The calls on which each sample's results depend, and those that use what they make."""
+    outputs = exported.graph.output_node().args[0]
+    outputs = outputs[len(outputs) - exported.call_spec.out_spec.num_leaves :]
+    for results in pytree.tree_unflatten(outputs, exported.call_spec.out_spec):
+        found, pending = set(), [x for x in results if isinstance(x, torch.fx.Node)]
+        while pending:
+            node = pending.pop()
+            if node not in found and node.op != "output":
+                found.add(node)
+                pending += [*node.all_input_nodes, *node.users]
+        yield [node for node in found if node.op == "call_function"]
+
+
+def _is_core(node):
+    is_operator = isinstance(node.target, torch._ops.OpOverload)
+    return not is_operator or torch.Tag.core in node.target.tags or "_assert" in str(node.target)
+
+
+def _is_unspecified(sample, nodes):
+    return sample.entry.has_nondeterministic_output or any(map(_draws, nodes))
+
+
+def _draws(node):
+    """Dropout and attention are marked as random even where they draw nothing."""
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    given = {argument.name: argument.default_value for argument in node.target._schema.arguments}
+    given |= named_arguments(node)
+    return all(given.get(name, True) for name in ("dropout_p", "train", "training"))
+
+
+def _mismatch(actual, expected):
+    try:
+        torch.testing.assert_close(actual, expected, equal_nan=True, check_device=False)
+    except (AssertionError, TypeError) as error:
+        return " ".join(str(error).split())[:300]
+    return None
+
+
+def _types(values):
+    return [(x.dtype, x.shape) if isinstance(x, torch.Tensor) else type(x) for x in values]
+
+
+def _is_as_close_as_eager(actual, expected, exact):
+    """Within the default tolerance of float64's result, plus eager's own worst error."""
+    if not isinstance(actual, torch.Tensor) or actual.dtype not in _WIDER:
+        return _mismatch(actual, expected) is None
+    rtol, atol = torch.testing._comparison.default_tolerances(actual)
+    actual, expected = actual.to(exact.dtype), expected.to(exact.dtype)
+    eager_error = (expected - exact).abs().nan_to_num(0, 0, 0)
+    slack = atol + 2 * float(eager_error.max()) if exact.numel() else 0
+    near_exact = torch.isclose(actual, exact, rtol, slack, equal_nan=True)
+    return bool((near_exact | torch.isclose(actual, expected, rtol, atol, equal_nan=True)).all())
+
+
+def _breaks_ties_differently(sample, actual, expected):
+    """An unstable sort may name any of several equal elements."""
+    if sample.entry.name not in ("topk", "kthvalue", "median", "sort") or len(actual) != 2:
+        return False
+    if "'stable': 'True'" in sample.summary or _mismatch(actual[0], expected[0]):
+        return False
+    x, (values, positions) = sample.tensors[0], actual
+    for axis in range(x.dim()):
+        kept = positions if positions.dim() == x.dim() else positions.unsqueeze(axis)
+        others_agree = all(kept.shape[at] == x.shape[at] for at in range(x.dim()) if at != axis)
+        if not others_agree or kept.max() >= x.shape[axis]:
+            continue
+        if torch.equal(x.gather(axis, kept).reshape(values.shape), values):
+            return True
+    return False
+
+
+def _compare(sample, actual, nodes):
+    expected = sample(*copies(sample.tensors))
+    if _types(actual) != _types(expected):
+        return Verdict(Outcome.WRONG, f"got {_types(actual)}, expected {_types(expected)}")
+    if (problem := _mismatch(actual, expected)) is None:
+        return Verdict(Outcome.MATCHES)
+    if _is_unspecified(sample, nodes) or _breaks_ties_differently(sample, actual, expected):
+        return Verdict(Outcome.UNSPECIFIED)
+    try:
+        if all(map(_is_as_close_as_eager, actual, expected, sample.in_float64())):
+            return Verdict(Outcome.MATCHES_WIDER)
+    except RuntimeError:
+        pass
+    return Verdict(Outcome.WRONG, problem)
+
+
+def _refusals(samples, exported, error):
+    """A verdict for each sample that holds an unsupported node."""
+    if len(samples) == 1:
+        reasons = [" ".join(str(error).split())[:300]]
+    elif Aliases(exported.graph).needs_functionalizing():
+        return {}
+    else:
+        problems = (
+            filter(None, map(why_unsupported, nodes)) for nodes in _nodes_by_sample(exported)
+        )
+        reasons = [next((f"{p.operator}: {p.reason}" for p in found), None) for found in problems]
+    try:
+        decomposed = _nodes_by_sample(exported.run_decompositions())
+        is_core = [all(map(_is_core, nodes)) for nodes in decomposed]
+    except Exception:
+        is_core = [False] * len(samples)
+    # complex32 is the one dtype here that Envoi lacks, and no operator's fault.
+    return {
+        sample: Verdict(
+            Outcome.REFUSED_CORE if core and "complex32" not in reason else Outcome.REFUSED, reason
+        )
+        for sample, reason, core in zip(samples, reasons, is_core, strict=True)
+        if reason
+    }
+
+
+def _judge(samples, devices):
+    """Each sample's worst verdict over the devices."""
+    if not samples:
+        return {}
+
+    def apart(outcome, error):
+        if len(samples) == 1:
+            return {samples[0]: Verdict(outcome, f"{type(error).__name__}: {str(error)[:300]}")}
+        return {sample: _judge([sample], devices)[sample] for sample in samples}
+
+    try:
+        exported = _export(samples)
+    except Exception as error:
+        return apart(Outcome.NOT_EXPORTED, error)
+    try:
+        program = envoi.export(exported)
+        inputs = [sample.tensors for sample in samples]
+        results = {device: load(program, device)(*copies(inputs)) for device in devices}
+    except envoi.UnsupportedError as error:
+        if "has no float64" in str(error) and len(samples) == 1:
+            others = [device for device in devices if device != "mlx"]
+            verdict = _judge(samples, others)[samples[0]] if others else Verdict(Outcome.MATCHES)
+            return {
+                samples[0]: verdict
+                if verdict.outcome in FAILURES
+                else Verdict(Outcome.NEEDS_FLOAT64)
+            }
+        if "cannot lower" not in str(error) or not (refused := _refusals(samples, exported, error)):
+            return apart(Outcome.CRASHES, error)
+        return refused | _judge([sample for sample in samples if sample not in refused], devices)
+    except Exception as error:
+        return apart(Outcome.CRASHES, error)
+
+    verdicts = {}
+    for position, (sample, nodes) in enumerate(
+        zip(samples, _nodes_by_sample(exported), strict=True)
+    ):
+        found = {device: _compare(sample, results[device][position], nodes) for device in devices}
+        device = max(devices, key=lambda device: list(Outcome).index(found[device].outcome))
+        verdicts[sample] = Verdict(found[device].outcome, f"on {device}: {found[device].detail}")
+    return verdicts
+
+
+def _runs_in_eager(sample):
+    try:
+        sample(*copies(sample.tensors))
+    except Exception:
+        return False
+    return all(x.layout == torch.strided for x in sample.tensors)
+
+
+def _survives_export(sample):
+    """Whether torch's own run of the exported program agrees with eager."""
+    try:
+        module = _export([sample]).module()
+        torch.manual_seed(0)
+        (results,) = module(copies(sample.tensors))
+    except Exception:
+        return False
+    torch.manual_seed(0)
+    expected = sample(*copies(sample.tensors))
+    return sample.entry.has_nondeterministic_output or _mismatch(results, expected) is None
+
+
+def check_entry(name, dtype, devices, limit=None):
+    """Counts the outcomes of an entry's samples, or of a seeded choice, and lists the failures."""
+    entry = entries()[name]
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")
+        torch.manual_seed(0)
+        random.seed(0)
+        samples = [Sample(entry, sample) for sample in entry.sample_inputs("cpu", dtype)]
+        if limit is not None and len(samples) > limit:
+            samples = random.Random(0).sample(samples, limit)
+        valid = [sample for sample in samples if _runs_in_eager(sample)]
+        verdicts = {}
+        for start in range(0, len(valid), BATCH):
+            verdicts |= _judge(valid[start : start + BATCH], devices)
+        for sample, verdict in verdicts.items():
+            if verdict.outcome in (Outcome.WRONG, Outcome.CRASHES) and not _survives_export(sample):
+                verdicts[sample] = Verdict(Outcome.NOT_EXPORTED)
+    counts = collections.Counter(verdict.outcome.name for verdict in verdicts.values())
+    counts[Outcome.NOT_EXPORTED.name] += len(samples) - len(valid)
+    failures = [
+        f"{verdict.outcome}: {verdict.detail} <- {sample.summary}"
+        for sample, verdict in verdicts.items()
+        if verdict.outcome in FAILURES
+    ]
+    return +counts, failures
