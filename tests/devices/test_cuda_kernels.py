@@ -129,6 +129,7 @@ def test_convolutions_and_pools(dtype, device):
     rows = [
         (nn.Conv2d(3, 64, 7, 2, 3), (2, 3, 61, 50)),
         (nn.Conv2d(64, 40, 3, 1, 2, dilation=2), (2, 64, 14, 15)),
+        (nn.Conv2d(64, 128, 3, 1, 1), (16, 64, 40, 41)),
         (nn.Conv2d(24, 48, 1, 2), (1, 24, 9, 9)),
         (nn.Conv2d(32, 64, 3, 1, 1, groups=4), (2, 32, 10, 10)),
         (nn.Conv2d(48, 48, 3, 2, 1, groups=48), (8, 48, 57, 57)),
@@ -144,7 +145,8 @@ def test_convolutions_and_pools(dtype, device):
 
 @each_dtype
 @pytest.mark.parametrize(
-    ("queries", "keys", "size"), [(197, 197, 64), (49, 49, 32), (1, 700, 128), (70, 33, 20)]
+    ("queries", "keys", "size"),
+    [(197, 197, 64), (49, 49, 32), (128, 128, 64), (1, 700, 128), (70, 33, 20)],
 )
 def test_attention(queries, keys, size, dtype, device):
     def attend(q, k, v, bias):

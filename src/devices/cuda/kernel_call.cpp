@@ -1,8 +1,27 @@
 #include "devices/cuda/kernel_call.h"
 
+#include <array>
 #include <utility>
 
 namespace envoi::cuda {
+namespace {
+
+CUtensorMap encode(const TensorMap& map, CUdeviceptr address) {
+  CUtensorMap encoded{};
+  const auto encode_with = [&](auto function, auto... box) {
+    return function(&encoded, CU_TENSOR_MAP_DATA_TYPE_UINT16, map.dims.size(),
+                    reinterpret_cast<void*>(address), map.dims.data(), map.strides.data(), box...,
+                    map.steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                    CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  };
+  check(map.lower.empty() ? encode_with(driver().cuTensorMapEncodeTiled, map.box.data())
+                          : encode_with(driver().cuTensorMapEncodeIm2col, map.lower.data(),
+                                        map.upper.data(), map.box[0], map.box[1]),
+        "describe a tensor to the copy engine");
+  return encoded;
+}
+
+}  // namespace
 
 CUdeviceptr AddressBook::find(const Address& address) const {
   switch (address.kind) {
@@ -64,6 +83,8 @@ KernelCall::KernelCall(ModulePtr module, const Launch& launch)
     : module_(std::move(module)),
       addresses_(launch.arguments),
       arguments_(addresses_.size()),
+      maps_(launch.maps),
+      encoded_maps_(maps_.size()),
       blocks_(launch.blocks),
       threads_(launch.threads),
       shared_bytes_(launch.shared_bytes) {}
@@ -73,6 +94,9 @@ bool KernelCall::bind(const AddressBook& book) {
   for (std::size_t position = 0; position < addresses_.size(); ++position) {
     const CUdeviceptr address = book.find(addresses_[position]);
     moved = std::exchange(arguments_[position], address) != address || moved;
+  }
+  for (std::size_t position = 0; moved && position < maps_.size(); ++position) {
+    encoded_maps_[position] = encode(maps_[position], arguments_[maps_[position].argument]);
   }
   return moved;
 }
@@ -90,8 +114,8 @@ void KernelCall::enqueue(CUstream stream, bool overlap) {
                               .hStream = stream,
                               .attrs = &attribute,
                               .numAttrs = overlap ? 1U : 0U};
-  void* parameter = arguments_.data();
-  check(driver().cuLaunchKernelEx(&config, module_->function(), &parameter, nullptr),
+  std::array<void*, 2> parameters = {arguments_.data(), encoded_maps_.data()};
+  check(driver().cuLaunchKernelEx(&config, module_->function(), parameters.data(), nullptr),
         "launch a kernel");
 }
 
@@ -107,17 +131,17 @@ void KernelCall::find_node(CUstream stream) {
 }
 
 void KernelCall::patch(const Recording& recording) {
-  void* parameter = arguments_.data();
-  const CUDA_KERNEL_NODE_PARAMS parameters{.func = module_->function(),
-                                           .gridDimX = blocks_,
-                                           .gridDimY = 1,
-                                           .gridDimZ = 1,
-                                           .blockDimX = threads_,
-                                           .blockDimY = 1,
-                                           .blockDimZ = 1,
-                                           .sharedMemBytes = shared_bytes_,
-                                           .kernelParams = &parameter};
-  check(driver().cuGraphExecKernelNodeSetParams(recording.executable(), node_, &parameters),
+  std::array<void*, 2> parameters = {arguments_.data(), encoded_maps_.data()};
+  const CUDA_KERNEL_NODE_PARAMS node{.func = module_->function(),
+                                     .gridDimX = blocks_,
+                                     .gridDimY = 1,
+                                     .gridDimZ = 1,
+                                     .blockDimX = threads_,
+                                     .blockDimY = 1,
+                                     .blockDimZ = 1,
+                                     .sharedMemBytes = shared_bytes_,
+                                     .kernelParams = parameters.data()};
+  check(driver().cuGraphExecKernelNodeSetParams(recording.executable(), node_, &node),
         "update a graph");
 }
 

@@ -67,6 +67,8 @@ class KernelCall {
   ModulePtr module_;
   std::vector<Address> addresses_;
   std::vector<CUdeviceptr> arguments_;
+  std::vector<TensorMap> maps_;
+  std::vector<CUtensorMap> encoded_maps_;
   unsigned blocks_;
   unsigned threads_;
   unsigned shared_bytes_;

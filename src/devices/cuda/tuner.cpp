@@ -10,7 +10,7 @@
 namespace envoi::cuda {
 namespace {
 
-std::optional<std::size_t> parse_number(std::string_view text) {
+std::optional<std::size_t> parse_number(const std::string& text) {
   std::size_t number = 0;
   const char* last = text.data() + text.size();
   const auto [end, error] = std::from_chars(text.data(), last, number);

@@ -107,15 +107,26 @@ TEST_F(ChoicesTest, PaddedStridedConvolution) {
   expect_every_choice_agrees(ir::emit(op, {computed({3, 17, 13, 40}), computed({70, 3, 3, 40})}));
 }
 
+TEST_F(ChoicesTest, MatmulOfSeveralTilesForEachBlock) {
+  const Value product = ir::emit(ir::Matmul{}, {computed({30001, 200}), constant({200, 288})});
+  const Value bias = ir::broadcast(constant({288}), product.shape());
+  expect_every_choice_agrees(product + bias + constant(product.shape()));
+}
+
+TEST_F(ChoicesTest, ConvolutionOfWholeTilesOfChannels) {
+  const ir::Convolution op{{2, 1}, {1, 2}, {0, 3}, {1, 2}, {1, 1}};
+  expect_every_choice_agrees(ir::emit(op, {computed({9, 18, 13, 128}), constant({96, 3, 2, 128})}));
+}
+
 TEST_F(ChoicesTest, ConvolutionOfThreeChannels) {
   const ir::Convolution op{{2, 2}, {3, 3}, {3, 3}, {1, 1}, {1, 1}};
   expect_every_choice_agrees(ir::emit(op, {computed({2, 38, 38, 3}), constant({64, 7, 7, 3})}));
 }
 
 TEST_F(ChoicesTest, MaskedAttention) {
-  const Value mask = ir::broadcast(constant({2, 1, 70, 333}), {2, 4, 70, 333});
-  const ir::Values operands = {computed({2, 70, 4, 40}), computed({2, 333, 2, 40}),
-                               computed({2, 333, 2, 72}), mask};
+  const Value mask = ir::broadcast(constant({2, 1, 70, 328}), {2, 4, 70, 328});
+  const ir::Values operands = {computed({2, 70, 4, 40}), computed({2, 328, 2, 40}),
+                               computed({2, 328, 2, 72}), mask};
   expect_every_choice_agrees(ir::emit(ir::Attention{.scale = 0.5}, operands));
 }
 

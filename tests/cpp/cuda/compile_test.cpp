@@ -73,6 +73,17 @@ TEST_P(CompileTest, EveryPrimitiveInEveryDtype) {
   expect_compiles({Route::Pointwise});
 }
 
+TEST_P(CompileTest, AChainOfSquares) {
+  Value power = input(DType::Int64, {8});
+  Value product = power;
+  for (int bit = 0; bit < 63; ++bit) {
+    power = power * power;
+    product = ir::select(power < product, product * power, product);
+  }
+  output(product);
+  expect_compiles({Route::Pointwise});
+}
+
 TEST_P(CompileTest, ViewsAndIndexing) {
   const Value x = input(DType::BFloat16, {6, 16});
   const Value index = input(DType::Int64, {6});
@@ -112,6 +123,14 @@ TEST_P(CompileTest, ProductsAndWindows) {
   output(ir::emit(ir::Pool{Reduction::Maximum, {2, 2}, {2, 2}, {0, 0}, {0, 0}, {1, 1}}, {y}));
   output(ir::emit(ir::Matmul{}, {x, ir::permute(weights, {1, 0})}));
   expect_compiles({Route::Product, Route::Window});
+}
+
+TEST_P(CompileTest, LargeProducts) {
+  const Value image = input(DType::BFloat16, {64, 28, 28, 128});
+  const Value filters = input(DType::BFloat16, {128, 3, 3, 128});
+  const ir::Convolution convolution{{1, 1}, {1, 1}, {1, 1}, {1, 1}, {1, 1}};
+  output(ir::emit(convolution, {image, filters}) + image);
+  expect_compiles({Route::Product});
 }
 
 TEST_P(CompileTest, Attention) {

@@ -41,8 +41,16 @@ void write_operand(KernelWriter& writer, std::string_view name, std::string_view
   writer.line("};");
 }
 
+/// What a block takes at a time, and how many neighbouring keys and result columns a thread takes.
+struct TileShape {
+  std::int64_t queries;
+  std::int64_t keys;
+  std::int64_t lane_keys = 1;
+  int width = 1;
+};
+
 /// Defines what kernels/attention_common.cuh expects.
-void write_common(KernelWriter& writer, const StepContext& context, int tile_queries, int width) {
+void write_common(KernelWriter& writer, const StepContext& context, const TileShape& tile) {
   const fusion::Step& step = context.step;
   const auto& attention = std::get<ir::Attention>(context.anchor());
   const Problem problem(step);
@@ -61,12 +69,16 @@ void write_common(KernelWriter& writer, const StepContext& context, int tile_que
   writer.flag("kCausal", attention.causal);
   writer.flag("kZeroMaskedRows", attention.zero_masked_rows);
   writer.flag("kMaskIsBool", has_mask && step.operands[3].dtype == DType::Bool);
-  writer.number("kTileQueries", tile_queries);
-  writer.number("kWidth", width);
+  writer.flag("kHasRaggedKeys", problem.keys % tile.keys != 0);
+  writer.number("kTileQueries", tile.queries);
+  writer.number("kWidth", tile.width);
+  const int mask_width =
+      has_mask ? pack_width(step.operands[3], dividing_width(8, tile.lane_keys)) : 1;
+  writer.number("kMaskWidth", mask_width);
   write_code(writer, "Mask",
              has_mask ? view_reader(step.operands[3], 3) : constant_reader(DType::Float32, -0.0),
-             1);
-  write_code(writer, "Body", step.body, width);
+             mask_width);
+  write_code(writer, "Body", step.body, tile.width);
 }
 
 /// How the warps of a block share its work.
@@ -120,7 +132,9 @@ std::vector<Sharing> ranked_sharings(const Problem& problem, const Gpu& gpu) {
 
 Launch half_kernel(const StepContext& context, const Problem& problem, const Sharing& sharing) {
   KernelWriter writer = context.writer();
-  write_common(writer, context, sharing.tile_queries(), natural_width(context.step.body));
+  write_common(writer, context,
+               {sharing.tile_queries(), sharing.tile_keys(), sharing.warp_keys / 4,
+                natural_width(context.step.body)});
   writer.number("kKeyWarps", sharing.key_warps);
   writer.number("kWarpKeys", sharing.warp_keys);
   const int threads = sharing.query_warps * sharing.key_warps * 32;
@@ -152,7 +166,7 @@ Choices half_attention_kernels(const StepContext& context) {
 Launch float_attention_kernel(const StepContext& context) {
   constexpr int kTileQueries = 16;
   KernelWriter writer = context.writer();
-  write_common(writer, context, kTileQueries, 1);
+  write_common(writer, context, {.queries = kTileQueries, .keys = 32});
   return writer.finish("attention", "attention_float.cuh",
                        {.blocks = Problem(context.step).blocks(kTileQueries), .threads = 128});
 }

@@ -80,6 +80,11 @@ void KernelWriter::operand(std::string_view name, const fusion::View& view) {
            {.buffer = view.buffer, .offset = view.offset * dtype_size(view.dtype)});
 }
 
+void KernelWriter::map(TensorMap map) {
+  map.argument = addresses_.size() - 1;
+  maps_.push_back(std::move(map));
+}
+
 void KernelWriter::scratch(std::size_t bytes) {
   workspace_bytes_ = bytes;
   argument("uint8", "workspace", {.kind = Address::Kind::Workspace});
@@ -124,10 +129,13 @@ Launch KernelWriter::finish(std::string_view name, std::string_view file, const 
   if (grid.cluster_blocks > 1) {
     source << "__cluster_dims__(" << grid.cluster_blocks << ", 1, 1)\n";
   }
-  source << name << "(const Arguments arguments) { run(arguments); }\n";
+  source << name << "(const Arguments arguments"
+         << (maps_.empty() ? ") { run(arguments); }\n"
+                           : ", const __grid_constant__ Maps maps) { run(arguments, maps); }\n");
   return {.name = std::string(name),
           .source = source.str(),
           .arguments = addresses_,
+          .maps = maps_,
           .blocks = grid.blocks,
           .threads = grid.threads,
           .shared_bytes = grid.shared_bytes,

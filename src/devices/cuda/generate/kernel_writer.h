@@ -48,6 +48,8 @@ class KernelWriter {
 
   /// Adds the argument `name`, which points to the first element of `view`.
   void operand(std::string_view name, const fusion::View& view);
+  /// Adds an entry to the kernel's second parameter, `maps`, for the latest operand.
+  void map(TensorMap map);
   /// Adds the arguments `workspace` and `counters`.
   void scratch(std::size_t bytes);
   /// These give an expression for a pointer, and add its argument if that is new.
@@ -65,6 +67,7 @@ class KernelWriter {
   std::ostringstream members_;
   std::ostringstream definitions_;
   std::vector<Address> addresses_;
+  std::vector<TensorMap> maps_;
   std::map<fusion::BufferId, std::string> buffer_names_;
   bool has_faults_ = false;
   std::size_t workspace_bytes_ = 0;

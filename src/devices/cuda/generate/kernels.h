@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <vector>
 
@@ -48,6 +49,25 @@ int pack_width(const fusion::View& view, int width);
 inline bool is_in_chunks(const fusion::View& view) {
   return pack_width(view, 8) == 8;
 }
+
+/// One spatial axis of a Convolution or Pool.
+struct Axis {
+  std::int64_t input = 1;
+  std::int64_t output = 1;
+  std::int64_t window = 1;
+  std::int64_t stride = 1;
+  std::int64_t before = 0;
+  std::int64_t dilation = 1;
+  std::int64_t pitch = 0;
+
+  /// The last input coordinate that a window reads, before the padding is taken off.
+  [[nodiscard]] std::int64_t reach() const {
+    return (output - 1) * stride + (window - 1) * dilation;
+  }
+};
+
+/// Depth, height and width. Those that the operator lacks have size 1.
+std::array<Axis, 3> axes_of(const StepContext& context);
 
 /// Defines what kernels/geometry.cuh expects, for a Matmul, Convolution or Pool.
 void write_geometry(KernelWriter& writer, const StepContext& context);

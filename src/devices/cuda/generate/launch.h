@@ -26,11 +26,28 @@ struct Address {
   std::size_t offset = 0;
 };
 
+/// Tells Hopper's copy engine how to fetch tiles of a half type. Lists have the innermost axis
+/// first.
+struct TensorMap {
+  /// Which of the kernel's arguments points to the tensor.
+  std::size_t argument = 0;
+  std::vector<std::uint64_t> dims;
+  /// In bytes, without that of the innermost axis.
+  std::vector<std::uint64_t> strides;
+  std::vector<std::uint32_t> box;
+  std::vector<std::uint32_t> steps;
+  /// If these are set, the box is (channels, pixels) of a convolution's windows, whose first
+  /// corners range over the spatial axes moved by so much at their lower and upper ends.
+  std::vector<int> lower = {};
+  std::vector<int> upper = {};
+};
+
 /// A kernel and how to run it. Every size is in the source, and no address is.
 struct Launch {
   std::string name;
   std::string source;
   std::vector<Address> arguments;
+  std::vector<TensorMap> maps;
   std::int64_t blocks = 1;
   int threads = 1;
   std::int64_t shared_bytes = 0;

@@ -7,22 +7,6 @@
 namespace envoi::cuda {
 namespace {
 
-/// One spatial axis of a Convolution or Pool.
-struct Axis {
-  std::int64_t input = 1;
-  std::int64_t output = 1;
-  std::int64_t window = 1;
-  std::int64_t stride = 1;
-  std::int64_t before = 0;
-  std::int64_t dilation = 1;
-  std::int64_t pitch = 0;
-
-  /// The last input coordinate that a window reads, before the padding is taken off.
-  [[nodiscard]] std::int64_t reach() const {
-    return (output - 1) * stride + (window - 1) * dilation;
-  }
-};
-
 template <class Operator>
 std::array<Axis, 3> axes_of(const Operator& op, std::span<const std::int64_t> window,
                             const fusion::Step& step) {
@@ -39,16 +23,6 @@ std::array<Axis, 3> axes_of(const Operator& op, std::span<const std::int64_t> wi
                                                        .pitch = input.strides[axis + 1]};
   }
   return axes;
-}
-
-std::array<Axis, 3> axes_of(const StepContext& context) {
-  if (const auto* pool = std::get_if<ir::Pool>(&context.anchor())) {
-    return axes_of(*pool, pool->window, context.step);
-  }
-  if (const auto* convolution = std::get_if<ir::Convolution>(&context.anchor())) {
-    return axes_of(*convolution, std::span(context.step.operands[1].dims).subspan(1), context.step);
-  }
-  return {};
 }
 
 /// A depthwise convolution's weights [channels, window..., 1], as [window..., 1, channels].
@@ -83,6 +57,16 @@ Launch window_kernel(const StepContext& context, int width) {
 }
 
 }  // namespace
+
+std::array<Axis, 3> axes_of(const StepContext& context) {
+  if (const auto* pool = std::get_if<ir::Pool>(&context.anchor())) {
+    return axes_of(*pool, pool->window, context.step);
+  }
+  if (const auto* convolution = std::get_if<ir::Convolution>(&context.anchor())) {
+    return axes_of(*convolution, std::span(context.step.operands[1].dims).subspan(1), context.step);
+  }
+  return {};
+}
 
 int pack_width(const fusion::View& view, int width) {
   if (view.strides.back() != 1) {

@@ -39,21 +39,36 @@ struct Assignment {
   INLINE index_t key_limit() const {
     return kCausal ? lesser<index_t>(first_query + kTileQueries, kKeys) : kKeys;
   }
+};
 
-  INLINE float bias(const Arguments& arguments, index_t query, index_t key) const {
-    const index_t row = (batch * kHeads + head) * kQueries + lesser<index_t>(query, kQueries - 1);
-    Choose<kMaskIsBool, bool, float> entry[1];
-    evaluate<Mask>(arguments, row, lesser<index_t>(key, kKeys - 1), entry);
+/// What the mask adds to the scores of one query and kMaskWidth keys. Loading it is a step apart,
+/// so that the latency can be hidden.
+struct Bias {
+  Mask mask;
+  index_t row;
+  index_t group;
+
+  INLINE void fetch(const Arguments& arguments, const Assignment& work, index_t query,
+                    index_t key) {
+    row = (work.batch * kHeads + work.head) * kQueries + lesser<index_t>(query, kQueries - 1);
+    group = lesser<count_t>(key, kKeys - 1) / kMaskWidth;
+    mask.prefetch(arguments, row, group);
+    mask.fetch(arguments, row, group);
+  }
+
+  INLINE float get(const Arguments& arguments, int lane) const {
+    Choose<kMaskIsBool, bool, float> entries[kMaskWidth];
+    mask.finish(arguments, row, group, entries);
     if constexpr (kMaskIsBool) {
-      return entry[0] ? 0 : negative_infinity();
+      return entries[lane] ? 0 : negative_infinity();
     } else {
-      return entry[0];
+      return entries[lane];
     }
   }
 };
 
 INLINE float score_of(float product, float bias, index_t query, index_t key) {
-  const bool hidden = key >= kKeys || (kCausal && key > query);
+  const bool hidden = (kHasRaggedKeys && key >= kKeys) || (kCausal && key > query);
   return hidden ? negative_infinity() : fmaf(product, float(kScale), bias);
 }
 

@@ -50,7 +50,9 @@ INLINE void run(const Arguments& arguments) {
     UNROLL for (int i = 0; i < kWarpQueries; ++i) {
       const index_t query = work.first_query + warp_query + i;
       const index_t key = first_key + lane;
-      const float score = score_of(weights[i], work.bias(arguments, query, key), query, key);
+      Bias bias;
+      bias.fetch(arguments, work, query, key);
+      const float score = score_of(weights[i], bias.get(arguments, 0), query, key);
       const auto larger = [](float a, float b) { return fmaxf(a, b); };
       const float peak = combine_team<32>(larger(peaks[i], score), larger);
       const float decay = expf(peaks[i] - offset_for(peak));

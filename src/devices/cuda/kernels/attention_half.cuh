@@ -7,6 +7,14 @@
 constexpr int kQueryWarps = kTileQueries / 16;
 constexpr int kTileKeys = kKeyWarps * kWarpKeys;
 
+constexpr int kLaneKeys = kWarpKeys / 4;
+
+/// Which key lies in a row of a tile. The order gives each lane the scores of kLaneKeys
+/// neighbouring keys, so that it can load their mask in packs.
+INLINE int key_in_row(uint32 row) {
+  return row / kWarpKeys * kWarpKeys + row % 8 / 2 * kLaneKeys + row % kWarpKeys / 8 * 2 + row % 2;
+}
+
 /// Rows of kSize elements in shared memory, padded with zeros to whole matrices, and then by a
 /// chunk against bank conflicts.
 template <int kSize>
@@ -14,16 +22,17 @@ struct Rows {
   static constexpr int kPadded = divide_up(kSize, 16) * 16;
   static constexpr int kBytes = (kPadded + 8) * 2;
 
-  template <int kCount>
+  template <int kCount, bool kAreKeys>
   static INLINE void load(uint32 target, const Element* source, index_t pitch, index_t first,
                           index_t limit) {
     constexpr uint32 kChunks = kPadded / 8;
     UNROLL for (int start = 0; start < kCount * kChunks; start += kThreads) {
       const int row = (start + threadIdx.x) / kChunks;
       const int chunk = (start + threadIdx.x) % kChunks;
+      const index_t position = first + (kAreKeys ? key_in_row(row) : row);
       if (kCount * kChunks % kThreads == 0 || row < kCount) {
-        copy_chunk(target + row * kBytes + chunk * 16, source + ((first + row) * pitch + chunk * 8),
-                   first + row < limit && chunk * 8 < kSize);
+        copy_chunk(target + row * kBytes + chunk * 16, source + (position * pitch + chunk * 8),
+                   position < limit && chunk * 8 < kSize);
       }
     }
   }
@@ -164,34 +173,30 @@ INLINE void run(const Arguments& arguments) {
   };
   const auto values_of = [&](int step) { return keys_of(step) + kTileKeys * KeyRows::kBytes; };
   const auto load_step = [&](int step) {
-    KeyRows::load<kTileKeys>(keys_of(step), work.keys(arguments), KeyPitch::kPosition,
-                             step * kTileKeys, kKeys);
-    ValueRows::load<kTileKeys>(values_of(step), work.values(arguments), ValuePitch::kPosition,
-                               step * kTileKeys, kKeys);
+    KeyRows::load<kTileKeys, true>(keys_of(step), work.keys(arguments), KeyPitch::kPosition,
+                                   step * kTileKeys, kKeys);
+    ValueRows::load<kTileKeys, true>(values_of(step), work.values(arguments), ValuePitch::kPosition,
+                                     step * kTileKeys, kKeys);
     commit_copies();
   };
 
   await_inputs();
-  KeyRows::load<kTileQueries>(queries, work.queries(arguments), QueryPitch::kPosition,
-                              work.first_query, kQueries);
+  KeyRows::load<kTileQueries, false>(queries, work.queries(arguments), QueryPitch::kPosition,
+                                     work.first_query, kQueries);
   load_step(0);
 
   Progress progress;
   const int steps = kKeys <= kTileKeys ? 1 : (work.key_limit() + kTileKeys - 1) / kTileKeys;
   NO_UNROLL for (int step = 0; step < steps; ++step) {
-    const index_t first_key = step * kTileKeys + key_warp * kWarpKeys;
-    const auto for_each_score = [&](auto visit) {
-      UNROLL for (int part = 0; part < kWarpKeys / 8; ++part) {
-        UNROLL for (int i = 0; i < 4; ++i) {
-          visit(part, i, work.first_query + warp_query + i / 2 * 8 + lane / 4,
-                first_key + part * 8 + lane % 4 * 2 + i % 2);
-        }
+    const index_t first_key = step * kTileKeys + key_warp * kWarpKeys + lane % 4 * kLaneKeys;
+    const index_t first_query = work.first_query + warp_query + lane / 4;
+    Bias biases[2][kLaneKeys / kMaskWidth];
+    UNROLL for (int half = 0; half < 2; ++half) {
+      UNROLL for (int key = 0; key < kLaneKeys; key += kMaskWidth) {
+        biases[half][key / kMaskWidth].fetch(arguments, work, first_query + half * 8,
+                                             first_key + key);
       }
-    };
-    Scores biases;
-    for_each_score([&](int part, int i, index_t query, index_t key) {
-      biases[part][i] = work.bias(arguments, query, key);
-    });
+    }
     await_copies<0>();
     __syncthreads();
     if (step + 1 < steps) {
@@ -201,9 +206,13 @@ INLINE void run(const Arguments& arguments) {
     Scores scores = {};
     multiply_keys(scores, queries + warp_query * KeyRows::kBytes,
                   keys_of(step) + key_warp * kWarpKeys * KeyRows::kBytes);
-    for_each_score([&](int part, int i, index_t query, index_t key) {
-      scores[part][i] = score_of(scores[part][i], biases[part][i], query, key);
-    });
+    UNROLL for (int half = 0; half < 2; ++half) {
+      UNROLL for (int key = 0; key < kLaneKeys; ++key) {
+        float& score = scores[key / 2][half * 2 + key % 2];
+        const float bias = biases[half][key / kMaskWidth].get(arguments, key % kMaskWidth);
+        score = score_of(score, bias, first_query + half * 8, first_key + key);
+      }
+    }
     weigh(scores, progress);
     multiply_values(scores, values_of(step) + key_warp * kWarpKeys * ValueRows::kBytes, progress);
   }

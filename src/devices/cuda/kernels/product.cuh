@@ -3,7 +3,7 @@
 // result over kSteps tiles of depth, which pass through kStages buffers. With kSplits > 1, a
 // cluster of blocks shares the depth of a tile, and then its rows for the body.
 
-#include "product_tiles.cuh"
+#include "product_loaders.cuh"
 
 /// Tiles that are loaded ahead of the one being multiplied.
 constexpr int kAhead = kStages >= kSteps ? kSteps : kStages - 1 - kPendingProducts;

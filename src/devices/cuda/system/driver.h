@@ -53,6 +53,8 @@ struct DriverApi {
   ENVOI_IMPORT(cuStreamGetId);
   ENVOI_IMPORT(cuStreamSynchronize);
   ENVOI_IMPORT(cuStreamWaitEvent);
+  ENVOI_IMPORT(cuTensorMapEncodeIm2col);
+  ENVOI_IMPORT(cuTensorMapEncodeTiled);
 };
 
 /// Throws DeviceError if there is no driver.

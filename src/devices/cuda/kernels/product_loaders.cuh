@@ -1,0 +1,102 @@
+#pragma once
+
+// Brings the operand tiles of product.cuh into shared memory, with every thread copying a share.
+
+#include "geometry.cuh"
+#include "product_tiles.cuh"
+
+constexpr int kRowsPerPass = kThreads / 8;
+
+/// Fills a chunk element by element. `find(i, source)` says whether there is an element i.
+template <class Find>
+INLINE void gather_chunk(uint32 target, Find find) {
+  uint32 words[4] = {};
+  UNROLL for (int i = 0; i < 8; ++i) {
+    const Element* source;
+    const uint32 bits = find(i, source) ? source->bits : 0;
+    words[i / 2] |= bits << (i % 2 * 16);
+  }
+  *reinterpret_cast<uint4*>(__cvta_shared_to_generic(target)) = {words[0], words[1], words[2],
+                                                                 words[3]};
+}
+
+/// Loads the windows of the input as rows.
+struct LeftLoader {
+  static constexpr int kPasses = kTileRows / kRowsPerPass;
+  const Element* input;
+  Point origins[kPasses];
+  bool exists[kPasses];
+
+  INLINE LeftLoader(const Element* input, index_t first_row) : input(input) {
+    UNROLL for (int pass = 0; pass < kPasses; ++pass) {
+      const index_t row = first_row + pass * kRowsPerPass + threadIdx.x / 8;
+      exists[pass] = kRows % kTileRows == 0 || row < kRows;
+      origins[pass] = window_origin(lesser<index_t>(row, kRows - 1));
+    }
+  }
+
+  INLINE bool find(int pass, count_t depth, const Element*& source) const {
+    const bool in_depth = kWholeDepth || depth < kDepth;
+    const Point tap = tap_distance(kTaps == 1 ? 0 : depth / kChannels);
+    const index_t channel = kTaps == 1 ? depth : depth % kChannels;
+    source = input + (origins[pass].offset + (tap.offset + channel * kChannelPitch));
+    return exists[pass] & in_depth & is_inside(origins[pass], tap);
+  }
+
+  INLINE void load(uint32 stage, index_t first_depth) const {
+    const count_t depth = first_depth + threadIdx.x % 8 * 8;
+    const uint32 first_target = stage + chunk_offset(threadIdx.x / 8, threadIdx.x % 8);
+    UNROLL for (int pass = 0; pass < kPasses; ++pass) {
+      const uint32 target = first_target + pass * kRowsPerPass * kRowBytes;
+      if constexpr (kLeftInChunks) {
+        const Element* source;
+        const bool valid = find(pass, depth, source);
+        copy_chunk(target, source, valid);
+      } else {
+        gather_chunk(target, [&](int i, auto& source) { return find(pass, depth + i, source); });
+      }
+    }
+  }
+};
+
+/// Loads the weights, with a row for each column of the result.
+struct RightLoader {
+  const Element* weights;
+  index_t first_column;
+
+  INLINE bool find(int row, index_t depth, const Element*& source) const {
+    const index_t column = first_column + row;
+    source = weights + (column * kRightColumnPitch + depth * kRightDepthPitch);
+    return (kColumns % kTileColumns == 0 || column < kColumns) & (kWholeDepth || depth < kDepth);
+  }
+
+  INLINE void load(uint32 stage, index_t first_depth) const {
+    const index_t depth = first_depth + threadIdx.x % 8 * 8;
+    const uint32 first_target = stage + kLeftBytes + chunk_offset(threadIdx.x / 8, threadIdx.x % 8);
+    UNROLL for (int first_row = 0; first_row < kTileColumns; first_row += kRowsPerPass) {
+      const int row = first_row + threadIdx.x / 8;
+      const uint32 target = first_target + first_row * kRowBytes;
+      if (kTileColumns % kRowsPerPass != 0 && row >= kTileColumns) {
+        break;
+      }
+      if constexpr (kRightInChunks) {
+        const Element* source;
+        const bool valid = find(row, depth, source);
+        copy_chunk(target, source, valid);
+      } else {
+        gather_chunk(target, [&](int i, auto& source) { return find(row, depth + i, source); });
+      }
+    }
+  }
+
+  /// Brings kCount tiles into the L2 cache.
+  template <int kCount>
+  INLINE void warm(index_t first_depth) const {
+    NO_UNROLL for (uint32 line = threadIdx.x; line < kTileColumns * kCount; line += kThreads) {
+      const Element* source;
+      if (find(line / kCount, first_depth + line % kCount * kTileDepth, source)) {
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
+      }
+    }
+  }
+};

@@ -1,0 +1,217 @@
+// A large matmul or convolution on Hopper. Each block stays on its multiprocessor and takes tile
+// after tile. One thread has the copy engine fill a ring of kStages buffers, and two warpgroups
+// multiply. They either share each tile, or take turns, so that one runs the body while the other
+// multiplies.
+
+#include "geometry.cuh"
+#include "product_tiles.cuh"
+
+struct alignas(64) TensorMap {
+  uint8 opaque[128];
+};
+
+struct Maps {
+  TensorMap left;
+  TensorMap right;
+};
+
+constexpr int kTeams = 2 / kTeamWarpgroups;
+constexpr uint32 kColumnTiles = divide_up(kColumns, kTileColumns);
+constexpr uint32 kTiles = divide_up(kRows, kTileRows) * kColumnTiles;
+
+/// A place in the ring. Each buffer has two barriers: one says that it is full, the other free.
+struct Slot {
+  uint32 index;
+  uint32 lap;
+
+  INLINE explicit Slot(uint32 position) : index(position % kStages), lap(position / kStages % 2) {}
+
+  INLINE void advance() {
+    if (++index == kStages) {
+      index = 0;
+      lap ^= 1;
+    }
+  }
+
+  INLINE uint32 buffer() const { return shared_address(shared_memory) + index * kStageBytes; }
+  INLINE uint32 full() const {
+    return shared_address(shared_memory) + kStages * kStageBytes + index * 16;
+  }
+  INLINE uint32 free() const { return full() + 8; }
+};
+
+INLINE void start_barrier(uint32 barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+INLINE void await_barrier(uint32 barrier, uint32 lap) {
+  asm volatile(
+      "{\n .reg .pred done;\n again:\n"
+      " mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n @!done bra again;\n}" ::"r"(
+          barrier),
+      "r"(lap)
+      : "memory");
+}
+
+INLINE void release(uint32 barrier) {
+  if (threadIdx.x % 32 == 0) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+  }
+}
+
+#define COPY_TENSOR(kind) "cp.async.bulk.tensor." kind ".mbarrier::complete_tx::bytes [%0], [%1, "
+
+INLINE void copy_left(const Slot& slot, const TensorMap& map, int row, int step) {
+  if constexpr (kFetchesWindows) {
+    constexpr uint32 kStepsPerTap = divide_up(kChannels, kTileDepth);
+    const Point origin = window_origin(row);
+    const Point tap = tap_distance(step / kStepsPerTap);
+    const int image = row / uint32(HeightAxis::kOutput * WidthAxis::kOutput);
+    asm volatile(
+        COPY_TENSOR("4d.shared::cluster.global.im2col") "{%3, %4, %5, %6}], [%2], {%7, %8};" ::"r"(
+            slot.buffer()),
+        "l"(&map), "r"(slot.full()), "r"(step % kStepsPerTap * kTileDepth), "r"(int(origin.width)),
+        "r"(int(origin.height)), "r"(image), "h"(uint16(tap.width)), "h"(uint16(tap.height))
+        : "memory");
+  } else {
+    asm volatile(COPY_TENSOR("2d.shared::cluster.global") "{%3, %4}], [%2];" ::"r"(slot.buffer()),
+                 "l"(&map), "r"(slot.full()), "r"(step * kTileDepth), "r"(row)
+                 : "memory");
+  }
+}
+
+INLINE void copy_right(const Slot& slot, const TensorMap& map, int column, int step) {
+  asm volatile(COPY_TENSOR("5d.shared::cluster.global") "{%3, 0, 0, 0, %4}], [%2];" ::"r"(
+                   slot.buffer() + kLeftBytes),
+               "l"(&map), "r"(slot.full()), "r"(step * kTileDepth), "r"(column / 32)
+               : "memory");
+}
+
+INLINE void produce(const Maps& maps) {
+  Slot slot(0);
+  NO_UNROLL for (uint32 tile = blockIdx.x; tile < kTiles; tile += gridDim.x) {
+    NO_UNROLL for (int step = 0; step < kSteps; ++step, slot.advance()) {
+      await_barrier(slot.free(), slot.lap ^ 1);
+      asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(slot.full()),
+                   "n"(kStageBytes)
+                   : "memory");
+      copy_left(slot, maps.left, tile / kColumnTiles * kTileRows, step);
+      copy_right(slot, maps.right, tile % kColumnTiles * kTileColumns, step);
+    }
+  }
+}
+
+/// Runs the body straight from the sums. Of every 32 columns, a strip, a thread has one group in
+/// each of kParts rows. The operands of kAhead strips are in flight at a time.
+struct Epilogue {
+  static constexpr int kStrips = kTileColumns / 32;
+  static constexpr int kParts = kSlabs * 2;
+  static constexpr int kSpareRegisters = 190 - kSlabs * kTileColumns / 2;
+  static constexpr int kAhead = lesser(kStrips, kSpareRegisters / (kParts * 4 + 12));
+
+  const Arguments& arguments;
+  index_t first_row;
+  index_t first_column;
+  Body bodies[kStrips][kParts];
+
+  INLINE index_t row(int part) const {
+    return first_row + first_row_of_warp(part / 2) + part % 2 * 8 + threadIdx.x % 32 / 4;
+  }
+
+  INLINE bool has_strip(int strip) const {
+    return kColumns % kTileColumns == 0 || first_column + strip * 32 < kColumns;
+  }
+
+  INLINE index_t group(int strip) const {
+    return first_column / 8 + (has_strip(strip) ? strip * 4 : 0) + threadIdx.x % 4;
+  }
+
+  INLINE void fetch(int strip) {
+    UNROLL for (int part = 0; part < kParts; ++part) {
+      const index_t inside = kRows % kTileRows == 0 ? row(part) : lesser(row(part), kRows - 1);
+      bodies[strip][part].prefetch(arguments, inside, group(strip));
+      bodies[strip][part].fetch(arguments, inside, group(strip));
+    }
+  }
+
+  INLINE void start() {
+    UNROLL for (int strip = 0; strip < kAhead; ++strip) {
+      fetch(strip);
+    }
+  }
+
+  INLINE void finish(const Sums& sums) {
+    UNROLL for (int strip = 0; strip < kStrips; ++strip) {
+      UNROLL for (int part = 0; part < kParts; ++part) {
+        float values[8];
+        UNROLL for (int lane = 0; lane < 8; ++lane) {
+          values[lane] = sums[part / 2][strip * 16 + lane / 2 * 4 + part % 2 * 2 + lane % 2];
+        }
+        if (has_strip(strip) && (kRows % kTileRows == 0 || row(part) < kRows)) {
+          bodies[strip][part].finish(arguments, row(part), group(strip), values);
+        }
+      }
+      if (strip + kAhead < kStrips) {
+        fetch(strip + kAhead);
+      }
+    }
+  }
+};
+
+INLINE void consume(const Arguments& arguments) {
+  const uint32 team = kTeams == 1 ? 0 : threadIdx.x / 128;
+  NO_UNROLL for (uint32 turn = team; blockIdx.x + turn * gridDim.x < kTiles; turn += kTeams) {
+    const uint32 tile = blockIdx.x + turn * gridDim.x;
+    Epilogue epilogue{arguments, index_t(tile / kColumnTiles) * kTileRows,
+                      index_t(tile % kColumnTiles) * kTileColumns};
+    epilogue.start();
+
+    Sums sums = {};
+    pin(sums);
+    // A barrier tells apart only two laps, so a team must not wait on one before its turn.
+    if (kTeams > 1 && turn > 0) {
+      asm volatile("bar.sync %0, 256;" ::"r"(1 + team) : "memory");
+    }
+    Slot slot(turn % (2 * kStages) * kSteps);
+    uint32 previous = 0;
+    NO_UNROLL for (int step = 0; step < kSteps; ++step, slot.advance()) {
+      await_barrier(slot.full(), slot.lap);
+      start_multiplying(sums, slot.buffer());
+      await_products<1>();
+      if (step > 0) {
+        release(previous);
+      }
+      previous = slot.free();
+    }
+    if (kTeams > 1 && tile + gridDim.x < kTiles) {
+      asm volatile("bar.arrive %0, 256;" ::"r"(2 - team) : "memory");
+    }
+    await_products<0>();
+    pin(sums);
+    release(previous);
+    epilogue.finish(sums);
+  }
+}
+
+INLINE void run(const Arguments& arguments, const Maps& maps) {
+  if (threadIdx.x < kStages) {
+    start_barrier(Slot(threadIdx.x).full(), 1);
+    start_barrier(Slot(threadIdx.x).free(), 4 * kTeamWarpgroups);
+    publish_tile();
+  }
+  if (threadIdx.x == 256) {
+    asm volatile("prefetch.tensormap [%0];" ::"l"(&maps.left));
+    asm volatile("prefetch.tensormap [%0];" ::"l"(&maps.right));
+  }
+  __syncthreads();
+  await_inputs();
+  if (threadIdx.x >= 256) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if (threadIdx.x == 256) {
+      produce(maps);
+    }
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    consume(arguments);
+  }
+}
