@@ -4,9 +4,7 @@ The peers compile side by side, each in its own process. Everything is then meas
 """
 
 import argparse
-import concurrent.futures
 import contextlib
-import multiprocessing
 import os
 import statistics
 import sys
@@ -20,8 +18,8 @@ import envoi
 from benchmarks import models, timing
 from benchmarks.case import Call, Case
 from benchmarks.cuda import costs
+from benchmarks.cuda.peers import Peers, prepare_peers
 from benchmarks.cuda.report import COMPILED_PEERS, Row, draw_chart, format_tables
-from benchmarks.process import RunnerError, RunnerProcess
 
 CASES = [f"{name}:1" for name in models.NAMES] + ["resnet50:64", "swin_tiny:64", "bert_base:64"]
 ROUNDS = 3
@@ -39,45 +37,6 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def export(case: Case) -> None:
-    torch.set_num_threads(case.threads)
-    torch.set_grad_enabled(False)
-    case.reference()
-    envoi.export(case.module("cpu"), case.inputs("cpu")).save(case.file(".envoi"))
-
-
-def prepare_peers(
-    cases: list[Case], names: list[str], patience: float, stack: contextlib.ExitStack
-) -> dict[Case, dict[str, tuple[RunnerProcess, torch.Tensor]]]:
-    """Exports each case, and gives its peers that were ready in time, with their outputs."""
-    spawn = multiprocessing.get_context("spawn")
-    peers: dict[Case, dict[str, tuple[RunnerProcess, torch.Tensor]]] = {case: {} for case in cases}
-    processes = {
-        (case, name): stack.enter_context(contextlib.closing(RunnerProcess(name)))
-        for case in cases
-        for name in names
-    }
-    with (
-        concurrent.futures.ProcessPoolExecutor(len(cases), spawn) as exporters,
-        concurrent.futures.ThreadPoolExecutor(len(processes) + 1) as waiters,
-    ):
-        exports = {case: exporters.submit(export, case) for case in cases}
-
-        def prepare(case: Case, name: str) -> None:
-            exports[case].result()
-            try:
-                peers[case][name] = processes[case, name], processes[case, name].prepare(case)
-            except RunnerError as error:
-                print(f"{name} is left out for {case.model}: {error}", file=sys.stderr)
-
-        waiting = {waiters.submit(prepare, *key): process for key, process in processes.items()}
-        for late in concurrent.futures.wait(waiting, patience).not_done:
-            waiting[late].close()
-        for exported in exports.values():
-            exported.result()
-    return peers
-
-
 def start(case: Case, inputs: models.Inputs) -> tuple[envoi.Model, float]:
     """A model, and the seconds from loading it to its first result."""
     began = time.perf_counter()
@@ -87,9 +46,7 @@ def start(case: Case, inputs: models.Inputs) -> tuple[envoi.Model, float]:
     return model, time.perf_counter() - began
 
 
-def measure(
-    case: Case, peers: dict[str, tuple[RunnerProcess, torch.Tensor]], rates: costs.Rates
-) -> Row:
+def measure(case: Case, peers: Peers, rates: costs.Rates) -> Row:
     row = Row(case.model, case.batch)
     inputs = case.inputs()
     eager, row.eager_bytes, row.floor = costs.measure_eager(case, rates)

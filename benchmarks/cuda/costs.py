@@ -28,17 +28,18 @@ def measure_rates() -> Rates:
 
 
 def measure_eager(case: Case, rates: Rates) -> tuple[Call, int, float]:
-    """The eager call, the peak of its tensors' bytes, and the floor for any runtime in seconds.
+    """The eager call, the most GPU memory that it took, and the floor for any runtime in seconds.
 
     The floor is the longer of the time for the matrix operations and the time to move each weight,
     input and output once. Embedding tables are left out, since a call reads few of their rows.
     """
     inputs = case.inputs()
+    torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
+    before = torch.cuda.memory_reserved()
     module = case.module().to(memory_format=torch.channels_last)
     output = module(*inputs)
-    peak = torch.cuda.max_memory_allocated() - before
+    peak = torch.cuda.max_memory_reserved() - before
 
     with FlopCounterMode(display=False) as counter:
         module(*inputs)
