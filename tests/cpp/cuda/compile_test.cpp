@@ -74,8 +74,8 @@ TEST_P(CompileTest, EveryPrimitiveInEveryDtype) {
 }
 
 TEST_P(CompileTest, AChainOfSquares) {
-  Value power = input(DType::Int64, {8});
-  Value product = power;
+  Value product = input(DType::Int64, {8});
+  Value power = ir::full_like(product, 3);
   for (int bit = 0; bit < 63; ++bit) {
     power = power * power;
     product = ir::select(power < product, product * power, product);

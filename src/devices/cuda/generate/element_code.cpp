@@ -319,7 +319,8 @@ class CodeWriter {
     if (instruction.kind == Kind::Store) {
       write_store(id);
     } else if (phases_[id] == Phase::Finish) {
-      add(Phase::Finish, "const ", instruction.dtype, " ", name, " = ", expression(id), ";");
+      // Not const: NVRTC would take exponential time over a chain of const integers.
+      add(Phase::Finish, instruction.dtype, " ", name, " = ", expression(id), ";");
     } else if (instruction.kind == Kind::Load) {
       return write_early_load(id, name);
     } else {

@@ -63,6 +63,7 @@ UNARY(gelu_tanh,
 
 BINARY(add, T(Wrapping<T>(x) + Wrapping<T>(y)))
 BINARY(subtract, T(Wrapping<T>(x) - Wrapping<T>(y)))
+BINARY(multiply, T(Wrapping<T>(x) * Wrapping<T>(y)))
 BINARY(divide, x / y)
 BINARY(pow, ::pow(x, y))
 BINARY(fmod, ::fmod(x, y))
@@ -80,21 +81,6 @@ PREDICATE(equal, x == y)
 PREDICATE(not_equal, x != y)
 PREDICATE(less, x < y)
 PREDICATE(less_equal, x <= y)
-
-/// Integer products are hidden from NVRTC's optimizer, which takes exponential time over a chain of
-/// squares, as in a power.
-template <class T>
-INLINE T multiply(T x, T y) {
-  Wrapping<T> product = x;
-  if constexpr (kIsFloat<T>) {
-    product *= y;
-  } else if constexpr (sizeof(T) == 8) {
-    asm("mul.lo.u64 %0, %0, %1;" : "+l"(product) : "l"(uint64(y)));
-  } else {
-    asm("mul.lo.u32 %0, %0, %1;" : "+r"(product) : "r"(uint32(y)));
-  }
-  return T(product);
-}
 
 INLINE bool invert(bool x) {
   return !x;
