@@ -183,6 +183,13 @@ class Grouper {
     return node.is<ir::Roll>() && node.as<ir::Roll>()->axis != last;
   }
 
+  /// Whether the node joins two single columns, as it does the parts of complex numbers.
+  static bool interleaves(const ir::Node& node) {
+    const auto* concat = node.as<ir::Concat>();
+    return concat != nullptr && concat->axis + 1 == std::ssize(node.type.shape) &&
+           node.type.shape.back() == 2;
+  }
+
   void reach_operands(ValueId id, std::size_t path) {
     const ir::Node& node = graph_[id];
     ++node_counts_[paths_[path].kernel];
@@ -196,6 +203,12 @@ class Grouper {
       paths_[next].shuffles = paths_[path].shuffles;
       paths_[next].shuffles.insert(paths_[next].shuffles.begin(), id);
       reach(node.inputs[0], next);
+    } else if (interleaves(node)) {
+      // The operands are wanted at one position, so what they share is computed once.
+      const std::size_t next = bend(path, false);
+      for (const ValueId input : node.inputs) {
+        reach(input, next);
+      }
     } else {
       for (const ValueId input : node.inputs) {
         // Padding adds little, and is not counted as repeating.

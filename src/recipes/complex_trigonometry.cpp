@@ -20,16 +20,26 @@ namespace {
 constexpr double kHalfPi = std::numbers::pi / 2;
 /// From here on, exp(-x) is lost beside exp(x), even in float64.
 constexpr double kOneSided = 20;
-/// From here on, 1 is lost beside z * z, which is still far from overflowing.
-constexpr double kAsymptotic = 0x1p40;
 
 /// For an odd function that is real on the real axis, f(iz) / i is swap(f(swap(z))).
 Complex swap(Complex z) {
   return {z.im, z.re};
 }
 
+/// Whether 1 is lost beside z. Up to there, z * z is still far from overflowing.
 Value is_asymptotic(Complex z) {
-  return (abs(z.re) > kAsymptotic) | (abs(z.im) > kAsymptotic);
+  const double limit = z.re.dtype() == DType::Float64 ? 0x1p100 : 0x1p40;
+  return (abs(z.re) > limit) | (abs(z.im) > limit);
+}
+
+/// sinh(x) for |x| < 1, from its series, which is closer than most libraries' sinh.
+Value small_sinh(Value x) {
+  const Value square = x * x;
+  Value tail = full_like(x, 0);
+  for (int power = x.dtype() == DType::Float64 ? 19 : 11; power > 1; power -= 2) {
+    tail = (tail + 1) * square / full_like(x, power * (power - 1));
+  }
+  return x + x * tail;
 }
 
 /// cosh(x) * even and sinh(x) * odd, which are finite a little beyond where cosh(x) is.
@@ -79,20 +89,22 @@ Complex cosh(Complex z) {
 }
 
 Complex tanh(Complex z) {
-  // tanh(z) = (sinh x cosh x + i sin y cos y) / (sinh^2 x + cos^2 y). The real part is written as
-  // a multiple of tanh(x) or its reciprocal, so that the errors of sinh and cos mostly cancel.
-  const Value growth = apply(ElementOp::Sinh, {z.re});
+  // tanh(z) = (sinh x cosh x + i sin y cos y) / (sinh^2 x + cos^2 y). Away from the poles the real
+  // part is written as a multiple of tanh(x), so that the error of sinh mostly cancels.
+  const Value is_small = abs(z.re) < 1;
+  const Value growth = select(is_small, small_sinh(z.re), apply(ElementOp::Sinh, {z.re}));
   const Value square = growth * growth;
   const Value sine = sin(z.im);
   const Value cosine = cos(z.im);
   const Value norm = square + cosine * cosine;
-  const Value re = apply(ElementOp::Tanh, {z.re}) * ((square + 1) / norm);
+  const Value re = select(is_small, growth * recipes::sqrt(square + 1) / norm,
+                          apply(ElementOp::Tanh, {z.re}) * ((square + 1) / norm));
   const Value im = sine * cosine / norm;
 
   const Value is_far = abs(z.re) > kOneSided;
   const Value decay = exp(-abs(z.re));
-  const Value far_im = select(is_infinite(z.re) & ~is_finite(z.im), copysign(decay, z.im),
-                              4 * (sine * cosine) * decay * decay);
+  const Value far_im =
+      select(is_infinite(z.re), copysign(decay, z.im), 4 * (sine * cosine) * decay * decay);
   const Value far_re =
       select(is_infinite(z.re) | is_finite(z.im), copysign(full_like(re, 1), z.re), sine);
   return {select(is(z.re, 0), z.re, select(is_far, far_re, re)),

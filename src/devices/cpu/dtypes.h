@@ -40,6 +40,9 @@ auto visit_dtype(DType dtype, const Visitor& visitor) {
 
 /// Reductions, scans and sorts have kernels only for these types, which hold all the others.
 constexpr DType wide_type(DType dtype) {
+  if (dtype == DType::Bool) {
+    return DType::Float32;  // Its vectors have twice the lanes of int64's, and a minimum.
+  }
   const bool stays = dtype == DType::Float32 || dtype == DType::Float64 || dtype == DType::UInt64;
   return stays ? dtype : DType::Int64;
 }

@@ -104,6 +104,12 @@ Map binary_in_double(DType dtype) {
   return dtype == DType::Float32 ? wide_loop<kFunction, kExact, true> : scalar_loop<double, kExact>;
 }
 
+/// For the functions whose double versions the C library has only to about 2 ULP.
+template <long double (*kFunction)(long double)>
+double extended(double x) {
+  return static_cast<double>(kFunction(x));
+}
+
 double exact_sigmoid(double x) {
   const double small = std::exp(-std::abs(x));
   return (x < 0 ? small : 1) / (1 + small);
@@ -134,7 +140,7 @@ Map find_function(Op op, DType dtype) {
     case Op::Erf:
       return in_float<erf, std::erf>(dtype);
     case Op::Sigmoid:
-      return in_double<wide::sigmoid, exact_sigmoid>(dtype);
+      return in_float<sigmoid, exact_sigmoid>(dtype);
     case Op::Silu:
       return in_float<silu, exact_silu>(dtype);
     case Op::Gelu:
@@ -164,17 +170,17 @@ Map find_function(Op op, DType dtype) {
     case Op::Atan:
       return in_double<wide::atan, std::atan>(dtype);
     case Op::Sinh:
-      return in_double<wide::sinh, std::sinh>(dtype);
+      return in_double<wide::sinh, extended<std::sinh>>(dtype);
     case Op::Cosh:
       return in_double<wide::cosh, std::cosh>(dtype);
     case Op::Tanh:
-      return in_double<wide::tanh, std::tanh>(dtype);
+      return in_double<wide::tanh, extended<std::tanh>>(dtype);
     case Op::Asinh:
-      return in_double<wide::asinh, std::asinh>(dtype);
+      return in_double<wide::asinh, extended<std::asinh>>(dtype);
     case Op::Acosh:
-      return in_double<wide::acosh, std::acosh>(dtype);
+      return in_double<wide::acosh, extended<std::acosh>>(dtype);
     case Op::Atanh:
-      return in_double<wide::atanh, std::atanh>(dtype);
+      return in_double<wide::atanh, extended<std::atanh>>(dtype);
     case Op::Pow:
       return binary_in_double<wide::pow, std::pow>(dtype);
     case Op::Atan2:
