@@ -61,6 +61,19 @@ class Plan {
   [[nodiscard]] virtual std::string describe() const = 0;
 };
 
+/// An elementwise computation that runs on any number of elements, with no planning for each.
+class Map {
+ public:
+  /// The length of the graph that a Map is made from.
+  static constexpr std::int64_t kNominalLength = std::int64_t{1} << 40;
+
+  virtual ~Map() = default;
+
+  /// Computes the first `length` elements, which is at least 1, from as many of each input that
+  /// has the nominal length.
+  virtual BufferPtr run(std::span<const void* const> inputs, std::int64_t length) = 0;
+};
+
 /// One model's use of a device. It keeps what the model's plans share, such as packed weights, and
 /// outlives them. Calls come one at a time, but from any thread.
 class Device {
@@ -79,6 +92,10 @@ class Device {
   virtual std::unique_ptr<Plan> plan(const ir::Graph& graph,
                                      std::span<const Donation> donations) = 0;
 
+  /// `graph` is as for `plan`, and has one output and no Check. Its inputs are single numbers or
+  /// have the nominal length. A device may give null, and then gets a plan for each length.
+  virtual std::unique_ptr<Map> plan_map(const ir::Graph& /*graph*/) { return nullptr; }
+
   virtual BufferPtr allocate(std::size_t bytes, Stream stream) = 0;
 
   /// Each buffer is on the host or in the device's space, and their sizes are equal. On return, a
@@ -89,6 +106,8 @@ class Device {
 struct DeviceOptions {
   /// 0 takes every core that the process may use.
   int threads = 0;
+  /// Sizes will keep changing, so a device that compiles kernels passes them as arguments.
+  bool any_size = false;
 };
 
 class Driver {

@@ -25,6 +25,8 @@ CUresult start_copy(Buffer& target, const Buffer& source, CUstream stream) {
 
 class CudaDevice final : public runtime::Device {
  public:
+  explicit CudaDevice(Gpu gpu) : session_(std::move(gpu)) {}
+
   [[nodiscard]] Space space() const override { return Space::Cuda; }
 
   ir::Graph optimize(ir::Graph graph, const passes::Evaluator& evaluate) override {
@@ -76,9 +78,11 @@ class CudaDriver final : public runtime::Driver {
     return true;
   }
 
-  std::unique_ptr<runtime::Device> open(const runtime::DeviceOptions& /*options*/) override {
+  std::unique_ptr<runtime::Device> open(const runtime::DeviceOptions& options) override {
     const ContextScope scope;
-    return std::make_unique<CudaDevice>();
+    Gpu gpu = find_gpu();
+    gpu.any_size = options.any_size;
+    return std::make_unique<CudaDevice>(std::move(gpu));
   }
 };
 

@@ -31,6 +31,8 @@ CUdeviceptr AddressBook::find(const Address& address) const {
       return counters;
     case Address::Kind::Faults:
       return faults;
+    case Address::Kind::Size:
+      return address.offset;
     default:
       return buffers[address.buffer] + address.offset;
   }

@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "devices/cuda/kernel_call.h"
@@ -18,7 +19,9 @@ namespace envoi::cuda {
 /// What the plans of one model share. The context must be current whenever it is used.
 class Session {
  public:
-  const Gpu gpu = find_gpu();
+  explicit Session(Gpu target) : gpu(std::move(target)) {}
+
+  const Gpu gpu;
   const DiskCache cache = DiskCache::for_user();
   const std::shared_ptr<Allocator> allocator = std::make_shared<Allocator>();
   /// For making plans.

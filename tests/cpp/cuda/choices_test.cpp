@@ -54,7 +54,7 @@ class ChoicesTest : public testing::Test {
     const BufferPtr expected = cpu->plan(graph_, {})->run({}, nullptr).at(0);
 
     const ContextScope scope;
-    Session session;
+    Session session(find_gpu());
     Blueprint blueprint =
         make_blueprint(graph_, {}, session.gpu, {.choices = 1000}, session.packed_weights);
     const Choices choices = blueprint.tasks.back().choices;

@@ -110,6 +110,34 @@ TEST_P(CompileTest, AlongAxes) {
   expect_compiles({Route::Normalize, Route::Reduce, Route::Scan, Route::Sort});
 }
 
+/// The kernels of what the Array API does eagerly to a matrix.
+std::vector<std::string> eager_sources(const Gpu& gpu, std::int64_t rows, std::int64_t columns) {
+  ir::Graph graph;
+  const Value x = ir::emit(graph, ir::Input{DType::Float32, {rows, columns}});
+  const Value order = ir::emit(ir::ArgSort{}, {x});
+  const Value padded = ir::pad(x, {1, 0}, {0, 0}, ir::Literal{DType::Float32, 0});
+  for (const Value result :
+       {-x, -ir::permute(x, {1, 0}), ir::emit(ir::Roll{1, 2}, {padded}), order,
+        ir::reduce(Reduction::Sum, x, {0}), ir::reduce(Reduction::ArgMaximum, x, {1}),
+        ir::emit(ir::Scan{Reduction::Sum}, {x}), ir::emit(ir::Gather{}, {x, order, order})}) {
+    graph.add_output(result.id());
+  }
+  PackedWeights weights;
+  std::vector<std::string> sources;
+  for (const Task& task : make_blueprint(graph, {}, gpu, {}, weights).tasks) {
+    sources.push_back(task.choices.at(0).source);
+  }
+  return sources;
+}
+
+TEST(AnySize, KernelsHoldNoSizes) {
+  const Gpu gpu{.any_size = true};
+  const std::vector<std::string> sources = eager_sources(gpu, 19, 37);
+  EXPECT_EQ(sources, eager_sources(gpu, 27, 51));
+  const std::vector<std::string_view> views(sources.begin(), sources.end());
+  EXPECT_EQ(compile(views, gpu, DiskCache({})).size(), 8);
+}
+
 TEST_P(CompileTest, ProductsAndWindows) {
   const Value image = input(DType::BFloat16, {1, 14, 14, 3});
   const Value filters = input(DType::BFloat16, {32, 3, 3, 3});

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdlib>
+#include <tuple>
 
 #include "ir/literal.h"
 #include "ir/text.h"
@@ -38,6 +39,16 @@ void for_each_leaf(const Atom& atom, const Visitor& visit) {
   for (const fusion::Term& term : atom.operand.terms()) {
     for_each_leaf(*term.atom, visit);
   }
+}
+
+/// An index orders its terms by their sizes too, and would give each shape a source of its own.
+std::vector<fusion::Term> in_structural_order(const Index& index) {
+  std::vector<fusion::Term> terms = index.terms();
+  std::ranges::stable_sort(terms, {}, [](const fusion::Term& term) {
+    const Atom& atom = *term.atom;
+    return std::tuple(atom.kind, atom.id, atom.divisor, std::abs(term.factor));
+  });
+  return terms;
 }
 
 /// The instructions whose results an instruction needs, as operands or in its index.
@@ -189,6 +200,10 @@ class CodeWriter {
     return text("UNROLL for (int lane = 0; lane < ", width_, "; ++lane)");
   }
 
+  std::string count_text(std::int64_t count) {
+    return text("count_t(", writer_.varying(count), ")");
+  }
+
   std::string atom_text(const Atom& atom, const std::string& lane) {
     switch (atom.kind) {
       case Atom::Kind::Variable:
@@ -196,23 +211,25 @@ class CodeWriter {
                                 : (atom.id == fusion::kRow ? "row" : "group");
       case Atom::Kind::Digit:
         return text("index_t(count_t", index_text(atom.operand, lane),
-                    atom.divisor == 1 ? "" : text(" / ", atom.divisor, "U"),
-                    atom.modulus == 0 ? "" : text(" % ", atom.modulus, "U"), ")");
+                    atom.divisor == 1 ? "" : " / " + count_text(atom.divisor),
+                    atom.modulus == 0 ? "" : " % " + count_text(atom.modulus), ")");
       case Atom::Kind::Clamp:
-        return text("op::clip<index_t>(", index_text(atom.operand, lane), ", ", atom.min, ", ",
-                    atom.max, ")");
+        return text("op::clip<index_t>(", index_text(atom.operand, lane), ", ",
+                    writer_.varying(atom.min), ", ", writer_.varying(atom.max), ")");
       case Atom::Kind::Computed:
-        return text("index_t(op::clip<int64>(", values_[atom.id], ", 0, ", atom.max, "))");
+        return text("index_t(op::clip<int64>(", values_[atom.id], ", 0, ",
+                    writer_.varying(atom.max), "))");
     }
     return {};
   }
 
   std::string index_text(const Index& index, const std::string& lane) {
-    std::string sum = text("(", index.constant());
+    std::string sum = "(" + writer_.varying(index.constant());
     std::int64_t magnitude = std::abs(index.constant());
-    for (const fusion::Term& term : index.terms()) {
+    for (const fusion::Term& term : in_structural_order(index)) {
       const Atom& atom = *term.atom;
-      sum += text(" + ", atom_text(atom, lane), term.factor == 1 ? "" : text(" * ", term.factor));
+      sum += text(" + ", atom_text(atom, lane),
+                  term.factor == 1 ? "" : " * " + writer_.varying(term.factor));
       magnitude += std::abs(term.factor) * std::max(std::abs(atom.min), std::abs(atom.max));
     }
     writer_.reach(magnitude);
@@ -293,8 +310,8 @@ class CodeWriter {
         return index_text(lanes_.index(id), "lane");
       case Kind::InRange:
         writer_.reach(instruction.extent);
-        return text("count_t", index_text(lanes_.index(id), "lane"), " < ", instruction.extent,
-                    "U");
+        return text("count_t", index_text(lanes_.index(id), "lane"), " < ",
+                    count_text(instruction.extent));
       case Kind::Cast:
         return text("cast<", instruction.storage, ">(", operands, ")");
       case Kind::Bitcast:

@@ -41,6 +41,21 @@ void KernelWriter::size(std::string_view name, std::int64_t value) {
   line("static constexpr index_t ", name, " = ", value, ";");
 }
 
+std::string KernelWriter::varying(std::int64_t value) {
+  if (!gpu_.any_size) {
+    return std::to_string(value);
+  }
+  const std::string name = ir::text("size", addresses_.size());
+  members_ << "  int64 " << name << ";\n";
+  addresses_.push_back({.kind = Address::Kind::Size, .offset = static_cast<std::size_t>(value)});
+  return ir::text("index_t(arguments.", name, ")");
+}
+
+void KernelWriter::extent(std::string_view name, std::int64_t value) {
+  reach(value);
+  line("#define ", name, " index_t(", varying(value), ")");
+}
+
 void KernelWriter::flag(std::string_view name, bool value) {
   line("static constexpr bool ", name, " = ", value ? "true" : "false", ";");
 }

@@ -28,6 +28,8 @@ class KernelWriter {
 
   [[nodiscard]] const fusion::Schedule& schedule() const { return schedule_; }
 
+  [[nodiscard]] const Gpu& gpu() const { return gpu_; }
+
   template <class... Parts>
   void line(const Parts&... parts) {
     (definitions_ << ... << parts) << '\n';
@@ -39,6 +41,12 @@ class KernelWriter {
   void flag(std::string_view name, bool value);
   void real(std::string_view name, double value);
   void alias(std::string_view name, DType dtype);
+
+  /// An expression for a size. With Gpu::any_size it reads a new argument, so it is not a constant
+  /// and needs `arguments` in scope.
+  std::string varying(std::int64_t value);
+  /// Defines a macro for such an expression.
+  void extent(std::string_view name, std::int64_t value);
 
   /// Defines the type Number, and `identity()` and `combine(a, b)` for a reduction of it.
   void reduction(ir::Reduction kind, DType dtype);

@@ -19,6 +19,7 @@ struct Address {
     Workspace,  ///< Scratch memory that holds nothing from one step to the next.
     Counters,   ///< Zeros, which a kernel must leave as zeros.
     Faults,     ///< An int for each of the schedule's messages.
+    Size,       ///< No pointer, but the number `offset`.
   };
 
   Kind kind = Kind::Buffer;
@@ -42,7 +43,8 @@ struct TensorMap {
   std::vector<int> upper = {};
 };
 
-/// A kernel and how to run it. Every size is in the source, and no address is.
+/// A kernel and how to run it. No address is in the source, and every size is unless
+/// Gpu::any_size says otherwise.
 struct Launch {
   std::string name;
   std::string source;

@@ -18,7 +18,8 @@ int power_of_two(std::int64_t count, std::int64_t low, std::int64_t high) {
 
 /// Blocks are smaller where that spreads the threads over more multiprocessors.
 int threads_for(std::int64_t total, const Gpu& gpu) {
-  return power_of_two(divide_up(total, gpu.multiprocessors), kWarp, kUsualThreads);
+  const int least = gpu.any_size ? kUsualThreads : kWarp;
+  return power_of_two(divide_up(total, gpu.multiprocessors), least, kUsualThreads);
 }
 
 /// How many threads keep the GPU's memory busy.
@@ -32,8 +33,8 @@ DType prologue_dtype(const StepContext& context) {
 
 /// Writes the prologue and body of a step whose grids are the same.
 void write_row_code(KernelWriter& writer, const StepContext& context, int width) {
-  writer.size("kRows", context.step.body.rows);
-  writer.size("kColumns", context.step.body.columns);
+  writer.extent("kRows", context.step.body.rows);
+  writer.extent("kColumns", context.step.body.columns);
   writer.number("kWidth", width);
   write_code(writer, "Prologue", context.prologue(), width);
   write_code(writer, "Body", context.step.body, width);
@@ -83,8 +84,9 @@ Launch pointwise_kernel(const StepContext& context) {
   const int threads = threads_for(total, context.gpu);
 
   KernelWriter writer = context.writer();
-  writer.size("kRows", body.rows);
-  writer.size("kGroups", body.columns / width);
+  writer.flag("kOneRow", body.rows == 1);
+  writer.extent("kRows", body.rows);
+  writer.extent("kGroups", body.columns / width);
   writer.number("kItems", items);
   write_code(writer, "Body", body, width);
   return writer.finish("pointwise", "pointwise.cuh",
@@ -107,7 +109,10 @@ Launch normalize_kernel(const StepContext& context) {
   const std::int64_t items = divide_up(groups, team);
   const int threads = std::max(team, std::min(threads_for(rows * team, context.gpu), 128));
 
-  KernelWriter writer = context.writer();
+  // A row stays in registers, which takes sizes that the compiler knows.
+  Gpu fixed = context.gpu;
+  fixed.any_size = false;
+  KernelWriter writer(context.schedule, fixed);
   const DType dtype = prologue_dtype(context);
   writer.alias("Number", dtype);
   writer.flag("kSoftmax", std::holds_alternative<ir::Softmax>(context.anchor()));
@@ -152,13 +157,14 @@ Launch reduce_kernel(const StepContext& context) {
   const ir::Reduction kind = std::get<ir::Reduce>(context.anchor()).kind;
   writer.reduction(value_reduction(kind), prologue_dtype(context));
   writer.flag("kFindsPosition", value_reduction(kind) != kind);
-  writer.size("kOuter", outer);
-  writer.size("kLength", length);
-  writer.size("kInner", inner);
+  writer.flag("kAlongRows", along_rows);
+  writer.extent("kOuter", outer);
+  writer.extent("kLength", length);
+  writer.extent("kInner", inner);
   writer.number("kWidth", width);
   writer.number("kTeam", team);
   writer.number("kSpacing", spacing);
-  writer.number("kSplits", splits);
+  writer.extent("kSplits", splits);
   writer.scratch(splits == 1 ? 0 : slots * splits * results * kPartialBytes);
   write_code(writer, "Prologue", context.prologue(), width);
   write_code(writer, "Body", context.step.body, results);
@@ -171,7 +177,8 @@ Launch scan_kernel(const StepContext& context) {
   KernelWriter writer = context.writer();
   writer.reduction(std::get<ir::Scan>(context.anchor()).kind, prologue_dtype(context));
   write_row_code(writer, context, width);
-  const int threads = power_of_two(body.columns / width, kWarp, kMaxThreads / 2);
+  const int least = context.gpu.any_size ? kUsualThreads : kWarp;
+  const int threads = power_of_two(body.columns / width, least, kMaxThreads / 2);
   return writer.finish("scan", "scan.cuh", {.blocks = body.rows, .threads = threads});
 }
 
@@ -182,11 +189,14 @@ std::vector<Launch> sort_kernels(const StepContext& context) {
   const std::int64_t columns = context.step.body.columns;
 
   std::vector<Launch> passes;
-  for (std::int64_t run = power_of_two(columns, 1, kMaxFirstRun); run < 2 * columns; run *= 2) {
+  const std::int64_t first_run =
+      power_of_two(columns, context.gpu.any_size ? 2 * kWarp : 1, kMaxFirstRun);
+  for (std::int64_t run = first_run; run == first_run || run < 2 * columns; run *= 2) {
     KernelWriter writer = context.writer();
     writer.alias("Number", prologue_dtype(context));
     writer.flag("kDescending", std::get<ir::ArgSort>(context.anchor()).descending);
     writer.number("kPass", std::ssize(passes));
+    writer.flag("kIsLastPass", run >= columns);
     writer.size("kRun", run);
     writer.scratch(columns <= kMaxFirstRun ? 0 : 2 * rows * columns * kEntryBytes);
     write_row_code(writer, context, 1);

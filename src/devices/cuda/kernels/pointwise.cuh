@@ -1,24 +1,27 @@
 // A body with no anchor. Each thread takes kItems of the kRows x kGroups groups.
 
 INLINE void run(const Arguments& arguments) {
-  constexpr count_t kTotal = count_t(kRows) * kGroups;
-  constexpr bool kRagged = kTotal % (kThreads * kItems) != 0;
+  const count_t total = count_t(kRows) * kGroups;
+  const bool ragged = total % (kThreads * kItems) != 0;
   const count_t first = count_t(blockIdx.x) * (kThreads * kItems) + threadIdx.x;
 
   Body bodies[kItems];
-  count_t items[kItems];
+  index_t rows[kItems];
+  index_t groups[kItems];
   UNROLL for (int i = 0; i < kItems; ++i) {
-    items[i] = kRagged ? lesser(first + i * kThreads, kTotal - 1) : first + i * kThreads;
-    bodies[i].prefetch(arguments, items[i] / kGroups, items[i] % kGroups);
+    const count_t item = ragged ? lesser(first + i * kThreads, total - 1) : first + i * kThreads;
+    rows[i] = kOneRow ? 0 : item / kGroups;
+    groups[i] = kOneRow ? item : item % kGroups;
+    bodies[i].prefetch(arguments, rows[i], groups[i]);
   }
   await_inputs();
   UNROLL for (int i = 0; i < kItems; ++i) {
-    bodies[i].fetch(arguments, items[i] / kGroups, items[i] % kGroups);
+    bodies[i].fetch(arguments, rows[i], groups[i]);
   }
   UNROLL for (int i = 0; i < kItems; ++i) {
-    if (!kRagged || first + i * kThreads < kTotal) {
+    if (!ragged || first + i * kThreads < total) {
       const int no_anchor = 0;
-      bodies[i].finish(arguments, items[i] / kGroups, items[i] % kGroups, no_anchor);
+      bodies[i].finish(arguments, rows[i], groups[i], no_anchor);
     }
   }
 }

@@ -4,22 +4,18 @@
 
 #include "team.cuh"
 
-constexpr bool kAlongRows = kInner == 1;
 constexpr int kResults = kAlongRows ? 1 : kWidth;
-constexpr index_t kSlotsPerOuter = kInner / kResults;
-constexpr index_t kSlots = kOuter * kSlotsPerOuter;
-constexpr index_t kSteps = kAlongRows ? kLength / kWidth : kLength;
 
 struct Partials {
   Number values[kResults];
   index_t positions[kFindsPosition ? kResults : 1];
 
-  INLINE void clear() {
+  INLINE void clear(index_t length) {
     UNROLL for (Number& value : values) {
       value = identity();
     }
     UNROLL for (index_t& position : positions) {
-      position = kLength;
+      position = length;
     }
   }
 
@@ -50,31 +46,34 @@ INLINE Partials merge_team(const Partials& own) {
 }
 
 /// Whether every other block of this tile has been here. The counter ends at zero again.
-INLINE bool arrives_last(uint32* counter) {
+INLINE bool arrives_last(uint32* counter, uint32 splits) {
   __threadfence();
   __syncthreads();
-  const bool last = threadIdx.x == 0 && atomicInc(counter, kSplits - 1) == kSplits - 1;
+  const bool last = threadIdx.x == 0 && atomicInc(counter, splits - 1) == splits - 1;
   const bool result = __syncthreads_or(last);
   __threadfence();
   return result;
 }
 
 INLINE void run(const Arguments& arguments) {
+  const index_t slots_per_outer = kInner / kResults;
+  const index_t slots = kOuter * slots_per_outer;
+  const index_t steps = kAlongRows ? kLength / kWidth : kLength;
   const count_t tile = blockIdx.x / kSplits;
   const int split = blockIdx.x % kSplits;
   const int member = threadIdx.x / kSpacing % kTeam;
   const count_t own_slot = tile * (kThreads / kTeam) + threadIdx.x / (kSpacing * kTeam) * kSpacing +
                            threadIdx.x % kSpacing;
-  const count_t slot = lesser<count_t>(own_slot, kSlots - 1);
-  const index_t outer = slot / kSlotsPerOuter;
-  const index_t group = slot % kSlotsPerOuter;
-  const bool stores = member == 0 && own_slot < kSlots;
+  const count_t slot = lesser<count_t>(own_slot, slots - 1);
+  const index_t outer = slot / slots_per_outer;
+  const index_t group = slot % slots_per_outer;
+  const bool stores = member == 0 && own_slot < slots;
 
   await_inputs();
   Partials total;
-  total.clear();
+  total.clear(kLength);
 #pragma unroll 4
-  for (index_t step = split * kTeam + member; step < kSteps; step += kSplits * kTeam) {
+  for (index_t step = split * kTeam + member; step < steps; step += kSplits * kTeam) {
     Number values[kWidth];
     evaluate<Prologue>(arguments, kAlongRows ? outer : outer * kLength + step,
                        kAlongRows ? step : group, values);
@@ -84,15 +83,15 @@ INLINE void run(const Arguments& arguments) {
   }
   total = merge_team(total);
 
-  if constexpr (kSplits > 1) {
+  if (kSplits > 1) {
     Partials* shared = reinterpret_cast<Partials*>(arguments.workspace) + slot * kSplits;
     if (stores) {
       shared[split] = total;
     }
-    if (!arrives_last(arguments.counters + tile)) {
+    if (!arrives_last(arguments.counters + tile, kSplits)) {
       return;
     }
-    total.clear();
+    total.clear(kLength);
     for (int other = member; other < kSplits; other += kTeam) {
       total = merge(total, shared[other]);
     }

@@ -3,7 +3,7 @@
 #include "team.cuh"
 
 INLINE void run(const Arguments& arguments) {
-  constexpr index_t kGroups = kColumns / kWidth;
+  const index_t groups = kColumns / kWidth;
   constexpr int kWarps = kThreads / 32;
   __shared__ Number warp_totals[kWarps];
   const int lane = threadIdx.x % 32;
@@ -11,11 +11,11 @@ INLINE void run(const Arguments& arguments) {
 
   await_inputs();
   Number carry = identity();
-  for (index_t first = 0; first < kGroups; first += kThreads) {
+  for (index_t first = 0; first < groups; first += kThreads) {
     // A thread past the end repeats the last group. Only those after it see the result.
     const index_t group = first + threadIdx.x;
     Number values[kWidth];
-    evaluate<Prologue>(arguments, blockIdx.x, lesser(group, kGroups - 1), values);
+    evaluate<Prologue>(arguments, blockIdx.x, lesser(group, groups - 1), values);
     UNROLL for (int i = 1; i < kWidth; ++i) {
       values[i] = combine(values[i - 1], values[i]);
     }
@@ -41,7 +41,7 @@ INLINE void run(const Arguments& arguments) {
     UNROLL for (Number& value : values) {
       value = combine(before, value);
     }
-    if (group < kGroups) {
+    if (group < groups) {
       evaluate<Body>(arguments, blockIdx.x, group, values);
     }
   }

@@ -32,7 +32,7 @@ INLINE Entry* entries_of(const Arguments& arguments, int pass, index_t row) {
 }
 
 INLINE void put(const Arguments& arguments, index_t row, index_t column, const Entry& entry) {
-  if constexpr (kRun >= kColumns) {
+  if constexpr (kIsLastPass) {
     const int64 positions[1] = {entry.position};
     evaluate<Body>(arguments, row, column, positions);
   } else {
@@ -42,10 +42,10 @@ INLINE void put(const Arguments& arguments, index_t row, index_t column, const E
 
 INLINE void sort_run(const Arguments& arguments) {
   constexpr int kSize = kPass == 0 ? kRun : 1;
-  constexpr count_t kRuns = divide_up(kColumns, kSize);
+  const count_t runs = divide_up(kColumns, kSize);
   __shared__ Entry entries[kSize];
-  const index_t row = blockIdx.x / kRuns;
-  const index_t first = blockIdx.x % kRuns * kSize;
+  const index_t row = blockIdx.x / runs;
+  const index_t first = blockIdx.x % runs * kSize;
 
   for (int i = threadIdx.x; i < kSize; i += kThreads) {
     Number value[1];
