@@ -19,7 +19,7 @@ CPP_FILES = $(shell git ls-files '*.h' '*.cpp' '*.cuh')
 FLATC = $(shell sed -n 's/^FLATC:FILEPATH=//p' $(BUILD)/CMakeCache.txt)
 
 .PHONY: system-packages build test test-slow lint format demo bench opinfo architectures \
-  operator-docs
+  operator-docs conformance bench-array-api
 
 build: $(BUILD)/build.ninja
 	$(BIN)/cmake --build $(BUILD) -j $(JOBS)
@@ -86,3 +86,10 @@ architectures: build
 
 operator-docs: build
 	cd tests && $(PYTHON) -m support.operator_docs
+
+conformance: build
+	@test -n "$(SUITE)" || { echo "usage: make conformance SUITE=path/to/array-api-tests"; exit 2; }
+	$(PYTHON) tests/array_api/conformance.py $(SUITE) $(ARGS)
+
+bench-array-api: build
+	$(PYTHON) -m benchmarks.array_api $(ARGS)

@@ -13,6 +13,9 @@ import pytest
 
 DEVICES = ("cpu", "mlx", "cuda")
 
+# SciPy reads this when it is first imported, and only then takes other libraries' arrays.
+os.environ["SCIPY_ARRAY_API"] = "1"
+
 
 @functools.cache
 def why_no_gpu():

@@ -8,6 +8,7 @@ from envoi._program import Program
 
 if TYPE_CHECKING:
     from envoi._export import export
+    from envoi.array_api._jit import jit
 
 __all__ = [
     "DeviceError",
@@ -19,6 +20,7 @@ __all__ = [
     "UnsupportedError",
     "devices",
     "export",
+    "jit",
     "load",
 ]
 
@@ -29,6 +31,10 @@ def __getattr__(name: str) -> Any:
         from envoi._export import export
 
         return export
+    if name == "jit":
+        from envoi.array_api._jit import jit
+
+        return jit
     raise AttributeError(f"module 'envoi' has no attribute {name!r}")
 
 

@@ -91,7 +91,7 @@ def _run_any(
     if torch is not None and (leader is None or isinstance(leader, tensor_type)):
         results = [torch.from_dlpack(x) for x in model.run_to_capsules(views, stream or 0)]
         if must_wait:
-            _synchronize(stream or 0)
+            synchronize(stream or 0)
         return results
     if leader is None or isinstance(leader, _NUMPY_TYPES):
         return model.run_to_numpy(views, 0)
@@ -100,7 +100,7 @@ def _run_any(
         return model.run_to_numpy(views, 0)
     results = model.run_to_dlpack(views, 0)
     if must_wait:
-        _synchronize(0)
+        synchronize(0)
     return results if importer is None else [importer(result) for result in results]
 
 
@@ -187,7 +187,7 @@ def _check(status: int) -> None:
         raise _core.DeviceError(f"waiting for the GPU failed with CUDA error {status}")
 
 
-def _synchronize(stream: int) -> None:
+def synchronize(stream: int) -> None:
     """A library that does not share our stream may reuse an input or read a result at once."""
     driver, context = _cuda_driver()
     _check(driver.cuCtxPushCurrent_v2(context))

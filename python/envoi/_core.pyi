@@ -1,11 +1,15 @@
 """The C++ core. Private: nothing here is covered by the compatibility promise."""
 
+import enum
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import numpy as np
 import numpy.typing as npt
+
+from envoi.array_api._array import Array as PublicArray
+from envoi.array_api._dtypes import DType
 
 class Error(Exception): ...
 class UnsupportedError(Error): ...
@@ -105,3 +109,76 @@ class Model:
 def devices() -> list[str]: ...
 def view_as_bfloat16(bits: npt.NDArray[np.uint16]) -> Any:
     """A DLPack capsule of the same memory."""
+
+class Engine:
+    """One device for all of the process's arrays."""
+
+    @staticmethod
+    def of(device: str) -> Engine: ...
+    @property
+    def name(self) -> str: ...
+
+class Array:
+    """Strided memory on an engine. Strides and offsets count elements."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def ndim(self) -> int: ...
+    @property
+    def dtype(self) -> DType: ...
+    @property
+    def _engine(self) -> Engine: ...
+    @property
+    def _strides(self) -> tuple[int, ...]: ...
+    @property
+    def _is_dense(self) -> bool: ...
+    @property
+    def _is_writable(self) -> bool: ...
+    def _view(self, shape: Sequence[int], strides: Sequence[int], offset: int, /) -> PublicArray:
+        """The caller keeps the view inside the memory. Empty strides mean dense."""
+    def _basic_index(self, key: object) -> PublicArray | None:
+        """The view that ints and slices give. None for other keys, and for one out of range."""
+    def _item(self) -> Any: ...
+    def _copy_to(self, engine: Engine, /) -> PublicArray:
+        """This array is dense."""
+    def _copy_from(self, source: Array, /) -> None:
+        """Both arrays are dense and alike, and do not overlap."""
+    def _overlaps(self, other: Array, /) -> bool: ...
+    def _to_weight(self) -> Weight:
+        """A copy of this dense array."""
+    def _to_numpy(self) -> npt.NDArray[Any]:
+        """The same host memory. bfloat16 comes as uint16."""
+    def _to_dlpack(self) -> Any: ...
+
+def adopt(array: object, engine: Engine, /) -> PublicArray:
+    """Shares the memory of a DLPack array or capsule. Raises BufferError."""
+
+def register_array_types(array_type: type[PublicArray], dtypes: tuple[DType, ...], /) -> None: ...
+
+class FunctionKind(enum.Enum):
+    """As `Function::Kind` in src/runtime/engine.h. An output written in place is not returned."""
+
+    EAGER = 0
+    IN_PLACE = 1
+    TRACED = 2
+
+class Function:
+    def __init__(self, engine: Engine, graph: Graph, kind: FunctionKind, /) -> None: ...
+    def run(self, operands: tuple[Array | int, ...], /) -> list[PublicArray]:
+        """The graph's symbols are, in the operands' order, each array's sizes and each int."""
+    def describe_last_run(self) -> str: ...
+
+class ElementFunction:
+    """Calls an elementwise graph on eager arrays and Python numbers, which it broadcasts.
+
+    `build_graph` gets the first operands of each kind. Its graph's inputs have the shape
+    [symbol 0]. `call_slowly` gets the calls with any other operands.
+    """
+
+    def __init__(
+        self, build_graph: Callable[..., Graph], call_slowly: Callable[..., PublicArray], /
+    ) -> None: ...
+    def unary(self, x: object, /) -> PublicArray: ...
+    def binary(self, x1: object, x2: object, /) -> PublicArray: ...
+    def ternary(self, x1: object, x2: object, x3: object, /) -> PublicArray: ...

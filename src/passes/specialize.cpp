@@ -145,8 +145,12 @@ ir::Graph specialize(const ir::Graph& graph, const ir::Bindings& bindings,
       result.add(ir::Input{graph[result.input_count()].type.dtype, shape});
     }
     const Value memory(result, old);
-    return is_empty(memory) ? zeros(result, memory.dtype(), memory.shape())
-                            : view_of_input(memory, inputs[old]);
+    const Value input = is_empty(memory) ? zeros(result, memory.dtype(), memory.shape())
+                                         : view_of_input(memory, inputs[old]);
+    const ir::Shape& declared = graph[old].type.shape;
+    return input.shape().size() == declared.size()
+               ? input
+               : specialize_node(result, ir::Reshape{declared}, {input}, bindings);
   });
 }
 

@@ -24,6 +24,7 @@ struct Layout {
 
 /// The graph for one call: every size is a literal, and no operator has an empty operand. An input
 /// with strides becomes its flat memory and views of that, so that kernels read it where it lies.
+/// An input may come with more axes than its type has, and is then reshaped.
 /// Throws GraphError if these sizes break a shape rule.
 ir::Graph specialize(const ir::Graph& graph, const ir::Bindings& bindings,
                      std::span<const Layout> inputs);

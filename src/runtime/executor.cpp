@@ -32,6 +32,13 @@ passes::Layout real_layout(const Array& array) {
 
 }  // namespace
 
+ir::Graph specialize(const Stage& stage, std::span<const Array> inputs,
+                     const ir::Bindings& bindings) {
+  std::vector<passes::Layout> layouts(inputs.size());
+  std::ranges::transform(inputs, layouts.begin(), real_layout);
+  return passes::specialize(stage.graph, bindings, layouts);
+}
+
 Stage Executor::prepare(const ir::Graph& graph, std::vector<Donation> donations) {
   Stage stage;
   for (const ir::ValueId output : graph.outputs()) {
@@ -83,9 +90,7 @@ Executor::Entry& Executor::find_plan(const Stage& stage, const std::vector<Array
   if (const auto found = index_.find(key); found != index_.end()) {
     plans_.splice(plans_.end(), plans_, found->second);
   } else {
-    std::vector<passes::Layout> layouts(inputs.size());
-    std::ranges::transform(inputs, layouts.begin(), real_layout);
-    ir::Graph graph = passes::specialize(stage.graph, bindings, layouts);
+    ir::Graph graph = specialize(stage, inputs, bindings);
     if (!stage.symbols.empty()) {
       graph = passes::fold_scalars(graph, evaluate_on_cpu);
     }
@@ -112,6 +117,14 @@ void Executor::evict_old_plans() {
     held -= plans_.front().plan->held_bytes();
     index_.erase(plans_.front().key);
     plans_.pop_front();
+  }
+}
+
+void Executor::forget(const Stage& stage) {
+  auto entry = index_.lower_bound({&stage, {}});
+  while (entry != index_.end() && entry->first.first == &stage) {
+    plans_.erase(entry->second);
+    entry = index_.erase(entry);
   }
 }
 

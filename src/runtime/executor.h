@@ -23,6 +23,10 @@ struct Stage {
   std::vector<Donation> donations;
 };
 
+/// The stage's graph for the sizes, dtypes and strides of these inputs.
+ir::Graph specialize(const Stage& stage, std::span<const Array> inputs,
+                     const ir::Bindings& bindings);
+
 /// Runs stages on one device. It plans a stage for each new set of sizes and strides, and keeps the
 /// plans that were used last.
 class Executor {
@@ -37,10 +41,13 @@ class Executor {
 
   Stage prepare(const ir::Graph& graph, std::vector<Donation> donations);
 
-  /// `stage` must stay where it is for as long as the executor is used. Throws GraphError if the
-  /// sizes break a shape rule.
+  /// `stage` must stay where it is until it is forgotten or the executor goes. Throws GraphError if
+  /// the sizes break a shape rule.
   std::vector<Array> run(const Stage& stage, std::vector<Array> inputs,
                          const ir::Bindings& bindings, Stream stream);
+
+  /// Drops the plans of a stage that is about to go.
+  void forget(const Stage& stage);
 
   /// Starts the list of plans that `describe_call` reports.
   void begin_call() { ++call_; }

@@ -25,10 +25,6 @@ namespace {
 
 using ir::Size;
 
-struct WeightHandle {
-  ir::WeightPtr weight;
-};
-
 nb::object to_python(const Size& size) {
   return size.is_literal() ? nb::cast(size.value()) : nb::cast(size);
 }

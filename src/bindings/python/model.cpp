@@ -7,11 +7,11 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
-#include <array>
 #include <cstdint>
 #include <utility>
 
 #include "bindings/python/bindings.h"
+#include "bindings/python/dlpack.h"
 #include "ir/text.h"
 #include "runtime/contents.h"
 
@@ -19,21 +19,6 @@ namespace envoi::python {
 namespace {
 
 namespace nb = nanobind;
-using Code = nb::dlpack::dtype_code;
-using ReadableArray = nb::ndarray<nb::ro>;
-
-/// In the order of DType.
-constexpr std::array kDlpackCodes = {Code::Bool,  Code::Int,     Code::Int,    Code::Int,
-                                     Code::Int,   Code::UInt,    Code::UInt,   Code::UInt,
-                                     Code::UInt,  Code::Float,   Code::Bfloat, Code::Float,
-                                     Code::Float, Code::Complex, Code::Complex};
-static_assert(kDlpackCodes.size() == static_cast<std::size_t>(DType::Complex128) + 1);
-
-nb::dlpack::dtype to_dlpack(DType dtype) {
-  return {.code = static_cast<std::uint8_t>(kDlpackCodes[static_cast<std::size_t>(dtype)]),
-          .bits = static_cast<std::uint8_t>(dtype_size(dtype) * 8),
-          .lanes = 1};
-}
 
 struct Parameter {
   std::string name;
@@ -61,33 +46,18 @@ template <class... Parts>
 }
 
 DType dtype_of(const ReadableArray& array, const Parameter& parameter) {
-  if (array.dtype() == to_dlpack(parameter.dtype)) {
-    return parameter.dtype;
-  }
-  for (std::size_t index = 0; index < kDlpackCodes.size(); ++index) {
-    if (array.dtype() == to_dlpack(static_cast<DType>(index))) {
-      return static_cast<DType>(index);
-    }
+  if (const std::optional<DType> dtype = from_dlpack(array.dtype())) {
+    return *dtype;
   }
   reject(parameter, "must be ", parameter.dtype, ", but has a dtype that Envoi lacks (DLPack code ",
          +array.dtype().code, " of ", +array.dtype().bits, " bits)");
 }
 
 Space space_of(const ReadableArray& array, const Parameter& parameter) {
-  switch (array.device_type()) {
-    case nb::device::cpu::value:
-    case nb::device::cuda_host::value:
-      return Space::Host;
-    case nb::device::cuda::value:
-    case nb::device::cuda_managed::value:
-      if (array.device_id() != 0) {
-        reject(parameter, "is on GPU ", array.device_id(),
-               ", but Envoi uses GPU 0; CUDA_VISIBLE_DEVICES chooses which one that is");
-      }
-      return Space::Cuda;
-    default:
-      reject(parameter, "is neither in host nor in CUDA memory (DLPack device type ",
-             array.device_type(), ")");
+  try {
+    return python::space_of(array);
+  } catch (const InputError& error) {
+    reject(parameter, error.what());
   }
 }
 
@@ -116,20 +86,6 @@ Tensor view_of(const ReadableArray& array, const Parameter& parameter) {
     reject(parameter, "has no data");
   }
   return tensor;
-}
-
-template <class... Framework>
-nb::object wrap(Tensor& tensor, DType dtype) {
-  auto held = std::make_unique<std::shared_ptr<void>>(std::move(tensor.owner));
-  const nb::capsule owner(held.get(), [](void* pointer) noexcept {
-    delete static_cast<std::shared_ptr<void>*>(pointer);
-  });
-  std::ignore = held.release();
-  const std::vector<std::size_t> shape(tensor.shape.begin(), tensor.shape.end());
-  const int device = tensor.space == Space::Cuda ? nb::device::cuda::value : nb::device::cpu::value;
-  return nb::ndarray<Framework...>(tensor.data, shape.size(), shape.data(), owner, nullptr,
-                                   to_dlpack(dtype), device)
-      .cast(nb::rv_policy::reference);
 }
 
 /// NumPy's bfloat16 comes from another package, and neither DLPack nor buffers can carry it.

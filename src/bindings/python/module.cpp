@@ -74,5 +74,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   envoi::python::bind_errors(module);
   envoi::python::bind_program(module);
   envoi::python::bind_builder(module);
+  envoi::python::bind_arrays(module);
+  envoi::python::bind_element_functions(module);
   envoi::python::bind_model(module);
 }

@@ -3,6 +3,7 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "devices/cpu/map.h"
 #include "devices/cpu/plan.h"
 #include "devices/cpu/thread_pool.h"
 
@@ -23,6 +24,10 @@ class CpuDevice : public runtime::Device {
   std::unique_ptr<runtime::Plan> plan(const ir::Graph& graph,
                                       std::span<const runtime::Donation> donations) override {
     return make_plan(graph, donations, resources_);
+  }
+
+  std::unique_ptr<runtime::Map> plan_map(const ir::Graph& graph) override {
+    return make_map(graph, resources_);
   }
 
   runtime::BufferPtr allocate(std::size_t bytes, runtime::Stream /*stream*/) override {

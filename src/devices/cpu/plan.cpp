@@ -88,7 +88,7 @@ class CpuPlan : public runtime::Plan {
 
   std::vector<runtime::BufferPtr> run(std::span<const runtime::BufferPtr> inputs,
                                       runtime::Stream /*stream*/) override {
-    std::byte* arena = grow_arena();
+    std::byte* arena = resources_.reserve_arena(arena_.bytes());
     for (std::size_t id = 0; id < addresses_.size(); ++id) {
       const fusion::Buffer& buffer = schedule_.buffers[id];
       if (buffer.kind == BufferKind::Temporary) {
@@ -142,16 +142,6 @@ class CpuPlan : public runtime::Plan {
     times_[step] = std::min<Time>(times_[step], std::chrono::steady_clock::now() - start);
   }
 
-  std::byte* grow_arena() {
-    if (resources_.arena.bytes() < arena_.bytes()) {
-      // Growing in strides keeps ever longer inputs from faulting in a new arena each time.
-      const std::size_t bytes = std::max(arena_.bytes(), resources_.arena.bytes() / 2 * 3);
-      resources_.arena = Memory();
-      resources_.arena = Memory(bytes);
-    }
-    return resources_.arena.data();
-  }
-
   Resources& resources_;
   fusion::Schedule schedule_;
   fusion::Arena temporaries_;
@@ -168,6 +158,20 @@ class CpuPlan : public runtime::Plan {
 
 }  // namespace
 
+std::byte* Resources::reserve_arena(std::size_t bytes) {
+  if (arena.bytes() < bytes) {
+    // Growing in strides keeps ever longer inputs from faulting in a new arena each time.
+    bytes = std::max(bytes, arena.bytes() / 2 * 3);
+    arena = Memory();
+    arena = Memory(bytes);
+  }
+  return arena.data();
+}
+
+fusion::Schedule make_schedule(const ir::Graph& graph, std::span<const fusion::Reuse> reuses) {
+  return fusion::make_schedule(recipes::expand_composites(graph, has_kernel), CpuTarget(), reuses);
+}
+
 std::unique_ptr<runtime::Plan> make_plan(const ir::Graph& graph,
                                          std::span<const runtime::Donation> donations,
                                          Resources& resources) {
@@ -177,8 +181,7 @@ std::unique_ptr<runtime::Plan> make_plan(const ir::Graph& graph,
     reuses.emplace_back(donation.input, donation.output);
   }
   resources.weights.sweep();
-  const ir::Graph expanded = recipes::expand_composites(graph, has_kernel);
-  return std::make_unique<CpuPlan>(fusion::make_schedule(expanded, CpuTarget(), reuses), resources);
+  return std::make_unique<CpuPlan>(make_schedule(graph, reuses), resources);
 }
 
 }  // namespace envoi::cpu
