@@ -86,6 +86,16 @@ def test_a_branch_is_inside_the_delegate(device):
         assert_matches(run(x), branch(x))
 
 
+def test_an_operator_outside_core_aten_is_delegated(device):
+    def mixed(x):
+        return torch.fft.fftn(x, norm="ortho").real + torch.einsum("ij,kj->ik", x, x)
+
+    x = floats(4, 4)
+    pte = Pte(export(mixed, x))
+    pte.assert_whole()
+    assert_matches(pte.load(device)(x), mixed(x))
+
+
 def test_an_unknown_device_is_refused():
     from envoi.executorch import EnvoiPartitioner
 

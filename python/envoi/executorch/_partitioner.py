@@ -1,5 +1,6 @@
 """Chooses the parts of a model that Envoi runs."""
 
+import functools
 import operator
 import warnings
 from collections.abc import Mapping
@@ -15,6 +16,8 @@ from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
 from torch.fx.passes.operator_support import create_op_support
 
 from envoi._core import DeviceError
+from envoi._lowering.builder import Unsupported
+from envoi._lowering.decompose import decompose
 from envoi._lowering.registry import find_handler
 from envoi._lowering.support import UnsupportedNode, why_unsupported
 from envoi.executorch._backend import EnvoiBackend
@@ -70,13 +73,30 @@ class EnvoiPartitioner(Partitioner):  # type: ignore[misc]
 def _can_stay_whole(node: Node) -> bool:
     """ExecuTorch keeps only pure operators, and has passes for those that make tensors."""
     op = node.target
-    if not isinstance(op, torch._ops.OpOverload) or find_handler(op) is None:
+    if not isinstance(op, torch._ops.OpOverload) or torch.Tag.maybe_aliasing_or_mutating in op.tags:
         return False
-    if torch.Tag.maybe_aliasing_or_mutating in op.tags:
+    if find_handler(op) is None and not _decomposes_beyond_core_aten(node):
         return False
     arguments = [*op._schema.arguments, *op._schema.returns]
     makes_tensors = all("Tensor" in str(result.type) for result in op._schema.returns)
     return makes_tensors and not any(a.alias_info or a.name == "device" for a in arguments)
+
+
+def _decomposes_beyond_core_aten(node: Node) -> bool:
+    """As `fft.fft` does. ExecuTorch would reject the parts before any partitioner saw them."""
+    if not node.target._can_decompose():
+        return False
+    try:
+        parts = [part.target for part in decompose(node).module.graph.nodes]
+    except Unsupported:
+        return False
+    operators = (part for part in parts if isinstance(part, torch._ops.OpOverload))
+    return any(torch.Tag.core not in op.tags and op not in _decompositions() for op in operators)
+
+
+@functools.cache
+def _decompositions() -> Any:
+    return torch.export.default_decompositions()
 
 
 def _find_groups(module: GraphModule, fallbacks: list[UnsupportedNode]) -> list[list[Node]]:

@@ -36,7 +36,7 @@ def declare_random_state(builder: Builder) -> Value:
 
 
 def _top_bits(x: Value, count: int) -> Value:
-    return x.apply("shift_right", 64 - count) & (2**count - 1)
+    return x.apply("shift_right", 64 - count) & ((1 << count) - 1)
 
 
 def _random_bits(builder: Builder, shape: Sequence[Dim]) -> Value:
@@ -166,7 +166,7 @@ def _dropouts(prefix: str, whole_channels: bool) -> None:
         """It keeps a mean of 0 and a variance of 1."""
         if not train or p in (0, 1):
             return x * 0 if train and p == 1 else x
-        scale = ((_SELU_FLOOR**2 * p + 1) * (1 - p)) ** -0.5
+        scale: float = ((_SELU_FLOOR**2 * p + 1) * (1 - p)) ** -0.5
         return (
             _kept(x, p, whole_channels).select(x.widened(), _SELU_FLOOR) - _SELU_FLOOR * p
         ) * scale
