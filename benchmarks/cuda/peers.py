@@ -48,6 +48,7 @@ def prepare_peers(
 
         waiting = {waiters.submit(prepare, *key): process for key, process in processes.items()}
         for late in concurrent.futures.wait(waiting, patience).not_done:
+            print(f"{waiting[late].name} did not compile in time", file=sys.stderr)
             waiting[late].close()
         for exported in exports.values():
             exported.result()
