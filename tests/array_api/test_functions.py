@@ -70,7 +70,7 @@ EAGER = """
 xp.nonzero(x > 1), x[x > 1], x[:, b], i[b[:, 0], 3], x[True], x[:, [3, 0]], xp.repeat(i, u, axis=1)
 xp.unique_all(i), xp.unique_counts(u), xp.unique_inverse(b), xp.sort(xp.unique_values(n))
 xp.unique_inverse(xp.round(z)), xp.isin(xp.round(z), xp.round(z[0])), xp.broadcast_shapes((2, 1), (3,))
-xp.arange(3, 50, 7, device=d), xp.arange(1, 0, -0.3, dtype=xp.float32, device=d), xp.arange(0, device=d)
+xp.arange(3, 50, 7, device=d), xp.arange(1, 0, -0.3, dtype=xp.float32, device=d), xp.arange(0, 1e8 + 1, 1e8 - 1, dtype=xp.int64, device=d), xp.arange(0, device=d)
 xp.linspace(-1, 2, 7, dtype=xp.float32, device=d), xp.linspace(0, 1j, 4, endpoint=False, dtype=xp.complex64, device=d)
 xp.eye(3, 4, k=1, dtype=xp.int8, device=d), xp.full((2, 1), 7, device=d), xp.empty((0, 2), dtype=xp.bool, device=d)
 xp.zeros(3, dtype=xp.uint16, device=d), xp.ones((), dtype=xp.complex64, device=d), xp.from_dlpack(i)
@@ -142,6 +142,7 @@ WRITES = [
     "i[b] = 99; i[:, 1:] = i[:, :-1]; i[k[0] % 1 + 1, k[0] * 0] = 5; i //= u + 1; i <<= 2",
     "w = x[0].T; w[3] = 7; w[::5] *= w[1]; x[0, 1] = -1; v[:] = w[:9, 1]",
     "m @= m[0]; m.mT[0, [2, 1]] = y.T; z[::2, 1] = 1j; z /= 2",
+    "w = xp.reshape(i.T, (-1,)); w[0] = 99; w = xp.reshape(x[:, 1:3], (3, -1)); w += 1",
 ]
 
 
@@ -150,6 +151,6 @@ WRITES = [
 def test_writes(device, source, wrap):
     expected = operands()
     ours = {name: xp.asarray(x, device=device, copy=True) for name, x in expected.items()}
-    exec(source, dict(expected))
-    wrap(lambda **arrays: exec(source, arrays))(**ours)
+    exec(source, {"xp": np, **expected})
+    wrap(lambda **arrays: exec(source, {"xp": xp, **arrays}))(**ours)
     assert_matches(list(ours.values()), list(expected.values()), device)

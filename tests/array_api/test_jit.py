@@ -29,7 +29,7 @@ def test_a_function_is_traced_once_for_each_shape_and_dtype(device):
 def test_other_arguments_are_fixed_by_value_and_type(device):
     scale = envoi.jit(lambda arrays, *, by: {"scaled": [arrays[0] * by], "by": by})
     x = xp.asarray([3], device=device)
-    for by in (1, 1.0, 0.0, -0.0):
+    for by in (1, 1.0, 0.0, -0.0, np.int64(2), np.float32(2)):
         result = scale([x], by=by)
         assert repr(result["scaled"][0]) == repr(x * by)
         assert repr(result["by"]) == repr(by)
@@ -64,4 +64,8 @@ def test_what_cannot_be_traced_faithfully_is_refused(device):
         envoi.jit(lambda y: x.__iadd__(y))(x)
     with pytest.raises(envoi.UnsupportedError, match="shares memory"):
         envoi.jit(lambda a, b: a.__iadd__(1) + b)(x, x)
+    with pytest.raises(ValueError, match="read-only"):
+        envoi.jit(lambda a: xp.broadcast_to(a, (2, 2)).__setitem__(0, 5))(x)
+    with pytest.raises(envoi.InputError, match="index is out of range"):
+        envoi.jit(lambda a, i: a[i][:1])(x, xp.asarray([0, 9], device=device))
     np.testing.assert_array_equal(x, [1, 1])

@@ -15,6 +15,7 @@ from envoi.array_api._axes import Shape, replaced
 from envoi.array_api._devices import Device, DeviceLike, device_of
 
 _VERSIONS = (None, "2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
+READ_ONLY = "the array is read-only: it is broadcast, or shares read-only memory"
 
 
 class OperandError(TypeError):
@@ -217,7 +218,7 @@ class Array(_core.Array):
         return self._view(shape, [0] * (len(shape) - len(kept)) + kept, 0)
 
     def _reshaped_view(self, shape: Shape) -> Array | None:
-        strides = () if self._is_dense else _reshaped_strides(self.shape, self._strides, shape)
+        strides = () if self._is_dense else reshaped_strides(self.shape, self._strides, shape)
         return None if strides is None else self._view(shape, strides, 0)
 
     def _reshape(self, shape: Shape) -> Array:
@@ -236,7 +237,7 @@ class Array(_core.Array):
         xp._copying.write_at(self, indices, values)
 
 
-def _reshaped_strides(shape: Shape, strides: Shape, target: Shape) -> list[int] | None:
+def reshaped_strides(shape: Shape, strides: Shape, target: Shape) -> list[int] | None:
     """The strides that give the same elements the shape `target`, if any do."""
     runs: list[tuple[int, int]] = []
     for size, stride in zip(shape, strides, strict=True):

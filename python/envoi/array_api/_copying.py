@@ -8,7 +8,7 @@ from typing import Any
 
 from envoi import _core
 from envoi.array_api import _dtypes
-from envoi.array_api._array import Array, require_array
+from envoi.array_api._array import READ_ONLY, Array, require_array
 from envoi.array_api._devices import DeviceLike, find_device
 from envoi.array_api._dtypes import DType
 from envoi.array_api._fusing import element_function, fused
@@ -65,7 +65,7 @@ def _require_writable(target: Array, sources: Sequence[Array]) -> None:
             "envoi.jit cannot change an array from outside the function; pass it as an argument"
         )
     if not target._is_writable:
-        raise ValueError("the array is read-only: it is broadcast, or shares read-only memory")
+        raise ValueError(READ_ONLY)
 
 
 def _apart_from(target: Array, source: Array) -> Array:

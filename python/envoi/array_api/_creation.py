@@ -99,6 +99,9 @@ def arange(
     first, end, stride = map(_as_number, (0, start, step) if stop is None else (start, stop, step))
     if stride == 0:
         raise ValueError("arange: the step is 0")
+    is_integral = dtype is not None and _dtypes.isdtype(dtype, "integral")
+    if is_integral and all(number % 1 == 0 for number in (first, end, stride)):
+        first, end, stride = int(first), int(end), int(stride)
     is_whole = all(isinstance(number, int) for number in (first, end, stride))
     length = max(-((first - end) // stride) if is_whole else math.ceil((end - first) / stride), 0)
     dtype = target._require(dtype or (_dtypes.int64 if is_whole else target._default_float))

@@ -5,7 +5,10 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from numbers import Number
 from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
 
 from envoi import _core
 from envoi.array_api._array import Array
@@ -26,6 +29,8 @@ class _Slot:
 
     dtype: DType
     shape: tuple[int, ...]
+    # They decide whether a reshape is a view. None for a dense array.
+    strides: tuple[int, ...] | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,12 +44,12 @@ class _Fixed:
 def _flatten(nest: Any, arrays: list[Array]) -> Any:
     if isinstance(nest, Array):
         arrays.append(nest)
-        return _Slot(nest.dtype, nest.shape)
+        return _Slot(nest.dtype, nest.shape, None if nest._is_dense else nest._strides)
     if isinstance(nest, tuple | list):
         return type(nest), tuple([_flatten(item, arrays) for item in nest])
     if type(nest) is dict:
         return dict, tuple([_flatten(item, arrays) for item in nest.items()])
-    return _Fixed(nest, repr(nest) if isinstance(nest, int | float | complex) else "")
+    return _Fixed(nest, repr(nest) if isinstance(nest, Number | np.generic) else "")
 
 
 def _nest(outline: Any, arrays: Iterator[Array]) -> Any:
@@ -67,8 +72,8 @@ def _slots(outline: Any) -> Iterator[_Slot]:
 
 class _Program:
     def __init__(self, function: Callable[..., Any], device: Device, outline: Any) -> None:
-        trace = Trace(device)
-        inputs = [trace.input(slot.dtype, slot.shape) for slot in _slots(outline)]
+        trace = Trace(device, has_fixed_sizes=True)
+        inputs = [trace.input(slot.dtype, slot.shape, slot.strides) for slot in _slots(outline)]
         initial = [array._value for array in inputs]
         args, kwargs = _nest(outline, iter(inputs))
         results: list[Array] = []
@@ -95,7 +100,7 @@ def jit(function: Callable[P, R]) -> Callable[P, R]:
     """Traces a function of `envoi.array_api` arrays into one fused program.
 
     Arguments and results are arrays, or tuples, lists and dicts of them. The function is traced
-    again for each new set of shapes and dtypes, and for each new value of any other argument, which
+    again for each new shape, layout and dtype, and for each new value of any other argument, which
     must be hashable. Arrays that it takes from elsewhere are copied in as constants. A function
     that needs an array's values, as `if x > 0` does, raises UnsupportedError.
     """

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from envoi import _core
 from envoi.array_api import _dtypes
-from envoi.array_api._array import Array
-from envoi.array_api._axes import Shape
+from envoi.array_api._array import READ_ONLY, Array, reshaped_strides
+from envoi.array_api._axes import Shape, replaced
 from envoi.array_api._devices import Device
 from envoi.array_api._dtypes import DType, Scalar
 
@@ -20,8 +21,9 @@ current_trace: contextvars.ContextVar[Trace | None] = contextvars.ContextVar("tr
 class Trace:
     """A graph that is being built for one device."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, has_fixed_sizes: bool = False) -> None:
         self.device = device
+        self.has_fixed_sizes = has_fixed_sizes
         self.graph = _core.Graph()
         self._is_open = True
 
@@ -39,8 +41,10 @@ class Trace:
         values = [self.lift(array)._value for array in inputs]
         return Traced(self, self.graph.add(name, values, **attributes))
 
-    def input(self, dtype: DType, shape: Sequence[Any]) -> Traced:
-        return self.emit("input", dtype=dtype.name, shape=shape)
+    def input(self, dtype: DType, shape: Sequence[Any], strides: Shape | None = None) -> Traced:
+        array = self.emit("input", dtype=dtype.name, shape=shape)
+        array._layout = strides
+        return array
 
     def number(self, number: Scalar, dtype: DType) -> Traced:
         if dtype._kind in _dtypes.COMPLEX:
@@ -81,10 +85,19 @@ def eagerly() -> Iterator[None]:
 class Traced(Array):
     """An array whose values are not known yet.
 
-    A view keeps its base and how it was made, so that a write through either shows in both.
+    A view keeps its base and how it was made, so that a write through either shows in both. It
+    also has the strides that it would have eagerly, since they decide what is a view.
     """
 
-    __slots__ = ("_base", "_base_value", "_is_reshape", "_known_value", "_make_view", "_trace")
+    __slots__ = (
+        "_base",
+        "_base_value",
+        "_is_reshape",
+        "_known_value",
+        "_layout",
+        "_make_view",
+        "_trace",
+    )
 
     def __init__(self, trace: Trace, value: int) -> None:
         self._trace = trace
@@ -92,6 +105,7 @@ class Traced(Array):
         self._base: Traced | None = None
         self._base_value = value
         self._is_reshape = False
+        self._layout: Sequence[int] | None = None
         self._make_view: Callable[[Traced], Traced] = lambda base: base
 
     @property
@@ -117,6 +131,15 @@ class Traced(Array):
     def device(self) -> Device:
         return self._trace.device
 
+    @property
+    def _is_dense(self) -> bool:
+        return self._layout is None
+
+    @property
+    def _strides(self) -> Shape:
+        shape = self.shape
+        return tuple(self._layout or (math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+
     def __repr__(self) -> str:
         return f"Array(<traced>, shape={self.shape}, dtype={self.dtype.name})"
 
@@ -134,43 +157,55 @@ class Traced(Array):
     def _basic_index(self, key: object) -> None:
         return None
 
-    def _derive(self, name: str, **attributes: Any) -> Traced:
+    def _derive(self, name: str, layout: Sequence[int] | None, **attributes: Any) -> Traced:
         def make_view(base: Traced) -> Traced:
             return self._trace.emit(name, base, **attributes)
 
         view = make_view(self)
         view._base, view._base_value, view._make_view = self, self._value, make_view
         view._is_reshape = name == "reshape"
+        view._layout = layout if self._trace.has_fixed_sizes and view.size > 1 else None
         return view
 
     def _permute(self, axes: Sequence[int]) -> Traced:
-        return self._derive("permute", axes=list(axes))
+        strides = self._strides
+        return self._derive("permute", [strides[axis] for axis in axes], axes=list(axes))
 
     def _slice(self, axis: int, start: int, length: int, step: int = 1) -> Traced:
         step = 1 if length in (0, 1) else step
-        return self._derive("slice", axis=axis, start=start, length=length, step=step)
+        strides = replaced(self._strides, axis, self._strides[axis] * step)
+        return self._derive("slice", strides, axis=axis, start=start, length=length, step=step)
+
+    def _reshaped_view(self, shape: Shape) -> Traced | None:
+        if self._is_dense:
+            return self._derive("reshape", None, shape=shape)
+        strides = reshaped_strides(self.shape, self._strides, shape)
+        return None if strides is None else self._derive("reshape", strides, shape=shape)
 
     def _reshape(self, shape: Shape) -> Traced:
-        return self._derive("reshape", shape=shape)
-
-    _reshaped_view = _reshape
+        view = self._reshaped_view(shape)
+        return self._trace.emit("reshape", self, shape=shape) if view is None else view
 
     def _broadcast(self, shape: Shape) -> Traced:
         aligned = self._reshape((1,) * (len(shape) - self.ndim) + self.shape)
-        return aligned if aligned.shape == shape else aligned._derive("broadcast", shape=shape)
+        if aligned.shape == shape:
+            return aligned
+        axes = zip(aligned.shape, aligned._strides, strict=True)
+        return aligned._derive("broadcast", [0 if n == 1 else by for n, by in axes], shape=shape)
 
     def _write(self, values: Array) -> None:
+        if any(n > 1 and by == 0 for n, by in zip(self.shape, self._layout or (), strict=False)):
+            raise ValueError(READ_ONLY)
         base = self._base
         if base is None:
             self._known_value = self._trace.lift(values)._value
         elif self._is_reshape:
             base._write(values._reshape(base.shape))
         else:
-            positions = self._make_view(
-                self._trace.emit("iota", length=base.size)._reshape(base.shape)
-            )
+            every = self._trace.emit("iota", length=base.size)._reshape(base.shape)
+            flat = base._reshape((base.size,))
             flat = self._trace.emit(
-                "scatter", base._reshape((base.size,)), values, positions, combine="replace"
+                "scatter", flat, values, self._make_view(every), combine="replace"
             )
             base._write(flat._reshape(base.shape))
 
