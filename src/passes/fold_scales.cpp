@@ -22,10 +22,11 @@ class Matcher {
       : graph_(graph), uses_(count_uses(graph)), constness_(graph) {}
 
   std::optional<Match> match(const ir::Node& node) {
-    if (!node.is(ir::ElementOp::ScaleShift)) {
+    // float16 has too little range for weights that a scale has grown.
+    if (!node.is(ir::ElementOp::ScaleShift) || node.type.dtype == DType::Float16) {
       return std::nullopt;
     }
-    // A single scale is left alone: it may be far outside the range of half-type weights.
+    // A single scale is a number that the model wrote, not a norm, and is left alone.
     const std::optional<ValueId> scale = constness_.channel_vector(node.inputs[1]);
     const std::optional<ValueId> shift = constness_.channel_vector(node.inputs[2]);
     if (!scale || !shift || node.type.shape.back() == 1) {

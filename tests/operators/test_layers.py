@@ -4,7 +4,9 @@ import itertools
 
 import torch
 import torch.nn.functional as F
+from torch import nn
 
+from support.running import assert_matches, load
 from support.table import INF, NAN, Case, booleans, floats, integers, table_test
 
 attend = F.scaled_dot_product_attention
@@ -219,3 +221,11 @@ test_norms = table_test(
     ),
     Case("normalize", F.normalize, floats(3, 5)),
 )
+
+
+def test_a_large_norm_scale_does_not_overflow_float16_weights(device):
+    layers = nn.Sequential(nn.Conv2d(2, 2, 1, bias=False), nn.BatchNorm2d(2)).eval().half()
+    nn.init.constant_(layers[0].weight, 300)
+    layers[1].running_var.fill_(1e-6)
+    x = torch.full((1, 2, 3, 3), 1e-4).half()
+    assert_matches(load(torch.export.export(layers, (x,)), device)(x), layers(x).detach())
