@@ -75,7 +75,9 @@ class Grouper {
         reach(node.inputs[part], open_group(id, part));
       }
     } else {
-      if (result_.stored[id] || !can_inline(id) || suits_epilogue_better(id)) {
+      // A Check has a step of its own, which sees every element and ends before any is used.
+      if (result_.stored[id] || node.is<ir::Check>() || !can_inline(id) ||
+          suits_epilogue_better(id)) {
         result_.stored[id] = true;
         paths_to_[id] = {open_group(id, std::nullopt)};
       }

@@ -84,6 +84,10 @@ int count_aligned_loads(const Step& step, BufferId buffer) {
   return static_cast<int>(std::ranges::count_if(step.body.code, is_aligned));
 }
 
+bool can_fail(const Step& step) {
+  return std::ranges::count(step.body.code, Kind::Check, &Instruction::kind) > 0;
+}
+
 /// Writes the output over the input, if nothing needs the input once that writing has begun.
 void reuse_input(Schedule& schedule, BufferId input, std::size_t output) {
   std::vector<Step>& steps = schedule.steps;
@@ -96,6 +100,10 @@ void reuse_input(Schedule& schedule, BufferId input, std::size_t output) {
   // A library's anchor may use the step's target as scratch space before the body loads from it.
   const int safe_loads = first->anchor ? 0 : count_aligned_loads(*first, input);
   if (count_loads(*first, input) > safe_loads || std::any_of(first + 1, steps.end(), needs_input)) {
+    return;
+  }
+  // A call that fails must leave the input as it was.
+  if (std::any_of(first, steps.end(), can_fail)) {
     return;
   }
   if (safe_loads == 1 && first->body.code.size() == 2) {

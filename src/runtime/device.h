@@ -51,7 +51,7 @@ class Plan {
 
   /// Inputs are in the device's space. Each output is a buffer of its own, or a donated input.
   /// Host outputs are complete on return; CUDA outputs are ordered on `stream`. A failed Check
-  /// throws InputError and leaves the plan usable.
+  /// throws InputError, and leaves the plan usable and the donated inputs unchanged.
   virtual std::vector<BufferPtr> run(std::span<const BufferPtr> inputs, Stream stream) = 0;
 
   /// What the plan alone keeps allocated. The plan cache holds the sum under its limit.

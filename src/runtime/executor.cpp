@@ -62,6 +62,15 @@ std::vector<Array> Executor::run(const Stage& stage, std::vector<Array> inputs,
   for (Array& input : inputs) {
     buffers.push_back(to_device(std::move(input), *device_, stream).buffer);
   }
+  for (const Donation& donation : stage.donations) {
+    // A loop of no turns hands on its operands, so a state can come in twice.
+    BufferPtr& donated = buffers[donation.input];
+    if (donated->bytes() > 0 && std::ranges::count(buffers, donated) > 1) {
+      BufferPtr copy = device_->allocate(donated->bytes(), stream);
+      device_->copy(*copy, *donated, stream);
+      donated = std::move(copy);
+    }
+  }
   std::vector<BufferPtr> results = entry.plan->run(buffers, stream);
   std::vector<Array> outputs;
   outputs.reserve(results.size());

@@ -134,6 +134,11 @@ class CudaPlan final : public runtime::Plan {
       checking_.launch(book_, stream);
       faults_.mark(stream);
     }
+    // State is written only once every check has passed. Other work need not wait for that.
+    if (writes_inputs_) {
+      session_.end_work(stream);
+      faults_.report();
+    }
     rest_.launch(book_, stream);
     session_.end_work(stream);
     faults_.report();
@@ -161,6 +166,7 @@ class CudaPlan final : public runtime::Plan {
       }
     }
     for (const BufferId id : schedule.outputs) {
+      writes_inputs_ = writes_inputs_ || schedule.buffers[id].kind == BufferKind::Input;
       output_ports_.push_back(std::ranges::find(ports_, id, &Port::buffer) - ports_.begin());
     }
   }
@@ -254,6 +260,7 @@ class CudaPlan final : public runtime::Plan {
   Faults faults_;
   std::vector<Port> ports_;
   std::vector<std::size_t> output_ports_;
+  bool writes_inputs_ = false;
   LibraryCalls library_calls_;
   Memory memory_;
   std::size_t held_bytes_ = 0;
