@@ -8,7 +8,7 @@ import torch
 
 import envoi
 from support.running import export
-from support.table import INF, Case, booleans, floats, table_test
+from support.table import INF, NAN, Case, booleans, floats, table_test
 
 
 def windowed_attention(q, k, v, bias, mask):
@@ -31,6 +31,25 @@ def batched_attention(q, k, v, bias):
 def attention_with_repeated_heads(q, k, v):
     k, v = (x[:, :, None].expand(1, 2, 3, 5, 8).reshape(1, 6, 5, 8) for x in (k, v))
     return (q @ k.mT).softmax(-1) @ v
+
+
+def attention_with_tiled_heads(q, k, v):
+    k, v = (x.repeat(2, 1, 1, 1).view(1, 4, 3, 8) for x in (k, v))
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v)
+
+
+def attention_with_a_hidden_nan(q, k, v, bias):
+    hidden = torch.arange(5) == 4
+    k = k.masked_fill(hidden[:, None], NAN)
+    return (q @ k.mT + bias).masked_fill(hidden, -INF).softmax(-1) @ v
+
+
+def attention_with_a_rounded_scale(q, k, v):
+    return (q @ k.mT * torch.full((), 0.3).bfloat16().float()).softmax(-1) @ v
+
+
+def erf_gelu(x, scaled):
+    return 0.5 * x * (1 + torch.erf(scaled))
 
 
 def rms_norm(x, weight):
@@ -79,6 +98,11 @@ NEAR_MISSES = [
     ),
     Case("norm_over_rows", lambda x: x * (x.square().mean(0, True) + 1e-3).rsqrt(), floats(4, 4)),
     Case("weight_for_each_row", rms_norm, floats(4, 4), floats(4, 1)),
+    Case("tiled_heads", attention_with_tiled_heads, floats(1, 4, 3, 8), *three(2, 1, 3, 8)[1:]),
+    Case("hidden_nan", attention_with_a_hidden_nan, *three(2, 5, 8), floats(5, 5)),
+    Case("rounded_scale", attention_with_a_rounded_scale, *three(2, 5, 8)),
+    Case("rounded_gelu", lambda x: erf_gelu(x, x.bfloat16().float() * 0.5**0.5), floats(30)),
+    Case("rounded_quotient", lambda x: erf_gelu(x, (x.half() / 2**0.5).float()), floats(30)),
     Case("another_cubic", lambda x: tanh_gelu(x, 0.045), floats(30) * 2),
 ]
 

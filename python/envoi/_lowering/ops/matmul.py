@@ -104,7 +104,8 @@ def _unrepeated_heads(x: Value) -> Value:
         return x
     batch, groups, copies, length, width = spread.inputs[0].shape
     others_agree = (batch, length, width) == (x.shape[0], *x.shape[2:])
-    if copies != 1 or not others_agree or groups != spread.shape[1]:
+    only_copies_grow = spread.shape == (batch, groups, spread.shape[2], length, width)
+    if copies != 1 or not others_agree or not only_copies_grow:
         return x
     return spread.inputs[0].squeeze(2)
 

@@ -2,7 +2,7 @@
 
 import math
 
-from envoi._lowering.patterns.matching import beneath, number_in, operand_orders, split_scale
+from envoi._lowering.patterns.matching import holds, number_in, operand_orders, split_scale
 from envoi._lowering.value import Value
 
 # The coefficient of each power of x.
@@ -43,7 +43,7 @@ def _polynomial(value: Value, x: Value, depth: int = _MAX_DEPTH) -> Polynomial |
     if scaled := split_scale(value):
         inner = _polynomial(scaled[0], x, depth - 1)
         return inner and {power: term * scaled[1] for power, term in inner.items()}
-    if value.op == "cast" and beneath(value, "cast") is not value:
+    if value.op == "cast" and holds(value.inputs[0].dtype, x.dtype):
         return _polynomial(value.inputs[0], x, depth - 1)
     if value.op not in ("add", "multiply"):
         return None

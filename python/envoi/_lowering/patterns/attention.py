@@ -56,6 +56,7 @@ def _scores(value: Value, dtype: torch.dtype, depth: int = _MAX_DEPTH) -> _Score
 
 
 def _mask(scores: _Scores) -> Value | None:
+    """For scores that have biases or masks, but not both."""
     shape = scores.product.shape
     bias: Value | None = None
     for term, factor in scores.biases:
@@ -63,12 +64,7 @@ def _mask(scores: _Scores) -> Value | None:
         # The later term's shape is kept, so that its broadcast stays one.
         bias = term if bias is None else bias.reshape(term.shape) + term
     for visible in scores.masks:
-        if bias is None:
-            bias = visible
-        elif bias.dtype == torch.bool:
-            bias = bias.reshape(visible.shape) & visible
-        else:
-            bias = visible.select(bias.reshape(visible.shape), -math.inf)
+        bias = visible if bias is None else bias.reshape(visible.shape) & visible
     return None if bias is None else bias.reshape(shape)
 
 
@@ -76,6 +72,9 @@ def attention(value: Value) -> Value | None:
     weights, values = value.inputs
     softmax = _unwrapped(weights, value.dtype)
     if softmax.op != "softmax" or not (scores := _scores(softmax.inputs[0], value.dtype)):
+        return None
+    if scores.biases and scores.masks:
+        # Attention takes one mask, and adding -inf would not hide a NaN as selecting it does.
         return None
     queries, keys = scores.product.inputs
     rows, columns = scores.product.shape[-2:]
