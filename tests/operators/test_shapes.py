@@ -55,6 +55,7 @@ test_shapes = table_test(
     ),
     Case("full_keeps_bits", lambda x: x + torch.full((2,), 2**60 + 1), integers(2), exact=True),
     Case("ranges", lambda x: [torch.arange(9, -4, -3), torch.arange(0, 1, 0.1) + x], floats()),
+    Case("integer_linspace", lambda x: x + torch.linspace(0, 7, 4, dtype=torch.int64), floats()),
     Case("linspace", lambda x: [torch.linspace(-1, 2, 7) + x, torch.eye(2, 3)], floats()),
     Case("one_hot", lambda x: F.one_hot(x, 5), integers(2, 3, low=0, high=5)),
     Case("einsum", lambda x, y: torch.einsum("bij,jk->kbi", x, y), floats(2, 3, 4), floats(4, 5)),

@@ -106,6 +106,14 @@ def iota(site: Site, length: Dim, start: Dim, step: Dim, dtype: DType) -> Value:
 def linspace(site: Site, start: Operand, end: Operand, steps: Dim, dtype: DType) -> Value:
     """Each half is counted from its own end, so that both ends are exact."""
     builder = site.builder
+    if (
+        is_integral(site.dtype)
+        and isinstance(steps, int)
+        and isinstance(start, int | float)
+        and isinstance(end, int | float)
+    ):
+        # torch computes in float64, which a GPU may lack.
+        return constant(builder, torch.linspace(start, end, steps, dtype=site.dtype))
     wide = torch.float64 if is_integral(site.dtype) else compute_type(site.dtype)
     first, last = (builder.lift(bound, site.dtype).to(wide) for bound in (start, end))
     step = (last - first) / maximum(steps - 1, 1)
