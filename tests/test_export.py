@@ -10,7 +10,7 @@ from torch import nn
 from torch.export import Dim
 
 import envoi
-from support.running import assert_matches, export, load
+from support.running import Function, Stateful, assert_matches, export, load
 from support.table import floats, ramp
 from support.unlowerable import Unlowerable
 
@@ -68,6 +68,21 @@ def test_what_tracing_assumed_is_checked(device):
     assert_matches(model(ramp(8)), ramp(8) - 1)
     with pytest.raises(envoi.InputError, match="exported"):
         model(ramp(9))
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [lambda a, b: a - b != 0, lambda a, b: a - b > 1, lambda a, b: a // 4 != 1],
+    ids=["unequal", "difference", "quotient"],
+)
+def test_a_comparison_with_0_or_1_is_checked(condition):
+    def branch(x, y):
+        return x + 1 if condition(x.shape[0], y.shape[0]) else x - 1
+
+    model = load(export(branch, ramp(12), ramp(3), dynamic=({0: Dim.AUTO},) * 2), "cpu")
+    assert_matches(model(ramp(9), ramp(2)), ramp(9) + 1)
+    with pytest.raises(envoi.InputError):
+        model(ramp(4), ramp(4))
 
 
 def test_assertions_in_the_model_are_checked(device):
@@ -155,6 +170,50 @@ def test_methods_share_state_and_weights(device):
         assert_matches(model(x), cache(x))
     with pytest.raises(envoi.InputError, match="missing"):
         model.method("missing")
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_buffers_may_be_separate_parts_of_one_tensor(axis, device):
+    def step(module, x):
+        head = module.values[:2]
+        _, both = torch.broadcast_tensors(module.keys, module.values)
+        module.values.add_(x)
+        module.values[1:3] += x[:2]
+        module.keys[1:3] -= x[2:]
+        return head * 1, both * 1, module.keys + module.values
+
+    def cache():
+        keys, values = ramp(4, 4).unbind(axis)[:2]
+        return Stateful(step, keys=keys, values=values)
+
+    model, reference = load(export(cache(), floats(4)), device), cache()
+    for x in floats(2, 4):
+        assert_matches(model(x), reference(x))
+
+
+@pytest.mark.parametrize("rows", [(0, 1), (0, 0)], ids=["neighbours", "same"])
+def test_example_inputs_may_share_memory(rows, device):
+    def step(x, y):
+        square = y.view(2, 2)
+        y.add_(10)
+        y[1:3] = 7
+        return square + x.sum()
+
+    examples = ramp(2, 4).unbind()
+    model = load(envoi.export(Function(step), tuple(examples[row] for row in rows)), device)
+    assert_matches(model(-ramp(4), ramp(4)), step(-ramp(4), ramp(4)))
+
+
+def test_a_changed_buffer_may_not_overlap_another():
+    grid, x = ramp(2, 2), floats(2, 2)
+    buffers = {"grid": grid, "flat": grid.view(-1)}
+    write = export(Stateful(lambda module, x: module.grid.add_(x) * 1, **buffers), x)
+    read = export(Stateful(lambda module, x: module.flat * 1, **buffers), x)
+    both = export(Stateful(lambda module, x: module.grid.add_(x)[0, 0] * module.flat, **buffers), x)
+    assert_matches(load(write, "cpu")(x), grid + x)
+    for methods in (both, {"write": write, "read": read}):
+        with pytest.raises(envoi.UnsupportedError, match=r"grid, which shares memory with .*flat"):
+            envoi.export(methods)
 
 
 def test_running_statistics_are_state(device):

@@ -15,6 +15,19 @@ class Function(torch.nn.Module):
         return self.function(*inputs)
 
 
+class Stateful(torch.nn.Module):
+    """A module with these buffers, whose forward is `function(module, *inputs)`."""
+
+    def __init__(self, function, **buffers):
+        super().__init__()
+        self.function = function
+        for name, buffer in buffers.items():
+            self.register_buffer(name, buffer)
+
+    def forward(self, *inputs):
+        return self.function(self, *inputs)
+
+
 def export(function, *inputs, dynamic=None):
     """An ExportedProgram of a function or a module. `dynamic` has an entry for each input."""
     return torch.export.export(Function(function), inputs, dynamic_shapes=dynamic and (dynamic,))

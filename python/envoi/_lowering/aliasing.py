@@ -1,8 +1,8 @@
 """Gives in-place operators and views their meaning in a graph of immutable values.
 
-The example tensors that torch records on the nodes tell which of them share memory. The first
-tensor of a storage is its root. A write through a view becomes a new value of the root, and the
-other views are then taken again.
+The example tensors that torch records on the nodes tell which of them share memory. A result
+that shares an operand's memory is a view, and any other tensor is a root. A write through a view
+becomes a new value of the root, and the other views are then taken again.
 """
 
 import dataclasses
@@ -66,7 +66,8 @@ class Aliases:
         # Nodes that are only another name for something else.
         self._same_as: dict[Node, Any] = {}
         self.nodes = list(self._inline(graph))
-        self._roots: dict[int, Node] = {}
+        # For each of a node's results, its root if it is a view.
+        self._roots: dict[Node, list[Node | None]] = {}
         # The roots from which each view is taken.
         self.sources: dict[Node, list[Node]] = {}
         self.written: set[Node] = set()
@@ -120,13 +121,31 @@ class Aliases:
             if isinstance(node.args[0], Node):
                 self.written.add(self.root(node.args[0]))
             return
+        if node.op == "call_function":
+            self._roots[node] = self._find_roots(node)
+            if roots := [root for root in self._roots[node] if root is not None]:
+                self.sources[node] = roots
+
+    def _find_roots(self, node: Node) -> list[Node | None]:
+        """Only operands count, since separate inputs may have had examples in one storage."""
+        if node.target is operator.getitem:
+            roots = self._roots.get(self.resolve(node.args[0]), [])
+            return [root for position, root in enumerate(roots) if position == node.args[1]]
         example = node.meta.get("val")
-        examples = example if isinstance(example, list | tuple) else [example]
-        roots = [self._roots[key] for key in map(_storage, examples) if key in self._roots]
-        if roots and node.op == "call_function":
-            self.sources[node] = roots
-        elif (key := _storage(example)) is not None:
-            self._roots.setdefault(key, node)
+        if not isinstance(example, list | tuple):
+            return [self._root_among(node.all_input_nodes, example)]
+        first = node.args[0] if node.args else None
+        if isinstance(first, list | tuple) and len(first) == len(example):
+            # Such as `broadcast_tensors`, which gives a view of each operand.
+            return [self._root_among([x], view) for x, view in zip(first, example, strict=True)]
+        return [self._root_among(node.all_input_nodes, view) for view in example]
+
+    def _root_among(self, operands: list[Any], example: Any) -> Node | None:
+        if (storage := _storage(example)) is not None:
+            for operand in map(self.resolve, operands):
+                if isinstance(operand, Node) and _storage(operand.meta.get("val")) == storage:
+                    return self.root(operand)
+        return None
 
 
 def sealed(value: Value) -> Value:

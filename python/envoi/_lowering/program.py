@@ -15,6 +15,7 @@ from envoi._lowering.builder import Builder, Unsupported
 from envoi._lowering.call_spec import call_spec
 from envoi._lowering.interpreter import Interpreter, NodeError
 from envoi._lowering.ops.random import NeedsRandomState, declare_random_state, new_random_state
+from envoi._lowering.overlap import require_separate
 from envoi._lowering.promotion import result_type
 from envoi._lowering.registry import UNKNOWN
 from envoi._lowering.support import declare_input, describe, why_unsupported
@@ -68,6 +69,9 @@ class _Method:
             else:
                 raise _core.UnsupportedError(f"an output is a {spec.kind.name.lower()}")
 
+    def uses(self, node: Node) -> bool:
+        return bool(node.users) or node in self.updates
+
 
 class _States:
     """The tensors that some method changes. Methods share those with one name or one memory."""
@@ -103,6 +107,7 @@ def lower(programs: Mapping[str, ExportedProgram]) -> _core.Program:
             for node in method.updates:
                 if node in method.stored:
                     states.add(*method.stored[node])
+        _require_separate_states(list(methods.values()), states)
         for name, method in methods.items():
             try:
                 _write_method(writer, states, name, method, draws_random=False)
@@ -112,6 +117,23 @@ def lower(programs: Mapping[str, ExportedProgram]) -> _core.Program:
     except Unsupported as error:
         raise _core.UnsupportedError(_report(list(methods.values()), error)) from None
     return writer.finish()
+
+
+def _require_separate_states(methods: list[_Method], states: _States) -> None:
+    used = [
+        (method, node, states.find(*stored))
+        for method in methods
+        for node, stored in method.stored.items()
+        if method.uses(node)
+    ]
+    for method, node, state in used:
+        if node in method.updates:
+            others = (
+                owner.stored[other]
+                for owner, other, position in used
+                if (other is not node if owner is method else position != state)
+            )
+            require_separate(method.stored[node], others)
 
 
 def _write_method(
@@ -139,7 +161,7 @@ def _write_method(
         random_input = declare_random_state(builder)
         state_inputs[states.add(_RANDOM_STATE, new_random_state())] = random_input
     for node, (_, tensor) in method.stored.items():
-        if node not in values and (node.users or node in method.updates):
+        if node not in values and method.uses(node):
             values[node] = constant(builder, tensor)
     for node, value in values.items():
         interpreter.define(node, value)

@@ -58,16 +58,26 @@ def _declared_name(environment: Any, symbol: sympy.Expr) -> str | None:
     return None
 
 
-def _only_excludes_tiny_sizes(guard: sympy.Basic) -> bool:
-    """torch asks whether sizes are 0 or 1 to choose strides. The graph holds for those too."""
-    if isinstance(guard, sympy.Ne):
-        size, number = guard.args
-        return number in (0, 1) and not any(
-            type(part).__name__.endswith("Mod") for part in sympy.preorder_traversal(size)
+def _is_product_of_symbols(size: sympy.Basic) -> bool:
+    if isinstance(size, sympy.Mul | sympy.Pow):
+        return all(
+            _is_product_of_symbols(part) or (part.is_Integer and part > 0) for part in size.args
         )
+    return bool(size.is_Symbol)
+
+
+def _only_excludes_tiny_sizes(guard: sympy.Basic) -> bool:
+    """torch asks whether sizes are 0 or 1 to choose strides. The graph holds for those too.
+
+    A difference or a quotient is 0 or 1 for large sizes as well, where a model may branch on it.
+    """
+    if isinstance(guard, sympy.Ne):
+        return guard.rhs in (0, 1) and _is_product_of_symbols(guard.lhs)
     if isinstance(guard, sympy.Gt | sympy.Lt):
-        return bool(guard.lts == 1)
-    return isinstance(guard, sympy.Ge | sympy.Le) and guard.lts == 2
+        return guard.lts == 1 and _is_product_of_symbols(guard.gts)
+    if isinstance(guard, sympy.Ge | sympy.Le):
+        return guard.lts == 2 and _is_product_of_symbols(guard.gts)
+    return False
 
 
 class Sizes:
