@@ -6,7 +6,7 @@ from torch import nn
 from torch.export import Dim
 
 import envoi
-from support.running import Pte, assert_matches, export
+from support.running import Pte, Stateful, assert_matches, export
 from support.table import floats, ramp
 from support.unlowerable import Unlowerable
 
@@ -73,6 +73,48 @@ def test_a_mutable_buffer_lives_in_the_delegate(device):
     run, reference = pte.load(device), Accumulator()
     for x in floats(3, 2):
         assert_matches(run(x), reference(x))
+
+
+def test_a_buffer_may_be_returned_or_copied(device):
+    def step(module, x):
+        delayed = x + module.last + 10 * module.older + 100 * module.oldest
+        module.oldest.copy_(module.older)
+        module.older.copy_(module.last)
+        module.last.copy_(x)
+        module.total.add_(x)
+        return delayed, module.total
+
+    def delay_line():
+        return Stateful(step, total=ramp(3) + 5, last=ramp(3), older=-ramp(3), oldest=ramp(3) + 1)
+
+    pte = Pte(export(delay_line(), floats(3)))
+    pte.assert_whole()
+    run, reference = pte.load(device), delay_line()
+    for x in ramp(4, 3):
+        assert_matches(run(x), reference(x))
+
+
+def test_a_buffer_that_executorch_keeps_has_its_initial_value():
+    fallback = Unlowerable()
+
+    def step(module, x):
+        module.total.add_(fallback(x + module.total))
+        return module.total * 2
+
+    x = floats(2, 2, 3, 4)
+    with pytest.warns(UserWarning, match="convolution_backward|Mutation"):
+        pte = Pte(export(Stateful(step, total=ramp(2, 2, 3, 4)), x))
+    assert "aten::copy_" in pte.kernels
+    run, reference = pte.load("cpu"), Stateful(step, total=ramp(2, 2, 3, 4))
+    for _ in range(2):
+        torch.testing.assert_close(run(x)[-1], reference(x), rtol=1e-4, atol=1e-3)
+
+
+def test_a_changed_buffer_may_not_overlap_another():
+    grid = ramp(2, 2)
+    module = Stateful(lambda self, x: self.grid.add_(x) * self.row, grid=grid, row=grid[1])
+    with pytest.raises(envoi.UnsupportedError, match="shares memory"):
+        Pte(export(module, floats(2, 2)))
 
 
 def test_a_branch_is_inside_the_delegate(device):

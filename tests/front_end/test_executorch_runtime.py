@@ -50,6 +50,16 @@ def test_any_strides(device, stem, stem_pte, image, lay_out, exported_as):
     assert_close(result, stem(lay_out(image)))
 
 
+def test_an_example_input_with_permuted_axes(device):
+    def function(x):
+        return x * 2, x.cumsum(1)
+
+    permuted = torch.randn(4, 2, 3).permute(1, 2, 0)
+    method = load_method(Pte(export(function, permuted)).buffer)
+    for x in (permuted, permuted.contiguous()):
+        assert_close(execute(method, [x], device), function(x))
+
+
 def test_a_pte_file_is_checked_too(device, stem, stem_pte, image, tmp_path):
     (tmp_path / "stem.pte").write_bytes(stem_pte())
     inputs = [image.contiguous(memory_format=torch.channels_last)]

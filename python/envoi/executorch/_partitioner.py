@@ -21,9 +21,9 @@ from envoi._lowering.decompose import decompose
 from envoi._lowering.registry import find_handler
 from envoi._lowering.support import UnsupportedNode, why_unsupported
 from envoi.executorch._backend import EnvoiBackend
+from envoi.executorch._state import TAG, separate_updates, tag_state
 
 _DEVICES = ("auto", "cpu", "cuda", "mlx")
-_TAG = "delegation_tag"
 
 
 class FallbackWarning(UserWarning):
@@ -44,6 +44,10 @@ class EnvoiPartitioner(Partitioner):  # type: ignore[misc]
         #: The nodes left to ExecuTorch so far: each has an `operator`, a `reason` and a `source`.
         self.fallbacks: list[UnsupportedNode] = []
 
+    def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
+        """Prepares mutable buffers to become the delegate's own state."""
+        return separate_updates(exported_program)
+
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], None]:
         """Every operator that has a handler stays whole, unless the handler refuses a use of it."""
         verdicts: dict[Any, bool] = {}
@@ -59,9 +63,9 @@ class EnvoiPartitioner(Partitioner):  # type: ignore[misc]
         tags = {f"envoi{number}": group for number, group in enumerate(groups)}
         for tag, group in tags.items():
             for node in group:
-                node.meta[_TAG] = tag
+                node.meta[TAG] = tag
         tag_constant_data(exported_program)
-        _tag_state(exported_program)
+        tag_state(exported_program)
         if fallbacks:
             self.fallbacks += fallbacks
             lines = "".join(dict.fromkeys(f"\n  {fallback}" for fallback in fallbacks))
@@ -139,21 +143,3 @@ def _bodies(node: Node) -> list[Node]:
 
 def _gives_tensors(node: Node) -> bool:
     return isinstance(node.meta.get("val"), torch.Tensor)
-
-
-def _tag_state(program: ExportedProgram) -> None:
-    """A mutable buffer that only one delegate call touches becomes that call's own state."""
-    signature, output = program.graph_signature, program.graph.output_node()
-    nodes = {node.name: node for node in program.graph.nodes}
-    inputs = {target: nodes[name] for name, target in signature.inputs_to_buffers.items()}
-    for name, target in signature.buffers_to_mutate.items():
-        buffer, update = inputs[target], nodes[name]
-        users = [*buffer.users, *(user for user in update.users if user is not output), update]
-        tags = {user.meta.get(_TAG) for user in users}
-        if (
-            len(tags) == 1
-            and None not in tags
-            and buffer.users
-            and output.args[0].count(update) == 1
-        ):
-            buffer.meta[_TAG] = tags.pop()
