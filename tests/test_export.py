@@ -55,6 +55,8 @@ def test_a_lower_bound_holds_only_if_it_was_declared(device):
         assert_matches(
             load(export(torch.neg, ramp(4), dynamic=({0: axis},)), device)(ramp(1)), -ramp(1)
         )
+    decomposed = export(torch.neg, ramp(4), dynamic=({0: Dim("rows")},)).run_decompositions()
+    assert_matches(load(decomposed, device)(ramp(1)), -ramp(1))
     model = load(export(torch.neg, ramp(4), dynamic=({0: Dim("rows", min=2)},)), device)
     with pytest.raises(envoi.InputError, match="rows must be at least 2"):
         model(ramp(1))

@@ -53,7 +53,7 @@ def test_sizes_cross_between_delegate_calls(device):
     with pytest.warns(UserWarning, match="convolution_backward"):
         pte = Pte(export(reshaped, floats(3, 2, 3, 4), dynamic=({0: Dim("batch", max=5)},)))
     run = pte.load(device)
-    for x in (floats(5, 2, 3, 4), floats(2, 2, 3, 4)):
+    for x in (floats(5, 2, 3, 4), floats(1, 2, 3, 4)):
         assert_matches(run(x), reshaped(x))
 
 

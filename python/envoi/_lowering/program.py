@@ -140,7 +140,9 @@ def _write_method(
     writer: _core.ProgramWriter, states: _States, name: str, method: _Method, draws_random: bool
 ) -> None:
     builder = Builder()
-    sizes = Sizes(builder, method.program.range_constraints)
+    # ExecuTorch's passes replace a lower bound of 0 or 1 by the 2 that tracing assumes.
+    is_declared = method.program.dialect != "EDGE"
+    sizes = Sizes(builder, method.program.range_constraints, is_declared)
     interpreter = Interpreter(sizes, method.aliases)
 
     values: dict[Node, Any] = {}

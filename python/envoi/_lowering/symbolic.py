@@ -83,8 +83,14 @@ def _only_excludes_tiny_sizes(guard: sympy.Basic) -> bool:
 class Sizes:
     """What each of torch's symbols stands for in one graph."""
 
-    def __init__(self, builder: Builder, ranges: Mapping[sympy.Expr, Any] | None = None) -> None:
+    def __init__(
+        self,
+        builder: Builder,
+        ranges: Mapping[sympy.Expr, Any] | None = None,
+        ranges_are_declared: bool = False,
+    ) -> None:
         self.builder = builder
+        self._ranges_are_declared = ranges_are_declared
         self._ranges = ranges or {}
         self._known: dict[sympy.Expr, Dim] = {}
         # Reading a value as a size stops the device, so it waits until a size is needed.
@@ -109,8 +115,10 @@ class Sizes:
             name = _declared_name(size.node.shape_env, symbol)
             low, high = self._bounds(symbol)
             # Where the user declared none, torch gives 2, but it accepts smaller sizes.
-            low = 0 if low is None or (low == 2 and name is None) else max(low, 0)
-            if symbol != expression and (whole := self._bounds(expression)[0]) is not None:
+            is_declared = self._ranges_are_declared and name is not None
+            low = 0 if low is None or (low == 2 and not is_declared) else max(low, 0)
+            whole = self._bounds(expression)[0] if self._ranges_are_declared else None
+            if symbol != expression and whole is not None:
                 low = max(low, -((int(offset) - whole) // int(factor)))
             self._known[symbol] = self.builder.new_symbol(name or str(symbol), low, high)
         return self._known[symbol] * int(factor) + int(offset)
