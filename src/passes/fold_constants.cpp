@@ -99,7 +99,10 @@ ir::Graph fold_constants(const ir::Graph& graph, const Evaluator& evaluate) {
 }
 
 ir::Graph fold_scalars(const ir::Graph& graph, const Evaluator& evaluate) {
-  return fold_chosen(graph, choose_folded(graph, true), evaluate);
+  const std::vector<bool> folded = choose_folded(graph, true);
+  // This runs for each new size, and a copy is quicker than a rewrite.
+  return std::count(folded.begin(), folded.end(), true) > 0 ? fold_chosen(graph, folded, evaluate)
+                                                            : graph;
 }
 
 }  // namespace envoi::passes

@@ -96,7 +96,7 @@ const Function kFunctions[] = {
     {Op::Ceil, std::ceil, 0},
     {Op::Trunc, std::trunc, 0},
     {Op::Rint, std::rint, 0},
-    {Op::Sigmoid, sigmoid},
+    {Op::Sigmoid, sigmoid, 1},
     {Op::Silu, [](double x) { return x * sigmoid(x); }, 2, true},
     {Op::Gelu, [](double x) { return x * std::erfc(-x / std::numbers::sqrt2) / 2; }, 2, true},
     {Op::GeluTanh,

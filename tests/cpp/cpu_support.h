@@ -46,9 +46,11 @@ class CpuTest : public testing::TestWithParam<std::string> {
 testing::AssertionResult are_close(const Numbers& actual, const Numbers& expected,
                                    double tolerance = 0);
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument names a type.
 #define ENVOI_CPU_SUITE(name)                                                \
   using name = CpuTest;                                                      \
   INSTANTIATE_TEST_SUITE_P(Cpu, name, testing::ValuesIn(instruction_sets()), \
                            [](const auto& instance) { return instance.param; })
+// NOLINTEND(bugprone-macro-parentheses)
 
 }  // namespace envoi::cpu_test

@@ -25,7 +25,8 @@ function(envoi_instruction_set name)
   add_library(${target} OBJECT ${simd_sources})
   envoi_compile_options(${target})
   target_compile_options(${target} PRIVATE -O3 -fno-math-errno -fno-trapping-math)
-  target_compile_definitions(${target} PRIVATE ENVOI_ISA=${name} HWY_COMPILE_ONLY_STATIC ${ARGN})
+  target_compile_definitions(${target} PRIVATE ENVOI_ISA=${name} HWY_COMPILE_ONLY_STATIC
+                                               HWY_IS_DEBUG_BUILD=0 ${ARGN})
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/include)
   target_include_directories(${target} SYSTEM PRIVATE ${highway_headers})
   set_target_properties(${target} PROPERTIES CXX_VISIBILITY_PRESET hidden

@@ -55,10 +55,6 @@ HWY_INLINE WideBundle times_sigmoid(WideBundle factor, WideBundle x) {
   return x.if_below(0, factor * small, factor) / (small + 1);
 }
 
-HWY_INLINE WideBundle sigmoid(WideBundle x) {
-  return times_sigmoid(1, x);
-}
-
 HWY_INLINE WideBundle silu(WideBundle x) {
   return times_sigmoid(x, x);
 }

@@ -140,7 +140,7 @@ Map find_function(Op op, DType dtype) {
     case Op::Erf:
       return in_float<erf, std::erf>(dtype);
     case Op::Sigmoid:
-      return in_float<sigmoid, exact_sigmoid>(dtype);
+      return in_double<wide::sigmoid, exact_sigmoid>(dtype);
     case Op::Silu:
       return in_float<silu, exact_silu>(dtype);
     case Op::Gelu:

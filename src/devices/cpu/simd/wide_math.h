@@ -65,6 +65,10 @@ HWY_INLINE Doubles expm1(Doubles x) {
   return hn::CopySign(hn::MulAdd(parts.power, parts.rest, hn::Sub(parts.power, all(1))), x);
 }
 
+HWY_INLINE Doubles sigmoid(Doubles x) {
+  return hn::Div(all(1), hn::Add(exp(hn::Neg(x)), all(1)));
+}
+
 HWY_INLINE Doubles log(Doubles x) {
   // x = m * 2^e, with m between sqrt(1/2) and sqrt(2).
   const auto scaled = hn::BitCast(kBits, hn::Mul(x, all(std::numbers::sqrt2)));

@@ -118,7 +118,12 @@ class ProductStep : public BandStep {
     parallel(threads_, shape_.count * size, [&](Tasks& tasks) {
       Worker worker{call, tasks.thread(), input, {epilogue_, call, tasks.thread()}};
       while (const auto task = tasks.next()) {
-        compute(worker, *task / size, blocks[*task % size]);
+        // The groups of a convolution share their rows' table and cache lines.
+        if (shape_.side_by_side) {
+          compute(worker, *task % shape_.count, blocks[*task / shape_.count]);
+        } else {
+          compute(worker, *task / size, blocks[*task % size]);
+        }
       }
     });
   }
@@ -129,9 +134,9 @@ class ProductStep : public BandStep {
     const Grid blocks(rows.size(), shape_.columns,
                       {0, 0, even_part(rows.size(), largest.rows), largest.columns});
     for (std::int64_t task = 0; task < shape_.count * blocks.size(); ++task) {
-      Box block = blocks[task % blocks.size()];
+      Box block = blocks[task / shape_.count];
       block.row += rows.begin;
-      compute(worker, task / blocks.size(), block);
+      compute(worker, task % shape_.count, block);
     }
   }
 

@@ -15,6 +15,7 @@ using fusion::Instruction;
 using Kind = Operation::Kind;
 
 constexpr std::size_t kTileBytes = 4096;
+constexpr std::int64_t kStreamedElements = 1 << 20;
 
 Level join(Level first, Level second) {
   return static_cast<Level>(first | second);
@@ -342,6 +343,12 @@ TileProgram::TileProgram(const fusion::Kernel& kernel, Planner& planner)
       transposes = transposes || walks_across_rows(operation.address);
       may_compute_in_target &= !store || store->address.buffer != operation.address.buffer;
     }
+  }
+  const auto is_apply = [&](int id) { return operations[id].kind == Kind::Apply; };
+  const auto is_anchor = [](const Operation& operation) { return operation.kind == Kind::Anchor; };
+  if (kernel.rows * kernel.columns >= kStreamedElements && !transposes &&
+      std::ranges::none_of(operations, is_anchor)) {
+    prefetch_steps = std::ranges::count_if(sections[kVarying], is_apply);
   }
   capacity = static_cast<std::int64_t>(kTileBytes / widest);
 

@@ -99,6 +99,9 @@ struct TileProgram {
   bool transposes = false;
   /// False if the program loads from its target, or learns the address only as it computes.
   bool may_compute_in_target = false;
+  /// If the grid is too large for the caches, the operations that share out the fetching of the
+  /// next tile, so that memory is busy while they compute. Else 0.
+  std::int64_t prefetch_steps = 0;
   double cycles_per_element = 0;
   /// In the thread's scratch memory: an Operand for each value, and a tile of addresses.
   std::size_t operands_offset = 0;

@@ -103,6 +103,11 @@ void TileRunner::store_tile(const Box& tile) {
 
 const void* TileRunner::compute(const Box& tile, void* place) {
   tile_ = tile;
+  stream_count_ = 0;
+  if (place != nullptr) {
+    const std::size_t bytes = program_.operations[program_.result].element_bytes;
+    expect_sequel(static_cast<const std::byte*>(place), tile.count() * bytes);
+  }
   if (!started_) {
     run_section(kUniform, {.columns = kBlock});
     started_ = true;
@@ -137,6 +142,7 @@ Operand TileRunner::run(const Operation& operation, const Box& box, std::byte* o
       for (std::size_t i = 0; i < operation.operands.size(); ++i) {
         in[i] = operands_[operation.operands[i]];
       }
+      prefetch_some();
       operation.map(out, in.data(), box.count());
       break;
     }
@@ -183,6 +189,10 @@ const void* TileRunner::load(const Operation& operation, const Box& box, std::by
   const void* values = out;
   cover(box, [&](Box& piece) {
     const Linear at = address.linearize(*this, piece);
+    if (at.strides.column == 1 && 2 * piece.count() > box.count() &&
+        (piece.rows == 1 || at.strides.row == piece.columns)) {
+      expect_sequel(source + at.start * bytes, piece.count() * bytes);
+    }
     if (is_whole_and_dense(piece, box, at.strides) &&
         at.start + round_up(box.count(), kBlock) <= operation.extent) {
       values = source + at.start * bytes;
@@ -231,6 +241,22 @@ std::int64_t* TileRunner::locate(const Address& address, const Box& box, std::in
     }
   }
   return out;
+}
+
+void TileRunner::expect_sequel(const std::byte* start, std::int64_t bytes) {
+  if (program_.prefetch_steps > 1 && stream_count_ < streams_.size()) {
+    streams_[stream_count_++] = {reinterpret_cast<std::uintptr_t>(start) + bytes,
+                                 round_up(bytes / program_.prefetch_steps, kAlignment)};
+  }
+}
+
+void TileRunner::prefetch_some() {
+  for (Stream& stream : std::span(streams_).first(stream_count_)) {
+    for (const std::uintptr_t end = stream.next + stream.bytes; stream.next < end;
+         stream.next += kAlignment) {
+      __builtin_prefetch(reinterpret_cast<const void*>(stream.next), 0, 2);
+    }
+  }
 }
 
 std::int64_t TileRunner::value(int instruction, Box& box) const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -35,6 +36,16 @@ class TileRunner final : private Computations {
   void store_tile(const Box& tile);
   std::int64_t value(int instruction, Box& box) const override;
 
+  /// Notes that a tile reads or writes `start`, and that the next will likely go on from there.
+  void expect_sequel(const std::byte* start, std::int64_t bytes);
+  void prefetch_some();
+
+  struct Stream {
+    std::uintptr_t next;
+    /// How much of it is fetched before each operation.
+    std::int64_t bytes;
+  };
+
   const TileProgram& program_;
   Call& call_;
   std::byte* scratch_;
@@ -47,6 +58,8 @@ class TileRunner final : private Computations {
   const std::byte* anchor_ = nullptr;
   std::int64_t anchor_stride_ = 0;
   Box anchor_area_;
+  std::array<Stream, 4> streams_{};
+  std::size_t stream_count_ = 0;
 };
 
 }  // namespace envoi::cpu
