@@ -22,7 +22,8 @@ struct Bundle {
 
   Floats parts[kCount];
 
-  Bundle() = default;
+  /// GCC would not compile a defaulted constructor for this instruction set.
+  HWY_INLINE Bundle() {}
   HWY_INLINE Bundle(float value) {  // NOLINT(*-explicit-*): formulas mix bundles and constants.
     ENVOI_UNROLL
     for (Floats& part : parts) {

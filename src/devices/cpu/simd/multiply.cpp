@@ -32,7 +32,7 @@ template <int kRows, int kVectors>
 struct Tile {
   Floats sums[kRows][kVectors];
 
-  HWY_INLINE void start(const float* bias) {
+  HWY_INLINE explicit Tile(const float* bias) {
     ENVOI_UNROLL
     for (int j = 0; j < kVectors; ++j) {
       const Floats first = bias != nullptr ? load(bias + j * kLanes) : hn::Zero(kFloats);
@@ -123,8 +123,7 @@ HWY_NOINLINE void multiply_rows(const Product& product, std::int64_t row, std::i
       }
     }
 
-    Tile<kRows, kVectors> tile;
-    tile.start(whole && out.bias != nullptr ? out.bias + column : nullptr);
+    Tile<kRows, kVectors> tile(whole && out.bias != nullptr ? out.bias + column : nullptr);
     for (std::int64_t tap = 0; tap < (kIndirect ? product.taps : 1); ++tap) {
       const float* left[kRows];
       ENVOI_UNROLL

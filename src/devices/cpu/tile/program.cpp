@@ -16,6 +16,7 @@ using Kind = Operation::Kind;
 
 constexpr std::size_t kTileBytes = 4096;
 constexpr std::int64_t kStreamedElements = 1 << 20;
+constexpr std::size_t kUncachedBytes = 32 << 20;
 
 Level join(Level first, Level second) {
   return static_cast<Level>(first | second);
@@ -349,6 +350,8 @@ TileProgram::TileProgram(const fusion::Kernel& kernel, Planner& planner)
   if (kernel.rows * kernel.columns >= kStreamedElements && !transposes &&
       std::ranges::none_of(operations, is_anchor)) {
     prefetch_steps = std::ranges::count_if(sections[kVarying], is_apply);
+    bypasses_cache =
+        kernel.rows * kernel.columns * operations[result].element_bytes >= kUncachedBytes;
   }
   capacity = static_cast<std::int64_t>(kTileBytes / widest);
 

@@ -102,6 +102,9 @@ struct TileProgram {
   /// If the grid is too large for the caches, the operations that share out the fetching of the
   /// next tile, so that memory is busy while they compute. Else 0.
   std::int64_t prefetch_steps = 0;
+  /// Whether the target is so large that its start would leave the caches before its end is
+  /// written.
+  bool bypasses_cache = false;
   double cycles_per_element = 0;
   /// In the thread's scratch memory: an Operand for each value, and a tile of addresses.
   std::size_t operands_offset = 0;

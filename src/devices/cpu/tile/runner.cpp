@@ -1,5 +1,9 @@
 #include "devices/cpu/tile/runner.h"
 
+#ifdef __x86_64__
+#include <emmintrin.h>
+#endif
+
 #include <algorithm>
 #include <array>
 #include <cstring>
@@ -19,6 +23,21 @@ bool is_whole_and_dense(const Box& piece, const Box& box, Strides strides) {
 /// Where `piece` starts in a matrix that holds `box`.
 std::int64_t position_in(const Box& box, const Box& piece, std::int64_t stride) {
   return (piece.row - box.row) * stride + piece.column - box.column;
+}
+
+/// A copy that spares the processor reading the target's cache lines first. arm64 does so unasked.
+void copy_past_cache(void* to, const void* from, std::size_t bytes) {
+#ifdef __x86_64__
+  if ((reinterpret_cast<std::uintptr_t>(to) | bytes) % sizeof(__m128i) == 0) {
+    for (std::size_t i = 0; i < bytes / sizeof(__m128i); ++i) {
+      _mm_stream_si128(static_cast<__m128i*>(to) + i,
+                       _mm_loadu_si128(static_cast<const __m128i*>(from) + i));
+    }
+    // The locked instruction that ends a thread's part in a step orders these stores.
+    return;
+  }
+#endif
+  std::memcpy(to, from, bytes);
 }
 
 template <class Visit>
@@ -88,6 +107,10 @@ void TileRunner::store_tile(const Box& tile) {
     Box piece = tile;
     const Linear at = store.address.linearize(*this, piece);
     place = is_whole_and_dense(piece, tile, at.strides) ? target + at.start * bytes : nullptr;
+  }
+  if (place != nullptr && program_.bypasses_cache) {
+    copy_past_cache(place, evaluate(tile), tile.count() * bytes);
+    return;
   }
   const auto* values = static_cast<const std::byte*>(compute(tile, place));
   if (values == place) {
