@@ -52,6 +52,7 @@ class CpuMap : public runtime::Map {
 
  private:
   void compute(const Box& area) {
+    program_.expect_elements(area.count());
     const std::size_t thread_bytes = planner_.each_thread.bytes();
     Call call{addresses_.data(), nullptr,
               resources_.reserve_arena(thread_bytes * resources_.threads), thread_bytes};

@@ -345,14 +345,7 @@ TileProgram::TileProgram(const fusion::Kernel& kernel, Planner& planner)
       may_compute_in_target &= !store || store->address.buffer != operation.address.buffer;
     }
   }
-  const auto is_apply = [&](int id) { return operations[id].kind == Kind::Apply; };
-  const auto is_anchor = [](const Operation& operation) { return operation.kind == Kind::Anchor; };
-  if (kernel.rows * kernel.columns >= kStreamedElements && !transposes &&
-      std::ranges::none_of(operations, is_anchor)) {
-    prefetch_steps = std::ranges::count_if(sections[kVarying], is_apply);
-    bypasses_cache =
-        kernel.rows * kernel.columns * operations[result].element_bytes >= kUncachedBytes;
-  }
+  expect_elements(kernel.rows * kernel.columns);
   capacity = static_cast<std::int64_t>(kTileBytes / widest);
 
   for (const Level level : {kUniform, kByRow, kByColumn, kVarying}) {
@@ -360,6 +353,15 @@ TileProgram::TileProgram(const fusion::Kernel& kernel, Planner& planner)
   }
   operands_offset = planner.each_thread.reserve(operations.size() * sizeof(Operand));
   addresses_offset = planner.each_thread.reserve(capacity * sizeof(std::int64_t));
+}
+
+void TileProgram::expect_elements(std::int64_t count) {
+  const auto is_apply = [&](int id) { return operations[id].kind == Kind::Apply; };
+  const auto is_anchor = [](const Operation& operation) { return operation.kind == Kind::Anchor; };
+  const bool streams =
+      count >= kStreamedElements && !transposes && std::ranges::none_of(operations, is_anchor);
+  prefetch_steps = streams ? std::ranges::count_if(sections[kVarying], is_apply) : 0;
+  bypasses_cache = streams && count * operations[result].element_bytes >= kUncachedBytes;
 }
 
 Box TileProgram::tile_for(std::int64_t columns) const {

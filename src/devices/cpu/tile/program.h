@@ -81,6 +81,9 @@ struct TileProgram {
   /// A prologue gives its value, and a body takes its anchor, in the wide_type of their dtype.
   TileProgram(const fusion::Kernel& kernel, Planner& planner);
 
+  /// Decides how to treat the caches on a grid so large.
+  void expect_elements(std::int64_t count);
+
   /// The shape of the tiles for an area so wide.
   [[nodiscard]] Box tile_for(std::int64_t columns) const;
 
