@@ -186,6 +186,7 @@ def parts_share_memory(x):
     left, right = x.chunk(2, 1)
     left.copy_(right * 2)
     F.dropout(x, 0.5, training=False).sub_(1)
+    F.dropout(x, 0.5, training=False)[0].mul_(3)
     return left, x
 
 

@@ -25,6 +25,7 @@ _HIDDEN_WRITERS = {
     "aten::native_batch_norm": "training",
     "aten::instance_norm": "use_input_stats",
 }
+_DROPOUTS = {f"aten::{kind}dropout" for kind in ("", "alpha_", "feature_", "feature_alpha_")}
 
 
 @functools.cache
@@ -39,6 +40,15 @@ def _written_arguments(target: Any) -> list[int]:
 
 def is_in_place(node: Node) -> bool:
     return _written_arguments(aten_op(node.target)) == [0]
+
+
+def _is_idle_dropout(node: Node) -> bool:
+    """It returns its very operand, though torch 2.11 traces it as a copy."""
+    target = aten_op(node.target)
+    if not isinstance(target, torch._ops.OpOverload) or target._schema.name not in _DROPOUTS:
+        return False
+    arguments = named_arguments(node)
+    return not arguments["train"] or arguments["p"] == 0
 
 
 def _storage(example: Any) -> int | None:
@@ -113,10 +123,12 @@ class Aliases:
                     self._same_as[user] = self.resolve(results[user.args[1]])
                 continue
             yield node
-            if is_in_place(node):
+            if is_in_place(node) or _is_idle_dropout(node):
                 self._same_as[node] = self.resolve(node.args[0])
 
     def _record(self, node: Node) -> None:
+        if _is_idle_dropout(node):
+            return
         if is_in_place(node):
             if isinstance(node.args[0], Node):
                 self.written.add(self.root(node.args[0]))
@@ -142,8 +154,11 @@ class Aliases:
 
     def _root_among(self, operands: list[Any], example: Any) -> Node | None:
         if (storage := _storage(example)) is not None:
-            for operand in map(self.resolve, operands):
-                if isinstance(operand, Node) and _storage(operand.meta.get("val")) == storage:
+            for operand in operands:
+                names = [
+                    name for name in (operand, self.resolve(operand)) if isinstance(name, Node)
+                ]
+                if storage in (_storage(name.meta.get("val")) for name in names):
                     return self.root(operand)
         return None
 
