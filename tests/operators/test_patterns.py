@@ -72,7 +72,6 @@ MATCHES = [
         "attention",
         Case("windows", windowed_attention, *three(4, 3, 5, 8), floats(3, 5, 5), floats(2, 5, 5)),
     ),
-    ("attention", Case("masked", masked_attention, *three(2, 3, 5, 8), HIDDEN)),
     ("attention", Case("batched", batched_attention, *three(3, 5, 8), floats(5, 5))),
     (
         "attention",
@@ -90,6 +89,7 @@ MATCHES = [
     ("silu", Case("silu", lambda x: x * x.sigmoid(), floats(30))),
 ]
 NEAR_MISSES = [
+    Case("masked", masked_attention, *three(2, 3, 5, 8), HIDDEN),
     Case("softmax_over_queries", lambda q, k, v: (q @ k.mT).softmax(-2) @ v, *three(2, 5, 8)),
     Case(
         "regrouped_rows",

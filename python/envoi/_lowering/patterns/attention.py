@@ -1,4 +1,7 @@
-"""softmax(scale * q @ k + biases) @ v."""
+"""softmax(scale * q @ k + biases) @ v.
+
+A `masked_fill` is left alone: it hides a NaN, and the kernels, which add their mask, do not.
+"""
 
 import math
 from dataclasses import dataclass
@@ -6,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from envoi._lowering.ops.matmul import attend
-from envoi._lowering.patterns.matching import number_in, operand_orders, split_scale
+from envoi._lowering.patterns.matching import operand_orders, split_scale
 from envoi._lowering.value import Value, compute_type
 
 _MAX_DEPTH = 8
@@ -14,13 +17,12 @@ _MAX_DEPTH = 8
 
 @dataclass(frozen=True)
 class _Scores:
-    """scale * product + sum(factor * bias), and -inf wherever a mask is false."""
+    """scale * product + sum(factor * bias)."""
 
     product: Value
     scale: float = 1.0
     # Each has the elements of the product, though maybe another shape.
     biases: tuple[tuple[Value, float], ...] = ()
-    masks: tuple[Value, ...] = ()
 
 
 def _unwrapped(value: Value, dtype: torch.dtype) -> Value:
@@ -42,29 +44,20 @@ def _scores(value: Value, dtype: torch.dtype, depth: int = _MAX_DEPTH) -> _Score
         if not 0 < factor < math.inf:
             return None
         biases = tuple((bias, weight * factor) for bias, weight in inner.biases)
-        return _Scores(inner.product, inner.scale * factor, biases, inner.masks)
+        return _Scores(inner.product, inner.scale * factor, biases)
     for scores, bias in operand_orders(value, "add"):
         if inner := _scores(scores, dtype, depth - 1):
-            return _Scores(inner.product, inner.scale, (*inner.biases, (bias, 1.0)), inner.masks)
-    if value.op == "select":
-        condition, if_true, if_false = value.inputs
-        for scores, fill in ((if_true, if_false), (if_false, if_true)):
-            if number_in(fill) == -math.inf and (inner := _scores(scores, dtype, depth - 1)):
-                visible = condition if scores is if_true else ~condition
-                return _Scores(inner.product, inner.scale, inner.biases, (*inner.masks, visible))
+            return _Scores(inner.product, inner.scale, (*inner.biases, (bias, 1.0)))
     return None
 
 
 def _mask(scores: _Scores) -> Value | None:
-    """For scores that have biases or masks, but not both."""
     shape = scores.product.shape
     bias: Value | None = None
     for term, factor in scores.biases:
         term = term if factor == 1 else term.scale_shift(factor, -0.0)
         # The later term's shape is kept, so that its broadcast stays one.
         bias = term if bias is None else bias.reshape(term.shape) + term
-    for visible in scores.masks:
-        bias = visible if bias is None else bias.reshape(visible.shape) & visible
     return None if bias is None else bias.reshape(shape)
 
 
@@ -72,9 +65,6 @@ def attention(value: Value) -> Value | None:
     weights, values = value.inputs
     softmax = _unwrapped(weights, value.dtype)
     if softmax.op != "softmax" or not (scores := _scores(softmax.inputs[0], value.dtype)):
-        return None
-    if scores.biases and scores.masks:
-        # Attention takes one mask, and adding -inf would not hide a NaN as selecting it does.
         return None
     queries, keys = scores.product.inputs
     rows, columns = scores.product.shape[-2:]
