@@ -49,7 +49,7 @@ $(BUILD)/build.ninja: | system-packages $(VENV)/installed
 
 test: build
 	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure -j $(JOBS)
-	$(PYTHON) -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n $(JOBS) --dist loadfile $(ARGS)
 
 test-slow: build
 	$(PYTHON) -m pytest -m slow $(ARGS)

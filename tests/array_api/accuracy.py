@@ -151,4 +151,4 @@ def print_table(devices, count):
 
 
 if __name__ == "__main__":
-    print_table(envoi.devices(), COUNT)
+    print_table(envoi.devices(), 10 * COUNT)

@@ -246,8 +246,6 @@ void bind_array(nb::module_& module) {
   module.def("adopt", &adopt);
   module.def("register_array_types", [](nb::handle array_type, nb::handle dtypes) {
     registry = {array_type.inc_ref(), dtypes.inc_ref()};
-    // What is registered here is meant to last as long as the process.
-    nb::set_leak_warnings(false);
   });
 }
 

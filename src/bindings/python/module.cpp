@@ -32,7 +32,7 @@ void bind_errors(nb::module_& module) {
                          "Arguments that do not fit the model, or fail one of its checks.");
   bind_error<DeviceError>(module, "DeviceError", base,
                           "A device that is missing, out of memory or has failed.");
-  nb::exception<ir::GraphError>(module, "GraphError", base);
+  bind_error<ir::GraphError>(module, "GraphError", base, "A graph that breaks a rule of the IR.");
 }
 
 Program program_from_bytes(const nb::bytes& data) {
@@ -71,6 +71,8 @@ std::shared_ptr<void> keep_alive(nb::handle object) {
 }  // namespace envoi::python
 
 NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
+  // Models and arrays that a program still holds when it exits are no leak.
+  nb::set_leak_warnings(false);
   envoi::python::bind_errors(module);
   envoi::python::bind_program(module);
   envoi::python::bind_builder(module);
