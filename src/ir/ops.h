@@ -292,9 +292,9 @@ struct RmsNorm {
 };
 
 /// (q [B, L, H, D], k [B, S, G, D], v [B, S, G, E], optional mask [B, H, L, S]) gives [B, L, H, E].
-/// Head h uses group h / (H / G). The mask is bool, where false stands for -inf, or has the dtype of q
-/// and is added to the scaled scores. With `causal`, query i sees keys 0 to i. A query whose scores
-/// are all -inf gives zeros with `zero_masked_rows`, and NaN without.
+/// Head h uses group h / (H / G). The mask is bool, where false stands for -inf, or has the dtype
+/// of q and is added to the scaled scores. With `causal`, query i sees keys 0 to i. A query whose
+/// scores are all -inf gives zeros with `zero_masked_rows`, and NaN without.
 struct Attention {
   static constexpr std::string_view kName = "attention";
   double scale = 1;

@@ -181,6 +181,8 @@ def test_other_programs_are_left_alone(stem, image):
 
     import envoi.executorch  # noqa: F401
 
-    method = load_method(to_edge(torch.export.export(stem, (image,))).to_executorch().buffer)
+    # The stock method reads these bytes without holding on to them.
+    pte = to_edge(torch.export.export(stem, (image,))).to_executorch().buffer
+    method = load_method(pte)
     assert type(method) is runtime.Method
     assert_close(method.execute([image]), [stem(image)])
