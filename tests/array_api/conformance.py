@@ -20,16 +20,16 @@ def run_suite(suite, device, examples, extra):
     environment = os.environ | {"ARRAY_API_TESTS_MODULE": "envoi.array_api", "ENVOI_DEVICE": device}
     if device == "mlx":
         environment["ARRAY_API_TESTS_SKIP_DTYPES"] = "float64,complex128"
+        extra = [f"--xfails-file={HERE / 'expected_failures_mlx.txt'}", *extra]
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.json")
         command = [sys.executable, "-m", "pytest", "array_api_tests", "-q", "--tb=short"]
         command += ["--disable-deadline", f"--max-examples={examples}", "--disable-warnings"]
-        command += [f"--xfails-file={HERE / 'expected_failures.txt'}"]
         command += ["--json-report", f"--json-report-file={report}", *extra]
         subprocess.run(command, cwd=suite, env=environment, check=False)
         summary = json.loads(report.read_text())["summary"]
     # Hypothesis does not always draw the example that a test is expected to fail on.
-    summary["xfailed"] = summary.get("xfailed", 0) + summary.get("xpassed", 0)
+    summary["passed"] = summary.get("passed", 0) + summary.get("xpassed", 0)
     summary["failed"] = summary.get("failed", 0) + summary.get("error", 0)
     return {column: summary.get(column, 0) for column in COLUMNS}
 
