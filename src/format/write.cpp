@@ -40,11 +40,13 @@ class Writer {
  public:
   Image write(const ir::Program& program) {
     std::vector<Offset<stored::State>> states;
+    states.reserve(program.states.size());
     for (const ir::State& state : program.states) {
       states.push_back(
           stored::CreateStateDirect(builder_, state.name.c_str(), encode(state.initial)));
     }
     std::vector<Offset<stored::Method>> methods;
+    methods.reserve(program.methods.size());
     for (const ir::Method& method : program.methods) {
       methods.push_back(write_method(method));
     }
@@ -83,15 +85,18 @@ class Writer {
     write_graph(method.graph);
 
     std::vector<Offset<stored::Symbol>> symbols;
+    symbols.reserve(method.symbols.size());
     for (const ir::Symbol& symbol : method.symbols) {
       symbols.push_back(
           stored::CreateSymbolDirect(builder_, symbol.name.c_str(), symbol.min, symbol.max));
     }
     std::vector<Offset<flatbuffers::String>> input_names;
+    input_names.reserve(method.input_names.size());
     for (const std::string& name : method.input_names) {
       input_names.push_back(encode(name));
     }
     std::vector<Offset<stored::OutputRole>> roles;
+    roles.reserve(method.output_roles.size());
     for (const ir::OutputRole& role : method.output_roles) {
       roles.push_back(
           stored::CreateOutputRole(builder_, static_cast<stored::RoleKind>(role.kind), role.input));

@@ -200,8 +200,10 @@ Index operator+(const Index& left, const Index& right) {
     if (like == terms.end()) {
       const auto is_later = [&](const Term& other) { return other.atom->hash > term.atom->hash; };
       terms.insert(std::ranges::find_if(terms, is_later), term);
-    } else if ((like->factor += term.factor) == 0) {
+    } else if (like->factor == -term.factor) {
       terms.erase(like);
+    } else {
+      like->factor += term.factor;
     }
   }
 

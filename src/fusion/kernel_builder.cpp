@@ -195,6 +195,7 @@ int KernelBuilder::elementwise(const ir::Node& node, const Index& position) {
     return scale_shift(node, position);
   }
   std::vector<int> operands;
+  operands.reserve(node.inputs.size());
   for (const ValueId input : node.inputs) {
     operands.push_back(info(op).jumps ? rounded_element(input, position)
                                       : element(input, position));

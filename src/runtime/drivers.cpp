@@ -81,7 +81,7 @@ std::string resolve_device(const std::string& requested) {
     return requested;
   }
   const char* variable = std::getenv("ENVOI_DEVICE");
-  const std::string chosen = variable == nullptr ? "" : variable;
+  std::string chosen = variable == nullptr ? "" : variable;
   if (!chosen.empty() && chosen != "auto") {
     try {
       find_driver(chosen);

@@ -168,7 +168,7 @@ void copy_from(const EagerArray& target, const EagerArray& source) {
 /// A copy that no Python object owns, so that a plan can drop it without the GIL.
 WeightHandle to_weight(const EagerArray& array) {
   const Tensor copy = array.engine->copy_to(array.tensor, Space::Host);
-  const ir::Bytes bytes(copy.owner, static_cast<const std::byte*>(copy.data));
+  ir::Bytes bytes(copy.owner, static_cast<const std::byte*>(copy.data));
   const ir::Weight weight{{copy.dtype, ir::to_shape(copy.shape)}, [bytes] { return bytes; }};
   return {std::make_shared<ir::Weight>(weight)};
 }

@@ -34,6 +34,7 @@ std::filesystem::path folder_of(const void* symbol);
 #define ENVOI_QUOTE(name) #name
 /// A member for the function `name` of the member `library`. NVIDIA's headers define many names as
 /// macros for a versioned one, and it is that one which is looked up.
-// NOLINTNEXTLINE(bugprone-macro-parentheses)
+// NOLINTBEGIN(bugprone-macro-parentheses)
 #define ENVOI_IMPORT(name) \
   decltype(&::name) name = library.find<decltype(&::name)>(ENVOI_QUOTE(name))
+// NOLINTEND(bugprone-macro-parentheses)
