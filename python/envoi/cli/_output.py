@@ -1,0 +1,78 @@
+"""Results go to standard output, as text or JSON; progress and errors go to standard error."""
+
+import argparse
+import contextlib
+import json
+import math
+import sys
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from tqdm import tqdm
+
+from envoi._text import plain
+
+#: Work that ends sooner shows no progress.
+_PATIENCE_SECONDS = 0.5
+
+
+def print_result(
+    arguments: argparse.Namespace, data: Mapping[str, Any], lines: Iterable[str]
+) -> None:
+    """Prints `data` under --json, and otherwise `lines`, each as one line of plain text."""
+    if arguments.json:
+        print(json.dumps(_strict(data), indent=2))
+    else:
+        for line in lines:
+            print(plain(line))
+
+
+def print_error(arguments: argparse.Namespace, message: str) -> None:
+    text = plain(message, keep="\n")
+    print(f"envoi {arguments.command}: error: {text}", file=sys.stderr)
+    if arguments.json:
+        print_result(arguments, {"error": message}, ())
+
+
+def progress(description: str, total: float | None = None, unit: str = "it", **options: Any) -> Any:
+    """A tqdm bar, shown only on a terminal and cleared when it closes."""
+    return tqdm(
+        desc=plain(description),
+        total=total,
+        unit=unit,
+        disable=None,
+        leave=False,
+        delay=_PATIENCE_SECONDS,
+        **options,
+    )
+
+
+@contextlib.contextmanager
+def working(description: str) -> Iterator[None]:
+    """Shows the time that has passed, for work whose length is unknown."""
+    done = threading.Event()
+    with progress(description, bar_format="{desc} [{elapsed}]", miniters=0) as bar:
+
+        def tick() -> None:
+            while not done.wait(_PATIENCE_SECONDS):
+                bar.update(0)
+
+        ticker = threading.Thread(target=tick, daemon=True)
+        ticker.start()
+        try:
+            yield
+        finally:
+            done.set()
+            ticker.join()
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become the strings that `float` reads."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(value)
+    if isinstance(value, Mapping):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    return value
