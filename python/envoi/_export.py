@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from envoi._core import InputError
+from envoi._extras import require
 from envoi._program import Program
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ def export(
 
     Raises UnsupportedError, which lists every operator that Envoi cannot run.
     """
+    require("export")
     # Importing envoi must not import torch.
     import torch
 

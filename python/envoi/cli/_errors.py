@@ -17,9 +17,9 @@ _REQUIREMENTS = {
     "executorch": "'envoi[executorch]'",
     "ml_dtypes": "ml_dtypes",
     "safetensors": "safetensors",
-    "timm": "timm",
+    "timm": "'envoi[export]'",
     "torch": "'envoi[export]'",
-    "transformers": "transformers",
+    "transformers": "'envoi[export]'",
 }
 
 
