@@ -46,6 +46,10 @@ class Model {
   /// Sets the mutable state back to its exported values.
   void reset();
 
+  /// A model that shares this one's weights and plans, and has state of its own at the exported
+  /// values. Calls on the two take turns.
+  [[nodiscard]] Model fork() const;
+
   /// The device that runs the model. Never "auto".
   [[nodiscard]] const std::string& device() const;
 
@@ -54,6 +58,8 @@ class Model {
 
  private:
   class Implementation;
+  explicit Model(std::unique_ptr<Implementation> implementation);
+
   std::unique_ptr<Implementation> implementation_;
 };
 

@@ -19,6 +19,7 @@ class Model:
     def __init__(self, program: _core.Program, core: _core.Model, method: str) -> None:
         self._program = program
         self._core = core
+        self._method = method
         self._parameters = [_arrays.Parameter(*row) for row in self._core.parameters()]
         call_spec = program.call_spec(method)
         self._signature = Signature(call_spec, self._parameters, self._core.result_count())
@@ -36,6 +37,13 @@ class Model:
     def method(self, name: str) -> "Model":
         """Another method of the program, which shares this model's weights and state."""
         return Model(self._program, self._core.method(name), name)
+
+    def fork(self) -> "Model":
+        """A model that shares this one's weights, with state of its own at the exported values.
+
+        Calls on the two take turns.
+        """
+        return Model(self._program, self._core.fork(), self._method)
 
     def reset(self) -> None:
         """Sets the mutable state back to its exported values."""

@@ -1,3 +1,4 @@
+#include <cstdlib>
 #include <memory>
 #include <utility>
 #include <vector>
@@ -217,6 +218,15 @@ class MethodReader {
     if (const auto* op = node.op_as_Result()) {
       return ir::Result{op->index(), shape(op->shape())};
     }
+    if (const auto* op = node.op_as_CachedAttention()) {
+      return ir::CachedAttention{op->scale(), op->window()};
+    }
+    if (const auto* op = node.op_as_Dequantize()) {
+      return ir::Dequantize{op->bits(), decode<DType>(op->dtype())};
+    }
+    if (const auto* op = node.op_as_QuantizedMatmul()) {
+      return ir::QuantizedMatmul{op->bits()};
+    }
     throw ir::GraphError(ir::text("unknown operator ", static_cast<int>(node.op_type())));
   }
 
@@ -227,12 +237,29 @@ class MethodReader {
   int nesting_ = 0;
 };
 
+ir::WeightPtr zero_weight(const ir::Type& type) {
+  // Counted as a Size, which refuses to overflow.
+  const auto element_bytes = static_cast<std::int64_t>(dtype_size(type.dtype));
+  const std::int64_t bytes = maximum(ir::product(type.shape) * element_bytes, 1).value();
+  const auto allocate = [bytes] {
+    const std::shared_ptr<void> memory(std::calloc(bytes, 1), std::free);
+    if (!memory) {
+      throw std::bad_alloc();
+    }
+    return ir::Bytes(memory, static_cast<const std::byte*>(memory.get()));
+  };
+  return std::make_shared<ir::Weight>(ir::Weight{type, allocate});
+}
+
 ir::WeightPtr read_weight(const stored::Weight& stored, std::span<const std::byte> section,
                           const Lender& lend) {
   const ir::Dims dims = to_vector(stored.shape());
   require(std::ranges::all_of(dims, [](std::int64_t size) { return size >= 0; }),
           "a weight has a negative size");
   const ir::Type type{decode<DType>(stored.dtype()), ir::to_shape(dims)};
+  if (stored.zeros()) {
+    return zero_weight(type);
+  }
   const std::uint64_t offset = stored.offset();
   require(offset % kWeightAlignment == 0 && offset <= section.size() &&
               std::cmp_less_equal(type.count(), (section.size() - offset) / dtype_size(type.dtype)),
@@ -286,6 +313,12 @@ ir::Program read_program(std::span<const std::byte> bytes, const Lender& lend) {
   }
   for (const stored::Method* method : *stored.methods()) {
     program.methods.push_back(MethodReader(*method, weights).read());
+  }
+  if (stored.attachments() != nullptr) {
+    for (const stored::Attachment* attachment : *stored.attachments()) {
+      program.attachments.push_back(
+          {attachment->name()->str(), entry(weights, attachment->data(), "weight")});
+    }
   }
   ir::verify(program);
   return program;

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <bit>
 #include <cstring>
 #include <map>
@@ -29,7 +30,8 @@ constexpr auto kCreators = std::tuple(
     &stored::CreateScan, &stored::CreateArgSort, &stored::CreateMatmul, &stored::CreateConvolution,
     &stored::CreatePool, &stored::CreateSoftmax, &stored::CreateLayerNorm, &stored::CreateRmsNorm,
     &stored::CreateAttention, &stored::CreateReadSize, &stored::CreateBranch, &stored::CreateLoop,
-    &stored::CreateResult);
+    &stored::CreateResult, &stored::CreateCachedAttention, &stored::CreateDequantize,
+    &stored::CreateQuantizedMatmul);
 static_assert(std::tuple_size_v<decltype(kCreators)> == std::variant_size_v<ir::Op>);
 
 struct SizeHash {
@@ -43,15 +45,21 @@ class Writer {
     states.reserve(program.states.size());
     for (const ir::State& state : program.states) {
       states.push_back(
-          stored::CreateStateDirect(builder_, state.name.c_str(), encode(state.initial)));
+          stored::CreateStateDirect(builder_, state.name.c_str(), encode_initial(state.initial)));
     }
     std::vector<Offset<stored::Method>> methods;
     methods.reserve(program.methods.size());
     for (const ir::Method& method : program.methods) {
       methods.push_back(write_method(method));
     }
+    std::vector<Offset<stored::Attachment>> attachments;
+    attachments.reserve(program.attachments.size());
+    for (const ir::Attachment& attachment : program.attachments) {
+      attachments.push_back(stored::CreateAttachmentDirect(builder_, attachment.name.c_str(),
+                                                           encode(attachment.data)));
+    }
     const auto root = stored::CreateProgramDirect(builder_, kVersion, &weights_, weight_bytes_,
-                                                  &states, &methods);
+                                                  &states, &methods, &attachments);
     stored::FinishSizePrefixedProgramBuffer(builder_, root);
     return assemble();
   }
@@ -212,6 +220,19 @@ class Writer {
       weights_.push_back(stored::CreateWeightDirect(builder_, encode(dtype), &dims, offset));
     }
     return position->second;
+  }
+
+  /// A cache starts as zeros, and may be larger than the weights.
+  std::uint32_t encode_initial(const ir::WeightPtr& weight) {
+    const ir::Bytes data = weight->read();
+    const std::span bytes(data.get(), weight->type.bytes());
+    if (std::ranges::any_of(bytes, [](std::byte byte) { return byte != std::byte{0}; })) {
+      return encode(weight);
+    }
+    const ir::Dims dims = weight->type.dims();
+    weights_.push_back(stored::CreateWeightDirect(builder_, encode(weight->type.dtype), &dims,
+                                                  /*offset=*/0, /*zeros=*/true));
+    return weights_.size() - 1;
   }
 
   flatbuffers::FlatBufferBuilder builder_;

@@ -18,7 +18,8 @@ constexpr int kMaxKernelNodes = 800;
 constexpr int kMaxFreeOperations = 8;
 
 bool is_anchor(const ir::Node& node) {
-  return has_prologue(node) || node.is<ir::Matmul, ir::Convolution, ir::Pool, ir::Attention>();
+  return has_prologue(node) || node.is<ir::Matmul, ir::Convolution, ir::Pool, ir::Attention,
+                                       ir::CachedAttention, ir::QuantizedMatmul>();
 }
 
 /// One way in which a kernel reaches a value: the views between that value and what the kernel
@@ -131,7 +132,7 @@ class Grouper {
   /// Whether only `id` uses the result of a matmul or convolution, through elementwise nodes.
   [[nodiscard]] bool continues_product(ValueId id, int depth = 0) const {
     const ir::Node& node = graph_[id];
-    if (node.is<ir::Matmul, ir::Convolution>()) {
+    if (node.is<ir::Matmul, ir::QuantizedMatmul, ir::Convolution>()) {
       return target_.fuses_epilogue(graph_, node);
     }
     return node.is<ir::Elementwise, ir::Reshape>() && depth < kMaxViewDepth &&
@@ -268,7 +269,7 @@ class Grouper {
     const ValueId value = anchor.inputs[position];
     const ir::Type& type = graph_[value].type;
     ir::Dims dims = type.dims();
-    if (anchor.is<ir::Matmul>() && graph_[anchor.inputs[1]].type.rank() == 2) {
+    if (anchor.is<ir::Matmul, ir::QuantizedMatmul>() && graph_[anchor.inputs[1]].type.rank() == 2) {
       dims = {type.count() / dims.back(), dims.back()};
     }
     const std::optional<View> view = strided_view(graph_, value, dims);

@@ -57,8 +57,8 @@ struct ReductionExtents {
 ///   Reduce, inner == 1             outer x length           1 x outer
 ///   Reduce, inner > 1              (outer length) x inner   outer x inner
 ///   Scan, ArgSort, Softmax, norms  leading axes x last      the same
-///   Matmul, Convolution, Pool      -                        leading axes x last
-///   Attention                      -                        (B L) x (H E)
+///   matmuls, Convolution, Pool     -                        leading axes x last
+///   Attention, CachedAttention     -                        (B L) x (H E)
 struct Step {
   std::optional<ir::Op> anchor;
   /// The type of the anchor's result. The body takes it in the compute type, unrounded.

@@ -135,7 +135,7 @@ Grid build_anchor(const KernelContext& context, const ir::Node& node, Step& step
   if (node.is<ir::Reduce>()) {
     return build_reduction(context, node, step);
   }
-  const Grid grid = rows_of(node.type, node.is<ir::Attention>() ? 2 : 1);
+  const Grid grid = rows_of(node.type, node.is<ir::Attention, ir::CachedAttention>() ? 2 : 1);
   if (has_prologue(node)) {
     KernelBuilder builder(context, grid.rows, grid.columns);
     const int value = node.is<ir::ArgSort>()

@@ -42,6 +42,10 @@ void require_float(const Type& type) {
   require(is_float(type.dtype), "expected a real floating-point operand, got ", type);
 }
 
+void require_narrow_float(DType dtype) {
+  require(compute_type(dtype) == DType::Float32, "expected float32 or a half type, got ", dtype);
+}
+
 void require_positive(const Dims& values, std::size_t count) {
   require(values.size() == count, "expected ", count, " values, got ", to_shape(values));
   require(std::ranges::all_of(values, [](std::int64_t value) { return value > 0; }),
@@ -322,24 +326,40 @@ class Rules {
 
   Type operator()(const Attention& /*op*/) const {
     require(inputs_.size() == 3 || inputs_.size() == 4, "expected 3 or 4 operands");
-    for (std::size_t position = 0; position < inputs_.size(); ++position) {
-      require(in(position).rank() == 4, "expected rank 4, got ", in(position));
-      if (position < 3 || in(position).dtype != DType::Bool) {
-        require_same_dtype(in(0), in(position));
-      }
-    }
-    require_float(in(0));
-    const Shape& query = in(0).shape;
-    const Shape& key = in(1).shape;
-    const Shape& value = in(2).shape;
-    unify(key, {query[0], value[1], value[2], query[3]});
-    unify({value[0]}, {query[0]});
-    require(query[2] == 0 || may_equal(modulo(query[2], key[2]), 0), query[2],
-            " heads do not divide into ", key[2], " groups");
+    Type result = attended();
     if (inputs_.size() == 4) {
-      unify(in(3).shape, {query[0], query[2], query[1], key[1]});
+      if (in(3).dtype != DType::Bool) {
+        require_same_dtype(result, in(3));
+      }
+      const Shape& query = in(0).shape;
+      unify(in(3).shape, {query[0], query[2], query[1], in(1).shape[1]});
     }
-    return {in(0).dtype, {query[0], query[1], query[2], value[3]}};
+    return result;
+  }
+
+  Type operator()(const CachedAttention& op) const {
+    expect(4);
+    Type result = attended();
+    require(op.window >= 0, "the window is negative");
+    require(may_be_at_most(1, in(0).shape[3]), "the queries have no features");
+    require(in(3).dtype == DType::Int64, "the positions must be int64");
+    unify(in(3).shape, slice_of(result.shape, 0, 2));
+    return result;
+  }
+
+  Type operator()(const Dequantize& op) const {
+    require_narrow_float(op.dtype);
+    return {op.dtype, quantized_shape(0, op.bits)};
+  }
+
+  Type operator()(const QuantizedMatmul& op) const {
+    const Shape weights = quantized_shape(1, op.bits);
+    Type result = in(0);
+    require_narrow_float(result.dtype);
+    require(weights.size() == 2 && result.rank() >= 1 && may_equal(result.shape.back(), weights[1]),
+            result, " cannot be multiplied by the weights ", weights);
+    result.shape.back() = weights[0];
+    return result;
   }
 
   Type operator()(const ReadSize& op) const {
@@ -426,6 +446,47 @@ class Rules {
                  data.shape.end());
     const bool has_elements = is_literal(shape) && product(shape) != 0;
     require(!has_elements || product(data.shape) != 0, "an index is out of range for ", data);
+    return shape;
+  }
+
+  /// What the queries, keys and values give, which are the first three operands.
+  [[nodiscard]] Type attended() const {
+    for (std::size_t position = 0; position < 3; ++position) {
+      require(in(position).rank() == 4, "expected rank 4, got ", in(position));
+      require_same_dtype(in(0), in(position));
+    }
+    require_float(in(0));
+    const Shape& query = in(0).shape;
+    const Shape& key = in(1).shape;
+    const Shape& value = in(2).shape;
+    unify(key, {query[0], value[1], value[2], query[3]});
+    unify({value[0]}, {query[0]});
+    require(query[2] == 0 || may_equal(modulo(query[2], key[2]), 0), query[2],
+            " heads do not divide into ", key[2], " groups");
+    return {in(0).dtype, {query[0], query[1], query[2], value[3]}};
+  }
+
+  /// The shape of the quantized values that the operands from `first` on stand for.
+  [[nodiscard]] Shape quantized_shape(std::size_t first, std::int64_t bits) const {
+    expect_at_least(first + 2);
+    require(bits == 4 || bits == 8, "expected 4 or 8 bits, got ", bits);
+    const Type& codes = in(first);
+    const Type& scales = in(first + 1);
+    require(codes.dtype == DType::UInt8 && codes.rank() >= 1 && scales.rank() == codes.rank(),
+            "expected uint8 codes and scales of their rank, got ", codes, " and ", scales);
+    require_narrow_float(scales.dtype);
+    if (inputs_.size() > first + 2) {
+      expect(first + 3);
+      require(in(first + 2).dtype == DType::UInt8, "the zeros must be uint8");
+      unify(in(first + 2).shape, scales.shape);
+    }
+    const std::size_t last = codes.rank() - 1;
+    const std::int64_t length = (codes.shape[last] * (8 / bits)).value();
+    const std::int64_t groups = scales.shape[last].value();
+    require(groups > 0 && length % groups == 0, length, " values do not divide into ", groups,
+            " groups");
+    Shape shape = unify(slice_of(codes.shape, 0, last), slice_of(scales.shape, 0, last));
+    shape.emplace_back(length);
     return shape;
   }
 

@@ -306,6 +306,41 @@ struct Attention {
   }
 };
 
+/// (q, k, v as for Attention, int64 positions [B, L]). The query at position p sees the keys 0 to
+/// p, or the last `window` of those if that is not 0, and gives zeros if there are none. The other
+/// keys and values need not be read, so the result is unspecified unless they are finite.
+struct CachedAttention {
+  static constexpr std::string_view kName = "cached_attention";
+  double scale = 1;
+  std::int64_t window = 0;
+  static auto fields() {
+    return std::tuple(Field{"scale", &CachedAttention::scale},
+                      Field{"window", &CachedAttention::window});
+  }
+};
+
+// Quantized values are (uint8 codes [..., K * bits / 8], scales [..., G], optional uint8 zeros
+// [..., G]), and stand for (code - zero) * scale, in G equal groups along K. `bits` is 4 or 8, and
+// the low half of a byte comes first. Scales are float32 or a half type. Without zeros, each is
+// 2^(bits - 1).
+
+/// Quantized values as [..., K], in float32 or a half type. No device sees it, only its recipe.
+struct Dequantize {
+  static constexpr std::string_view kName = "dequantize";
+  std::int64_t bits = 0;
+  DType dtype{};
+  static auto fields() {
+    return std::tuple(Field{"bits", &Dequantize::bits}, Field{"dtype", &Dequantize::dtype});
+  }
+};
+
+/// (x [..., K], quantized weights [N, K]) gives [..., N], in float32 or a half type. A composite.
+struct QuantizedMatmul {
+  static constexpr std::string_view kName = "quantized_matmul";
+  std::int64_t bits = 0;
+  static auto fields() { return std::tuple(Field{"bits", &QuantizedMatmul::bits}); }
+};
+
 // Host operators. The runtime does them between the plans of a device, so no device sees them.
 
 /// Gives `symbol` the value of a 0-d int64, for the nodes that follow. The result is the operand.
@@ -350,7 +385,8 @@ struct Result {
 using Op = std::variant<Input, Constant, Literal, SizeValue, Iota, Elementwise, Cast, Bitcast,
                         Check, Reshape, Permute, Broadcast, Slice, Strided, Roll, Pad, Concat,
                         Gather, Scatter, Reduce, Scan, ArgSort, Matmul, Convolution, Pool, Softmax,
-                        LayerNorm, RmsNorm, Attention, ReadSize, Branch, Loop, Result>;
+                        LayerNorm, RmsNorm, Attention, ReadSize, Branch, Loop, Result,
+                        CachedAttention, Dequantize, QuantizedMatmul>;
 
 std::string_view op_name(const Op& op);
 

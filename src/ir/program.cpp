@@ -82,6 +82,11 @@ std::span<const std::string_view> names(OutputRole::Kind /*tag*/) {
 
 void verify(const Program& program) {
   require(!program.methods.empty(), "the program has no method");
+  std::set<std::string_view> attachment_names;
+  for (const Attachment& attachment : program.attachments) {
+    require(attachment_names.insert(attachment.name).second, "two attachments are named ",
+            attachment.name);
+  }
   std::set<std::string_view> method_names;
   for (const Method& method : program.methods) {
     require(method_names.insert(method.name).second, "two methods are named ", method.name);

@@ -47,9 +47,16 @@ struct Method {
   std::string call_spec;
 };
 
+/// Bytes that travel with a program, such as a tokenizer. The core does not read them.
+struct Attachment {
+  std::string name;
+  WeightPtr data;
+};
+
 struct Program {
   std::vector<State> states;
   std::vector<Method> methods;
+  std::vector<Attachment> attachments = {};
 };
 
 /// Checks what adding nodes one by one cannot: signatures, states, and that every symbol has a

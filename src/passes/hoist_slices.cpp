@@ -29,7 +29,11 @@ Demand operand_demand(const ir::Graph& graph, const ir::Node& node, const ir::Sl
   if (node.is<ir::Attention>() && position > 0) {
     return position == 3 ? Demand({2, slice.start, slice.length, slice.step}) : std::nullopt;
   }
-  const bool is_parameter = node.is<ir::LayerNorm, ir::RmsNorm>() && position > 0;
+  if (node.is<ir::CachedAttention>()) {
+    return position == 0 || position == 3 ? Demand(slice) : std::nullopt;
+  }
+  const bool is_parameter =
+      node.is<ir::LayerNorm, ir::RmsNorm, ir::QuantizedMatmul>() && position > 0;
   const bool is_repeated = node.is<ir::Broadcast>() && operand.shape[slice.axis] == 1;
   return is_parameter || is_repeated ? std::nullopt : Demand(slice);
 }
@@ -39,11 +43,14 @@ bool passes_through(const ir::Graph& graph, const ir::Node& node, const ir::Slic
   if (node.is<ir::Elementwise, ir::Cast, ir::Bitcast>()) {
     return true;
   }
-  if (node.is<ir::Matmul, ir::Softmax, ir::LayerNorm, ir::RmsNorm>()) {
+  if (node.is<ir::Matmul, ir::QuantizedMatmul, ir::Softmax, ir::LayerNorm, ir::RmsNorm>()) {
     return slice.axis + 1 < std::ssize(node.type.shape);
   }
   if (const auto* attention = node.as<ir::Attention>()) {
     return slice.axis == 1 && !attention->causal;
+  }
+  if (node.is<ir::CachedAttention>()) {
+    return slice.axis == 1;
   }
   if (!node.is<ir::Reshape, ir::Broadcast>()) {
     return false;

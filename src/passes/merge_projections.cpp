@@ -1,5 +1,5 @@
+#include <algorithm>
 #include <map>
-#include <set>
 
 #include "ir/literal.h"
 #include "ir/rewrite.h"
@@ -22,15 +22,35 @@ struct Projection {
 
 using Group = std::vector<Projection>;
 
-/// The projections of each value, in the graph's order.
-std::map<ValueId, Group> find_projections(const ir::Graph& graph) {
+/// The value that is projected and, for quantized weights, the dtype and row length of each part.
+using GroupKey = std::pair<ValueId, std::vector<std::pair<DType, std::int64_t>>>;
+
+bool is_projection(const ir::Graph& graph, ValueId id, Constness& constness) {
+  const ir::Node& node = graph[id];
+  const auto is_constant = [&](ValueId input) { return constness.holds(input); };
+  return node.is<ir::Matmul, ir::QuantizedMatmul>() && ir::is_float(node.type.dtype) &&
+         !is_constant(id) && graph[node.inputs[1]].type.rank() == 2 &&
+         std::all_of(node.inputs.begin() + 1, node.inputs.end(), is_constant);
+}
+
+GroupKey key_of(const ir::Graph& graph, const ir::Node& node) {
+  GroupKey key{node.inputs[0], {}};
+  if (node.is<ir::QuantizedMatmul>()) {
+    for (const ValueId part : std::span(node.inputs).subspan(1)) {
+      key.second.emplace_back(graph[part].type.dtype, graph[part].type.shape.back().value());
+    }
+  }
+  return key;
+}
+
+/// The projections that can be merged, in the graph's order.
+std::map<GroupKey, Group> find_projections(const ir::Graph& graph) {
   const std::vector<int> uses = count_uses(graph);
   Constness constness(graph);
   std::map<ValueId, Projection> by_matmul;
   for (ValueId id = 0; id < graph.size(); ++id) {
     const ir::Node& node = graph[id];
-    if (node.is<ir::Matmul>() && ir::is_float(node.type.dtype) && !constness.holds(id) &&
-        constness.holds(node.inputs[1]) && graph[node.inputs[1]].type.rank() == 2) {
+    if (is_projection(graph, id, constness)) {
       by_matmul.emplace(id, Projection{id, id, std::nullopt});
     } else if (node.is(ir::ElementOp::Add) && by_matmul.contains(node.inputs[0]) &&
                uses[node.inputs[0]] == 1) {
@@ -39,38 +59,52 @@ std::map<ValueId, Group> find_projections(const ir::Graph& graph) {
       }
     }
   }
-  std::map<ValueId, Group> groups;
+  std::map<GroupKey, Group> groups;
   for (const auto& [matmul, projection] : by_matmul) {
-    groups[graph[matmul].inputs[0]].push_back(projection);
+    groups[key_of(graph, graph[matmul])].push_back(projection);
   }
   return groups;
+}
+
+/// Operand `position` of all the group's matmuls, as one.
+Value join_weights(const ir::Graph& source, const Group& group, std::size_t position,
+                   ir::Graph& graph) {
+  // Linear layers store [N, K], so joining them in that form is a plain copy.
+  const ir::Dims axes = source[group[0].matmul].is<ir::Matmul>() ? ir::Dims{1, 0} : ir::Dims{0, 1};
+  ir::Values weights;
+  for (const Projection& projection : group) {
+    const ValueId weight = source[projection.matmul].inputs[position];
+    weights.push_back(permute(copy_constant(source, weight, graph), axes));
+  }
+  return permute(emit(ir::Concat{0}, weights), axes);
 }
 
 /// One matmul for the whole group, and each projection's slice of it.
 ir::Values merge(const ir::Graph& source, const Group& group, Value x) {
   ir::Graph& graph = x.graph();
-  ir::Values weights;
+  const ir::Node& first = source[group[0].matmul];
+  ir::Values operands = {x};
+  while (operands.size() < first.inputs.size()) {
+    operands.push_back(join_weights(source, group, operands.size(), graph));
+  }
   ir::Values biases;
   bool has_bias = false;
   for (const Projection& projection : group) {
-    // Linear layers store [N, K], so joining them in that form is a plain copy.
-    const Value weight = copy_constant(source, source[projection.matmul].inputs[1], graph);
-    weights.push_back(permute(weight, {1, 0}));
-    const ir::Shape width = {weight.shape().back()};
+    const ir::Shape width = {source[projection.matmul].type.shape.back()};
     biases.push_back(projection.bias
                          ? reshape(copy_constant(source, *projection.bias, graph), width)
                          : full(graph, ir::make_literal(x.dtype(), -0.0), width));
     has_bias = has_bias || projection.bias.has_value();
   }
-  Value merged = emit(ir::Matmul{}, {x, permute(emit(ir::Concat{0}, weights), {1, 0})});
+  Value merged = emit(first.op, operands);
   if (has_bias) {
     merged = merged + broadcast(emit(ir::Concat{0}, biases), merged.shape());
   }
   ir::Values parts;
   ir::Size start = 0;
-  for (const Value weight : weights) {
-    parts.push_back(slice(merged, merged.rank() - 1, start, weight.shape()[0]));
-    start = start + weight.shape()[0];
+  for (const Value bias : biases) {
+    parts.push_back(slice(merged, merged.rank() - 1, start, bias.shape()[0]));
+    start = start + bias.shape()[0];
   }
   return parts;
 }
@@ -79,7 +113,7 @@ ir::Values merge(const ir::Graph& source, const Group& group, Value x) {
 
 ir::Graph merge_projections(const ir::Graph& graph) {
   std::map<ValueId, Group> by_first_matmul;
-  for (const auto& [operand, group] : find_projections(graph)) {
+  for (const auto& [key, group] : find_projections(graph)) {
     if (group.size() > 1) {
       by_first_matmul.emplace(group.front().matmul, group);
     }

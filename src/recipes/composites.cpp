@@ -6,6 +6,7 @@
 #include "ir/literal.h"
 #include "ir/rewrite.h"
 #include "recipes/formula.h"
+#include "recipes/quantized.h"
 
 namespace envoi::recipes {
 namespace {
@@ -114,8 +115,9 @@ class Expander {
   explicit Expander(const HasKernel& has_kernel) : has_kernel_(has_kernel) {}
 
   [[nodiscard]] bool needs_recipe(const ir::Graph& graph, const ir::Node& node) const {
-    const bool is_composite = node.is<ir::Matmul, ir::Convolution, ir::Pool, ir::Softmax,
-                                      ir::LayerNorm, ir::RmsNorm, ir::Attention>();
+    const bool is_composite =
+        node.is<ir::Matmul, ir::Convolution, ir::Pool, ir::Softmax, ir::LayerNorm, ir::RmsNorm,
+                ir::Attention, ir::CachedAttention, ir::QuantizedMatmul>();
     return is_composite && !has_kernel_(graph, node);
   }
 
@@ -142,6 +144,12 @@ class Expander {
     }
     if (const auto* kind = node.as<ir::Attention>()) {
       return attention(*kind, inputs);
+    }
+    if (const auto* kind = node.as<ir::CachedAttention>()) {
+      return cached_attention(*kind, inputs);
+    }
+    if (const auto* kind = node.as<ir::QuantizedMatmul>()) {
+      return quantized_matmul(*kind, inputs, whole.shape());
     }
     return softmax(inputs[0]);
   }
@@ -208,6 +216,30 @@ class Expander {
     const Value mixed = product(reshape(weights, {batch, groups, rows, keys}), value);
     const Value by_head = reshape(mixed, {batch, heads, queries, value.shape()[3]});
     return cast(permute(by_head, swap_heads), inputs[0].dtype());
+  }
+
+  [[nodiscard]] Value cached_attention(const ir::CachedAttention& op, Values inputs) const {
+    ir::Graph& graph = inputs[0].graph();
+    const Shape sizes = inputs[0].shape();
+    Shape pairs = {sizes[0], 1, sizes[1], inputs[1].shape()[1]};
+    const Value position = broadcast(reshape(inputs[3], {sizes[0], 1, sizes[1], 1}), pairs);
+    const Value key = coordinates(graph, pairs, 3);
+    Value visible = key <= position;
+    if (op.window > 0) {
+      const Value window = full(graph, ir::make_integer_literal(DType::Int64, op.window), pairs);
+      visible = visible & (position - key < window);
+    }
+    pairs[1] = sizes[2];
+    inputs[3] = broadcast(visible, pairs);
+    return build(graph, ir::Attention{.scale = op.scale, .zero_masked_rows = true}, inputs);
+  }
+
+  [[nodiscard]] Value quantized_matmul(const ir::QuantizedMatmul& op, const Values& inputs,
+                                       const Shape& shape) const {
+    const Value x = inputs[0];
+    const Value weights = dequantize({op.bits, x.dtype()}, std::span(inputs).subspan(1));
+    const Size rows = ir::product(std::span(shape).first(shape.size() - 1));
+    return reshape(product(reshape(x, {rows, x.shape().back()}), permute(weights, {1, 0})), shape);
   }
 
   const HasKernel& has_kernel_;

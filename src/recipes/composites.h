@@ -6,8 +6,7 @@
 
 namespace envoi::recipes {
 
-/// Whether a device runs a Matmul, Convolution, Pool, Softmax, LayerNorm, RmsNorm or Attention node
-/// whole. It is also asked about the composites that a recipe uses.
+/// Whether a device runs a composite whole. It is also asked about those that a recipe uses.
 using HasKernel = std::function<bool(const ir::Graph& graph, const ir::Node& node)>;
 
 /// Replaces each composite that has no kernel by its recipe. The graph's sizes are literals.

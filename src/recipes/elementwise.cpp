@@ -2,6 +2,7 @@
 
 #include "ir/rewrite.h"
 #include "recipes/integer.h"
+#include "recipes/quantized.h"
 #include "recipes/real.h"
 #include "recipes/split_complex.h"
 
@@ -35,6 +36,9 @@ constexpr Recipe kRecipes[] = {
 std::optional<Value> expand(const ir::Node& node, const ir::Values& inputs) {
   if (node.is(ElementOp::Signbit)) {
     return real::signbit(inputs[0]);
+  }
+  if (const auto* op = node.as<ir::Dequantize>()) {
+    return dequantize(*op, inputs);
   }
   for (const Recipe& recipe : kRecipes) {
     const Binary build = ir::is_float(node.type.dtype) ? recipe.for_floats : recipe.for_integers;

@@ -40,33 +40,45 @@ void require_input_count(const ir::Method& method, std::size_t count) {
                             names, "), got ", count));
 }
 
+/// What a model shares with its forks.
+struct Loaded {
+  Loaded(Program source, const LoadOptions& options)
+      : program(std::move(source)),
+        device_name(runtime::resolve_device(options.device)),
+        executor(runtime::open_device(device_name, {.threads = options.threads})) {
+    for (const ir::Method& method : program.contents().program.methods) {
+      routines.emplace_back(method.graph, executor, state_donations(method), method.input_names);
+    }
+  }
+
+  Program program;
+  std::string device_name;
+  runtime::Executor executor;
+  std::vector<runtime::Routine> routines;
+  std::mutex mutex;
+};
+
 }  // namespace
 
 class Model::Implementation {
  public:
-  Implementation(const Program& program, const LoadOptions& options)
-      : program_(program),
-        device_name_(runtime::resolve_device(options.device)),
-        executor_(runtime::open_device(device_name_, {.threads = options.threads})) {
-    for (const ir::Method& method : program_.contents().program.methods) {
-      routines_.emplace_back(method.graph, executor_, state_donations(method), method.input_names);
-    }
-    reset();
-  }
+  explicit Implementation(std::shared_ptr<Loaded> loaded) : loaded_(std::move(loaded)) { reset(); }
+
+  [[nodiscard]] const std::shared_ptr<Loaded>& loaded() const { return loaded_; }
 
   std::vector<Tensor> run(std::span<const Tensor> tensors, const RunOptions& options) {
-    const std::size_t position = program_.contents().find_method(options.method);
-    const ir::Method& method = program_.contents().program.methods[position];
+    const std::size_t position = loaded_->program.contents().find_method(options.method);
+    const ir::Method& method = loaded_->program.contents().program.methods[position];
     require_reachable(options.output_space, "the outputs are wanted");
     std::vector<Array> inputs = borrow_inputs(method, tensors);
 
-    const std::scoped_lock lock(mutex_);
-    executor_.begin_call();
+    const std::scoped_lock lock(loaded_->mutex);
+    loaded_->executor.begin_call();
     for (const std::uint32_t state : method.states) {
       inputs.push_back(states_[state]);
     }
     std::vector<Array> outputs =
-        routines_[position].run(inputs, runtime::Scope(method.symbols), options.stream);
+        loaded_->routines[position].run(inputs, runtime::Scope(method.symbols), options.stream);
 
     std::vector<Tensor> results;
     for (std::size_t output = 0; output < outputs.size(); ++output) {
@@ -88,9 +100,9 @@ class Model::Implementation {
   }
 
   void reset() {
-    const std::scoped_lock lock(mutex_);
+    const std::scoped_lock lock(loaded_->mutex);
     std::vector<Array> fresh;
-    for (const ir::State& state : program_.contents().program.states) {
+    for (const ir::State& state : loaded_->program.contents().program.states) {
       const ir::Type& type = state.initial->type;
       fresh.push_back({type.dtype, {type.dims()}, device().allocate(type.bytes(), nullptr)});
       if (type.bytes() > 0) {
@@ -103,21 +115,21 @@ class Model::Implementation {
     states_ = std::move(fresh);
   }
 
-  [[nodiscard]] const std::string& device_name() const { return device_name_; }
+  [[nodiscard]] const std::string& device_name() const { return loaded_->device_name; }
 
   [[nodiscard]] std::string describe_last_run() const {
-    const std::scoped_lock lock(mutex_);
-    return executor_.describe_call();
+    const std::scoped_lock lock(loaded_->mutex);
+    return loaded_->executor.describe_call();
   }
 
  private:
-  [[nodiscard]] runtime::Device& device() const { return executor_.device(); }
+  [[nodiscard]] runtime::Device& device() const { return loaded_->executor.device(); }
 
   template <class... Parts>
   void require_reachable(Space space, const Parts&... what) const {
     if (space != Space::Host && space != device().space()) {
-      throw InputError(
-          ir::text(what..., " on a CUDA device, but the model was loaded on ", device_name_));
+      throw InputError(ir::text(what..., " on a CUDA device, but the model was loaded on ",
+                                loaded_->device_name));
     }
   }
 
@@ -138,12 +150,8 @@ class Model::Implementation {
     return inputs;
   }
 
-  Program program_;
-  std::string device_name_;
-  runtime::Executor executor_;
-  std::vector<runtime::Routine> routines_;
+  std::shared_ptr<Loaded> loaded_;
   std::vector<Array> states_;
-  mutable std::mutex mutex_;
 };
 
 Model::Model(const Program& program, const LoadOptions& options) {
@@ -151,13 +159,16 @@ Model::Model(const Program& program, const LoadOptions& options) {
     throw InputError(ir::text("threads: expected 0 or more, got ", options.threads));
   }
   try {
-    implementation_ = std::make_unique<Implementation>(program, options);
+    implementation_ = std::make_unique<Implementation>(std::make_shared<Loaded>(program, options));
   } catch (const ir::GraphError& error) {
     throw FormatError(ir::text("the program is not valid: ", error.what()));
   } catch (const std::bad_alloc&) {
     throw DeviceError("out of host memory while loading the model");
   }
 }
+
+Model::Model(std::unique_ptr<Implementation> implementation)
+    : implementation_(std::move(implementation)) {}
 
 Model::Model(Model&&) noexcept = default;
 Model& Model::operator=(Model&&) noexcept = default;
@@ -175,6 +186,14 @@ std::vector<Tensor> Model::run(std::span<const Tensor> inputs, const RunOptions&
 
 void Model::reset() {
   implementation_->reset();
+}
+
+Model Model::fork() const {
+  try {
+    return Model(std::make_unique<Implementation>(implementation_->loaded()));
+  } catch (const std::bad_alloc&) {
+    throw DeviceError("out of host memory while forking the model");
+  }
 }
 
 const std::string& Model::device() const {

@@ -187,6 +187,13 @@ void add_method(ir::Program& program, const std::string& name, const ir::Graph& 
   program.methods.push_back(std::move(method));
 }
 
+void add_attachment(ir::Program& program, const std::string& name, const nb::bytes& data) {
+  const ir::Type type{DType::UInt8, {static_cast<std::int64_t>(data.size())}};
+  const ir::Bytes held(keep_alive(data), static_cast<const std::byte*>(data.data()));
+  program.attachments.push_back(
+      {name, std::make_shared<ir::Weight>(ir::Weight{type, [held] { return held; }})});
+}
+
 void bind_writer(nb::module_& module) {
   nb::class_<ir::Program>(module, "ProgramWriter")
       .def(nb::init<>())
@@ -197,6 +204,7 @@ void bind_writer(nb::module_& module) {
             return self.states.size() - 1;
           },
           "name"_a, "initial"_a)
+      .def("add_attachment", &add_attachment, "name"_a, "data"_a)
       .def("add_method", &add_method, "name"_a, "graph"_a, nb::kw_only(), "symbols"_a,
            "input_names"_a, "states"_a, "output_roles"_a, "call_spec"_a)
       .def("finish", [](const ir::Program& self) {

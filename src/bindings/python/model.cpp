@@ -129,6 +129,10 @@ class BoundModel {
     return {program_, model_, name};
   }
 
+  [[nodiscard]] BoundModel fork() const {
+    return {program_, std::make_shared<Model>(model_->fork()), method_};
+  }
+
   [[nodiscard]] Model& model() { return *model_; }
   [[nodiscard]] std::size_t result_count() const { return result_count_; }
 
@@ -199,6 +203,7 @@ void bind_model(nb::module_& module) {
   nb::class_<BoundModel>(module, "Model")
       .def(nb::init<const Program&, const std::string&, int>(), unlocked)
       .def("method", &BoundModel::method)
+      .def("fork", &BoundModel::fork, unlocked)
       .def("parameters", &BoundModel::parameters)
       .def("result_count", &BoundModel::result_count)
       .def("run_to_capsules", &BoundModel::run<to_capsule>)

@@ -40,6 +40,23 @@ Program program_from_bytes(const nb::bytes& data) {
   return Program::from_bytes(bytes, keep_alive(data));
 }
 
+std::vector<std::string> attachment_names(const Program& program) {
+  std::vector<std::string> names;
+  for (const ir::Attachment& attachment : program.contents().program.attachments) {
+    names.push_back(attachment.name);
+  }
+  return names;
+}
+
+nb::object find_attachment(const Program& program, std::string_view name) {
+  for (const ir::Attachment& attachment : program.contents().program.attachments) {
+    if (attachment.name == name) {
+      return nb::bytes(attachment.data->read().get(), attachment.data->type.bytes());
+    }
+  }
+  return nb::none();
+}
+
 void bind_program(nb::module_& module) {
   nb::class_<Program>(module, "Program")
       .def_static("open", &Program::open, nb::call_guard<nb::gil_scoped_release>())
@@ -48,6 +65,8 @@ void bind_program(nb::module_& module) {
       .def("to_bytes",
            [](const Program& self) { return nb::bytes(self.bytes().data(), self.bytes().size()); })
       .def("method_names", &Program::method_names)
+      .def("attachment_names", &attachment_names)
+      .def("attachment", &find_attachment)
       .def("call_spec",
            [](const Program& self, std::string_view method) {
              const Program::Contents& contents = self.contents();

@@ -17,7 +17,8 @@ namespace {
 using BufferKind = fusion::Buffer::Kind;
 
 bool has_kernel(const ir::Graph& /*graph*/, const ir::Node& node) {
-  return ir::compute_type(node.type.dtype) == DType::Float32;
+  return ir::compute_type(node.type.dtype) == DType::Float32 &&
+         !node.is<ir::CachedAttention, ir::QuantizedMatmul>();
 }
 
 class CpuTarget : public fusion::Target {

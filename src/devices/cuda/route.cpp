@@ -64,6 +64,8 @@ OptionalRoute anchor_route(const ir::Op& anchor, const ir::Type& result, const i
           [&](const ir::Attention&) {
             return attention_route(dtype, first.back(), result.dims().back());
           },
+          [](const ir::CachedAttention&) -> OptionalRoute { return std::nullopt; },
+          [](const ir::QuantizedMatmul&) -> OptionalRoute { return std::nullopt; },
           [](const auto&) -> OptionalRoute { return Route::Normalize; }},
       anchor);
 }

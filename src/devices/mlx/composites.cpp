@@ -39,7 +39,8 @@ mx::array with_causal_mask(const std::optional<mx::array>& mask, int queries, in
 }  // namespace
 
 bool has_kernel(const ir::Graph& /*graph*/, const ir::Node& node) {
-  if (!ir::is_float(node.type.dtype) || node.is<ir::Pool>()) {
+  if (!ir::is_float(node.type.dtype) ||
+      node.is<ir::Pool, ir::CachedAttention, ir::QuantizedMatmul>()) {
     return false;
   }
   if (const auto* op = node.as<ir::Convolution>()) {
