@@ -2,6 +2,9 @@
 
 #include <stdexcept>
 
+// Apple's C++ runtime catches an error from another library only if its type is visible in both.
+#pragma GCC visibility push(default)
+
 namespace envoi {
 
 /// The base of every error that Envoi throws.
@@ -35,3 +38,5 @@ class DeviceError : public Error {
 };
 
 }  // namespace envoi
+
+#pragma GCC visibility pop

@@ -17,7 +17,7 @@ std::string text(const Parts&... parts) {
 
 /// A graph that breaks a rule of the IR. Whoever knows the cause (a file, a caller's shapes) turns
 /// it into a public error.
-class GraphError : public Error {
+class [[gnu::visibility("default")]] GraphError : public Error {
  public:
   using Error::Error;
 };
