@@ -1,11 +1,13 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <limits>
 #include <span>
 #include <string_view>
 
+#include "devices/cpu/quantized.h"
 #include "ir/ops.h"
 
 /// The inner loops. simd/ is compiled once for each instruction set, and fills a Kernels table.
@@ -66,6 +68,28 @@ struct Destination {
   std::int64_t addend_stride = 0;
   float low = -kInfinity;
   float high = kInfinity;
+
+  /// For the few results that no vector holds.
+  void finish(std::int64_t row, std::int64_t column, float result) const {
+    if (bias != nullptr) {
+      result += bias[column];
+    }
+    if (addend != nullptr) {
+      result += addend[row * addend_stride + column];
+    }
+    data[row * stride + column] = std::min(std::max(result, low), high);
+  }
+};
+
+struct FloatRows {
+  const float* data;
+  std::int64_t stride;
+  std::int64_t rows;
+  std::int64_t columns;
+
+  [[nodiscard]] FloatRows from(std::int64_t row) const {
+    return {data + row * stride, stride, rows - row, columns};
+  }
 };
 
 /// The most rows that a product holds in registers.
@@ -165,6 +189,15 @@ struct Kernels {
   Reducer (*reducer)(ir::Reduction kind, DType dtype);
 
   void (*multiply)(const Product& product);
+  /// `depth` rows of a quantized panel from `first` on, as a panel of floats.
+  void (*expand_panel)(const QuantizedFormat& format, const std::byte* panel, std::int64_t first,
+                       std::int64_t depth, float* to);
+  /// False for a row that is not finite, or so near the ends of the range that it would lose
+  /// digits.
+  bool (*prepare_row)(const QuantizedFormat& format, const float* in, const PreparedRow& row);
+  /// Gives `panel_width` sums.
+  void (*multiply_row)(const QuantizedFormat& format, const std::byte* panel,
+                       const PreparedRow& row, float* out);
   void (*slide)(const WindowRun& run);
   void (*winograd_input)(const WinogradTile& tile, const float* const* pixels);
   /// Writes up to `pixels` of each line, from pixel `first`. Tells whether they were all finite.
@@ -172,8 +205,15 @@ struct Kernels {
                           std::int64_t first, std::int64_t pixels);
 
   void (*softmax)(float* out, const float* in, std::int64_t count);
-  /// Turns each row into exp(x - max(x)) and gives its sum. A row that is all -inf becomes zeros.
-  void (*weigh)(const Scores& scores, float* sums);
+  /// Turns each row into exp(x - max(x)) and gives that maximum and its sum. A row that is all -inf
+  /// becomes zeros. `peaks` may be `sums`, if they are not wanted.
+  void (*weigh)(const Scores& scores, float* peaks, float* sums);
+  /// The dot product of each query with each key, a row of `scores` for each query.
+  void (*score_keys)(const FloatRows& queries, const FloatRows& keys, float* scores,
+                     std::int64_t stride);
+  /// The dense matrix product.
+  void (*mix_values)(const FloatRows& weights, const FloatRows& values, float* out);
+  void (*add_scaled)(float* sums, const float* terms, float factor, std::int64_t count);
   void (*scale_rows)(const Destination& out, const float* factors, std::int64_t rows,
                      std::int64_t columns);
   /// 0 for each bool that is true, and -inf for the others.

@@ -9,6 +9,7 @@
 #include "devices/cpu/halves.h"
 #include "devices/cpu/step.h"
 #include "devices/cpu/steps/pipeline.h"
+#include "devices/cpu/steps/quantized_panels.h"
 #include "recipes/composites.h"
 
 namespace envoi::cpu {
@@ -16,9 +17,11 @@ namespace {
 
 using BufferKind = fusion::Buffer::Kind;
 
-bool has_kernel(const ir::Graph& /*graph*/, const ir::Node& node) {
-  return ir::compute_type(node.type.dtype) == DType::Float32 &&
-         !node.is<ir::CachedAttention, ir::QuantizedMatmul>();
+bool has_kernel(const ir::Graph& graph, const ir::Node& node) {
+  if (node.is<ir::QuantizedMatmul>()) {
+    return QuantizedPanels::can_pack(graph, node);
+  }
+  return ir::compute_type(node.type.dtype) == DType::Float32;
 }
 
 class CpuTarget : public fusion::Target {
@@ -51,6 +54,8 @@ StepPtr plan_step(const fusion::Step& step, Planner& planner) {
       [&](const ir::Convolution&) { return plan_convolution(step, planner); },
       [&](const ir::Pool&) { return plan_sliding(step, planner); },
       [&](const ir::Attention&) { return plan_attention(step, planner); },
+      [&](const ir::CachedAttention&) { return plan_attention(step, planner); },
+      [&](const ir::QuantizedMatmul&) { return plan_quantized_matmul(step, planner); },
       [&](const auto&) { return plan_rows(step, planner); },
   };
   return std::visit(plan, *step.anchor);

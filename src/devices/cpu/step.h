@@ -120,12 +120,18 @@ StepPtr plan_reduce(const fusion::Step& step, Planner& planner);
 /// Scan, ArgSort, Softmax and the norms.
 StepPtr plan_rows(const fusion::Step& step, Planner& planner);
 StepPtr plan_matmul(const fusion::Step& step, Planner& planner);
+StepPtr plan_quantized_matmul(const fusion::Step& step, Planner& planner);
+/// The same for one row. `expanding` does the rows that Kernels::prepare_row turns down.
+StepPtr plan_quantized_row(const fusion::Step& step, StepPtr expanding, Planner& planner);
 StepPtr plan_convolution(const fusion::Step& step, Planner& planner);
 /// Pool, and a Convolution with one input and one output channel in each group.
 StepPtr plan_sliding(const fusion::Step& step, Planner& planner);
 bool suits_winograd(const fusion::Step& step, const Planner& planner);
 /// `direct` does the same convolution, with the weight as it is stored, if values are not finite.
 StepPtr plan_winograd(const fusion::Step& step, StepPtr direct, Planner& planner);
+/// Attention and CachedAttention.
 StepPtr plan_attention(const fusion::Step& step, Planner& planner);
+/// A CachedAttention of one query, whose operands have contiguous rows.
+StepPtr plan_decoding(const fusion::Step& step, Planner& planner);
 
 }  // namespace envoi::cpu

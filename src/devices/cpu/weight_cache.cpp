@@ -28,10 +28,8 @@ const std::byte* WeightCache::derived(const ir::WeightPtr& weight, Form form, ir
   if (const ir::Bytes known = find(key)) {
     return known.get();
   }
-  ir::Bytes source = find(Key(weight.get(), Form::Stored, {}));
-  if (!source) {
-    source = weight->read();
-  }
+  // Read anew even if it is kept as stored, since letting go of it frees a mapped file's pages.
+  const ir::Bytes source = weight->read();
   const auto memory = std::make_shared<Memory>(bytes);
   fill(memory->data(), source.get());
   entries_[std::move(key)] = {weight, ir::Bytes(memory, memory->data())};

@@ -9,8 +9,8 @@ if(NOT MLX_FOUND)
   return()
 endif()
 
-envoi_device(mlx composites.cpp device.cpp elementwise.cpp operators.cpp plan.cpp storage.cpp
-             worker.cpp)
+envoi_device(mlx composites.cpp device.cpp elementwise.cpp operators.cpp plan.cpp quantized.cpp
+             storage.cpp worker.cpp)
 target_link_libraries(envoi_mlx PRIVATE mlx)
 # A wheel is installed beside the mlx package; any other build uses the one that it linked.
 if(SKBUILD)

@@ -1,5 +1,6 @@
 #include <mlx/fast.h>
 
+#include <algorithm>
 #include <limits>
 #include <optional>
 
@@ -38,9 +39,11 @@ mx::array with_causal_mask(const std::optional<mx::array>& mask, int queries, in
 
 }  // namespace
 
-bool has_kernel(const ir::Graph& /*graph*/, const ir::Node& node) {
-  if (!ir::is_float(node.type.dtype) ||
-      node.is<ir::Pool, ir::CachedAttention, ir::QuantizedMatmul>()) {
+bool has_kernel(const ir::Graph& graph, const ir::Node& node) {
+  if (node.is<ir::QuantizedMatmul>()) {
+    return has_quantized_kernel(graph, node);
+  }
+  if (!ir::is_float(node.type.dtype) || node.is<ir::Pool>()) {
     return false;
   }
   if (const auto* op = node.as<ir::Convolution>()) {
@@ -114,6 +117,23 @@ mx::array attention(const ir::Attention& op, const Arrays& operands) {
   const double unseen = op.zero_masked_rows ? 0 : std::numeric_limits<double>::quiet_NaN();
   const mx::array sees_a_key = mx::any(visible, -1, /*keepdims=*/true);
   return swap_heads(mx::where(sees_a_key, attend(mask), number(unseen, q)));
+}
+
+mx::array cached_attention(const ir::CachedAttention& op, const Arrays& operands) {
+  const int keys = std::min(operands.back().shape(0), operands[1].shape(1));
+  const auto filled_part = [&](const mx::array& cache) {
+    mx::Shape stop = cache.shape();
+    stop[1] = keys;
+    return mx::slice(cache, mx::Shape(stop.size(), 0), stop);
+  };
+  const mx::array position = mx::expand_dims(operands[3], std::vector{1, 3});
+  const mx::array key = mx::astype(mx::arange(keys), mx::int64);
+  mx::array visible = key <= position;
+  if (op.window > 0) {
+    visible = visible && position - key < mx::array(op.window, mx::int64);
+  }
+  return attention({.scale = op.scale, .zero_masked_rows = true},
+                   {operands[0], filled_part(operands[1]), filled_part(operands[2]), visible});
 }
 
 }  // namespace envoi::mlx_device

@@ -210,6 +210,8 @@ mx::array compute_widely(const ir::Node& node, const Arrays& in) {
       [&](const ir::LayerNorm& op) { return layer_norm(op, in); },
       [&](const ir::RmsNorm& op) { return rms_norm(op, in); },
       [&](const ir::Attention& op) { return attention(op, in); },
+      [&](const ir::CachedAttention& op) { return cached_attention(op, in); },
+      [&](const ir::QuantizedMatmul& op) { return quantized_matmul(op, in); },
       [&](const auto&) -> mx::array {
         throw UnsupportedError(ir::text("the mlx device has no ", ir::op_name(node.op)));
       }};

@@ -47,6 +47,16 @@ mx::array layer_norm(const ir::LayerNorm& op, const Arrays& operands);
 mx::array rms_norm(const ir::RmsNorm& op, const Arrays& operands);
 /// The mask may have size 1 along the axes where it repeats.
 mx::array attention(const ir::Attention& op, const Arrays& operands);
+/// `operands` end with an array that is as long as the keys that any query may see.
+mx::array cached_attention(const ir::CachedAttention& op, const Arrays& operands);
+
+// quantized.cpp
+bool has_quantized_kernel(const ir::Graph& graph, const ir::Node& node);
+AffineForm affine_form(const ir::Graph& graph, const ir::Node& node);
+/// Evaluated.
+Arrays scales_and_biases(const AffineForm& form, const Arrays& scales_and_zeros);
+/// `operands` end with those scales and biases.
+mx::array quantized_matmul(const ir::QuantizedMatmul& op, const Arrays& operands);
 
 /// Any node that is not an input, a constant, a literal or a Check.
 mx::array compute(const ir::Node& node, const Arrays& operands);

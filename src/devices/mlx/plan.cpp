@@ -4,7 +4,10 @@
 #include <mlx/memory.h>
 #include <mlx/transforms.h>
 
+#include <algorithm>
 #include <bit>
+#include <limits>
+#include <map>
 #include <unordered_set>
 
 #include "devices/mlx/operators.h"
@@ -14,7 +17,11 @@
 namespace envoi::mlx_device {
 namespace {
 
-constexpr std::size_t kAttentionMask = 3;
+/// The operand that is the mask or the positions.
+constexpr std::size_t kLastOfAttention = 3;
+/// The part of a cache that is read grows by so many keys at a time.
+constexpr int kReachStep = 256;
+constexpr int kLongestReach = std::numeric_limits<int>::max();
 
 static_assert(std::endian::native == std::endian::little, "a Literal's low bytes must come first");
 
@@ -24,6 +31,22 @@ void require_fits(const ir::Node& node) {
   if (takes_memory && node.type.bytes() > mx::get_memory_limit()) {
     throw DeviceError(ir::text("mlx: out of memory: ", ir::op_name(node.op), " gives ", node.type));
   }
+}
+
+std::vector<bool> find_position_sources(const ir::Graph& graph) {
+  std::vector<bool> needed;
+  for (ir::ValueId id = graph.size(); id-- > 0;) {
+    if (graph[id].is<ir::CachedAttention>()) {
+      needed.resize(graph.size());
+      needed[graph[id].inputs[kLastOfAttention]] = true;
+    }
+    if (!needed.empty() && needed[id]) {
+      for (const ir::ValueId input : graph[id].inputs) {
+        needed[input] = true;
+      }
+    }
+  }
+  return needed;
 }
 
 mx::array array_of(const runtime::Buffer& buffer, const ir::Type& type) {
@@ -76,41 +99,96 @@ Plan::Plan(const ir::Graph& graph, std::span<const runtime::Donation> donations,
       constants_.push_back(copy_to_mlx(&literal->bits, {}, to_mlx(literal->dtype)));
     } else if (const auto* check = node.as<ir::Check>()) {
       check_messages_.push_back(check->message);
+    } else if (node.is<ir::QuantizedMatmul>()) {
+      add_affine(node, weights);
     }
   }
+  feeds_positions_ = find_position_sources(graph_);
 }
 
-Arrays Plan::trace(const Arrays& sources) const {
+void Plan::add_affine(const ir::Node& node, WeightCache& weights) {
+  const auto weight = [&](std::size_t position) {
+    return position < node.inputs.size() ? graph_[node.inputs[position]].as<ir::Constant>()->weight
+                                         : nullptr;
+  };
+  const auto scales = weights.get(weight(2));
+  Arrays stored = {scales->array};
+  if (weight(3)) {
+    stored.push_back(weights.get(weight(3))->array);
+  }
+  worker_->run([&] {
+    const AffineForm form = affine_form(graph_, node);
+    Arrays& affine = scales->affine[{form, weight(3)}];
+    if (affine.empty()) {
+      affine = scales_and_biases(form, stored);
+    }
+    constants_.insert(constants_.end(), affine.begin(), affine.end());
+  });
+}
+
+Arrays Plan::build(const Arrays& sources, const std::vector<bool>& wanted) const {
+  const mx::array placeholder(false);
   Arrays values;
-  Arrays passed;
   values.reserve(graph_.size());
   auto source = sources.begin();
   for (const ir::Node& node : graph_) {
     Arrays operands;
     for (ir::ValueId input : node.inputs) {
-      const bool is_mask = node.is<ir::Attention>() && operands.size() == kAttentionMask;
+      const bool is_mask = node.is<ir::Attention>() && operands.size() == kLastOfAttention;
       if (is_mask && graph_[input].is<ir::Broadcast>()) {
         input = graph_[input].inputs[0];
       }
       operands.push_back(values[input]);
     }
+    if (node.is<ir::QuantizedMatmul>()) {
+      operands.insert(operands.end(), source, source + 2);
+      source += 2;
+    } else if (node.is<ir::CachedAttention>()) {
+      operands.push_back(sources.back());
+    }
     if (node.is<ir::Input, ir::Constant, ir::Literal>()) {
       values.push_back(*source++);
     } else if (node.is<ir::Check>()) {
       values.push_back(operands[0]);
-      passed.push_back(mx::all(operands[1]));
     } else {
-      values.push_back(compute(node, operands));
+      values.push_back(wanted[values.size()] ? compute(node, operands) : placeholder);
     }
   }
+  return values;
+}
 
+mx::array Plan::measure_reach(const Arrays& sources) const {
+  // Until it is known, any attention that positions depend on takes all of its keys.
+  Arrays all_sources = sources;
+  all_sources.push_back(mx::zeros({kLongestReach}, mx::bool_));
+  const Arrays values = build(all_sources, feeds_positions_);
+  std::map<ir::ValueId, mx::array> positions;
+  for (const ir::Node& node : graph_) {
+    if (node.is<ir::CachedAttention>()) {
+      positions.try_emplace(node.inputs[kLastOfAttention], values[node.inputs[kLastOfAttention]]);
+    }
+  }
+  std::int64_t last = 0;
+  for (const auto& [id, value] : positions) {
+    last = std::max(last, mx::max(value, mx::Device::cpu).item<std::int64_t>());
+  }
+  const std::int64_t steps = std::min<std::int64_t>(last, kLongestReach) / kReachStep + 1;
+  return mx::zeros({to_int(std::min<std::int64_t>(steps * kReachStep, kLongestReach))}, mx::bool_);
+}
+
+Arrays Plan::trace(const Arrays& sources) const {
+  const Arrays values = build(sources, std::vector<bool>(graph_.size(), true));
   Arrays results;
   for (const ir::ValueId output : graph_.outputs()) {
     const ir::Type& type = graph_[output].type;
     require_fits({.type = type});
     results.push_back(type.count() == 0 ? mx::zeros({0}) : mx::contiguous(values[output]));
   }
-  results.insert(results.end(), passed.begin(), passed.end());
+  for (const ir::Node& node : graph_) {
+    if (node.is<ir::Check>()) {
+      results.push_back(mx::all(values[node.inputs[1]]));
+    }
+  }
   return results;
 }
 
@@ -141,6 +219,9 @@ std::vector<runtime::BufferPtr> Plan::run_on_worker(std::span<const runtime::Buf
     memory_in_use.insert(constant.buffer().ptr());
   }
 
+  if (!feeds_positions_.empty()) {
+    sources.push_back(measure_reach(sources));
+  }
   Arrays outputs = function_(sources);
   sources.clear();
   // The checks go first, so that a call that fails one leaves the state as it was.

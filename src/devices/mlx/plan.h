@@ -22,7 +22,14 @@ class Plan final : public runtime::Plan {
   [[nodiscard]] std::string describe() const override;
 
  private:
-  /// From the inputs and then the constants, to the outputs and then whether each Check passed.
+  void add_affine(const ir::Node& node, WeightCache& weights);
+  /// The value of each node. Those that are not `wanted` are placeholders.
+  [[nodiscard]] Arrays build(const Arrays& sources, const std::vector<bool>& wanted) const;
+  /// An array as long as the keys that cached attention may see in this call. Only its shape is
+  /// used, for which a GPU traces the graph again.
+  [[nodiscard]] mx::array measure_reach(const Arrays& sources) const;
+  /// From the inputs, the constants and any reach, to the outputs and then whether each Check
+  /// passed.
   [[nodiscard]] Arrays trace(const Arrays& sources) const;
   std::vector<runtime::BufferPtr> run_on_worker(std::span<const runtime::BufferPtr> inputs);
   void require_checks_pass(const Arrays& passed) const;
@@ -32,7 +39,10 @@ class Plan final : public runtime::Plan {
   bool on_gpu_ = false;
   std::vector<bool> is_donated_;
   std::vector<std::shared_ptr<const WeightCache::Entry>> weights_;
-  /// The Constant and Literal nodes, in order. They are arguments of the traced function because
+  /// Whether each node is needed for the positions of a CachedAttention. Empty if there is none.
+  std::vector<bool> feeds_positions_;
+  /// The Constant and Literal nodes, and the scales and biases of each QuantizedMatmul, in order.
+  /// They are arguments of the traced function because
   /// MLX prints a captured scalar into its kernel's source, where -0 becomes 0.
   Arrays constants_;
   std::vector<std::string> check_messages_;

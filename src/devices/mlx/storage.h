@@ -2,6 +2,7 @@
 
 #include <mlx/array.h>
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <unordered_map>
@@ -46,12 +47,24 @@ class ArrayBuffer final : public runtime::Buffer {
   std::optional<mx::array> array_;
 };
 
+/// How MLX wants the groups of a quantized weight: as a scale and a bias of `dtype`, for each of
+/// `repeats` smaller groups.
+struct AffineForm {
+  std::int64_t bits;
+  std::int64_t repeats;
+  DType dtype;
+
+  auto operator<=>(const AffineForm&) const = default;
+};
+
 /// Copies each weight once for all the plans that use it, and frees it with the last of them.
 class WeightCache {
  public:
   struct Entry {
     ir::WeightPtr weight;
     mx::array array;
+    /// What has been made of this weight as scales, by the form and the weight of zeros or null.
+    mutable std::map<std::pair<AffineForm, ir::WeightPtr>, Arrays> affine = {};
   };
 
   std::shared_ptr<const Entry> get(const ir::WeightPtr& weight);

@@ -3,17 +3,12 @@
 
 #include "devices/cpu/dtypes.h"
 #include "devices/cpu/scalar.h"
+#include "devices/cpu/simd/halves.h"
 #include "devices/cpu/simd/loops.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace envoi::cpu::ENVOI_ISA {
 namespace {
-
-using Half = std::uint16_t;
-
-struct FromBFloat16 {
-  float operator()(Half x) const { return std::bit_cast<float>(std::uint32_t{x} << 16U); }
-};
 
 struct ToBFloat16 {
   static std::uint32_t in_upper_half(float x) {
@@ -23,7 +18,7 @@ struct ToBFloat16 {
   Half operator()(float x) const { return static_cast<Half>(in_upper_half(x) >> 16U); }
 };
 
-#if (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2) || HWY_ARCH_ARM_A64
+#if ENVOI_CONVERTS_FLOAT16
 
 constexpr hn::Rebind<hwy::float16_t, FloatTag> kHalves;
 
@@ -64,18 +59,6 @@ HWY_INLINE void round_to_float16(float* values, std::int64_t count) {
 }
 
 #else
-
-// Highway's emulation of these two truncates, and loses infinities and NaN.
-
-struct FromFloat16 {
-  float operator()(Half x) const {
-    const std::uint32_t shifted = (x & 0x7fffU) << 13U;
-    const bool finite = (x & 0x7c00U) != 0x7c00U;
-    const float magnitude = finite ? std::bit_cast<float>(shifted) * 0x1p112F
-                                   : std::bit_cast<float>(shifted | 0x7f800000U);
-    return (x & 0x8000U) != 0 ? -magnitude : magnitude;
-  }
-};
 
 struct ToFloat16 {
   Half operator()(float x) const {

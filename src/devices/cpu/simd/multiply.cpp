@@ -16,14 +16,7 @@ HWY_NOINLINE void finish_ragged(const float* sums, const Destination& out, std::
                                 std::int64_t rows, std::int64_t column, std::int64_t columns) {
   for (std::int64_t i = 0; i < rows; ++i) {
     for (std::int64_t j = 0; j < columns; ++j) {
-      float value = sums[i * kPanelWidth + j];
-      if (out.bias != nullptr) {
-        value += out.bias[column + j];
-      }
-      if (out.addend != nullptr) {
-        value += out.addend[(row + i) * out.addend_stride + column + j];
-      }
-      out.data[(row + i) * out.stride + column + j] = std::min(std::max(value, out.low), out.high);
+      out.finish(row + i, column + j, sums[i * kPanelWidth + j]);
     }
   }
 }

@@ -127,20 +127,20 @@ void softmax(float* out, const float* in, std::int64_t count) {
   scale(out, count, 1 / sum);
 }
 
-void weigh(const Scores& scores, float* sums) {
+void weigh(const Scores& scores, float* peaks, float* sums) {
   // In two passes over the rows, so that no row waits for its own maximum.
   const Scores s = scores;
   const std::int64_t padded = round_up(s.columns, kLanes);
   for (std::int64_t row = 0; row < s.rows; ++row) {
     float* values = s.data + row * s.stride;
     const std::int64_t visible = std::min(s.columns, s.visible + row);
-    sums[row] = s.mask != nullptr ? prepare_row<true>(values, s.mask + row * s.mask_stride, s.scale,
-                                                      visible, padded)
-                                  : prepare_row<false>(values, nullptr, s.scale, visible, padded);
+    peaks[row] = s.mask != nullptr ? prepare_row<true>(values, s.mask + row * s.mask_stride,
+                                                       s.scale, visible, padded)
+                                   : prepare_row<false>(values, nullptr, s.scale, visible, padded);
   }
   for (std::int64_t row = 0; row < s.rows; ++row) {
     float* values = s.data + row * s.stride;
-    sums[row] = exponentiate(values, values, padded, sums[row] == -kInfinity ? 0 : sums[row]);
+    sums[row] = exponentiate(values, values, padded, peaks[row] == -kInfinity ? 0 : peaks[row]);
   }
 }
 
@@ -148,6 +148,12 @@ void scale_rows(const Destination& out, const float* factors, std::int64_t rows,
                 std::int64_t columns) {
   for (std::int64_t row = 0; row < rows; ++row) {
     scale(out.data + row * out.stride, columns, factors[row]);
+  }
+}
+
+void add_scaled(float* sums, const float* terms, float factor, std::int64_t count) {
+  for (std::int64_t i = 0; i < count; ++i) {
+    sums[i] += terms[i] * factor;
   }
 }
 

@@ -81,12 +81,21 @@ void round(DType dtype, const Destination& out, std::int64_t rows, std::int64_t 
 Copy find_copy(std::size_t element_bytes);
 Reducer find_reducer(ir::Reduction kind, DType dtype);
 void multiply(const Product& product);
+void expand_panel(const QuantizedFormat& format, const std::byte* panel, std::int64_t first,
+                  std::int64_t depth, float* to);
+bool prepare_row(const QuantizedFormat& format, const float* in, const PreparedRow& row);
+void multiply_row(const QuantizedFormat& format, const std::byte* panel, const PreparedRow& row,
+                  float* out);
 void slide(const WindowRun& run);
 void winograd_input(const WinogradTile& tile, const float* const* pixels);
 bool winograd_output(const WinogradTile& tile, std::span<const Destination> lines,
                      std::int64_t first, std::int64_t pixels);
 void softmax(float* out, const float* in, std::int64_t count);
-void weigh(const Scores& scores, float* sums);
+void weigh(const Scores& scores, float* peaks, float* sums);
+void score_keys(const FloatRows& queries, const FloatRows& keys, float* scores,
+                std::int64_t stride);
+void mix_values(const FloatRows& weights, const FloatRows& values, float* out);
+void add_scaled(float* sums, const float* terms, float factor, std::int64_t count);
 void scale_rows(const Destination& out, const float* factors, std::int64_t rows,
                 std::int64_t columns);
 void hide(float* out, const void* visible, std::int64_t count);

@@ -1,25 +1,32 @@
 #include <algorithm>
+#include <optional>
 #include <utility>
 
 #include "devices/cpu/step.h"
 #include "devices/cpu/steps/epilogue.h"
 #include "devices/cpu/steps/grid.h"
 #include "devices/cpu/steps/panels.h"
+#include "devices/cpu/steps/visible_keys.h"
 #include "devices/cpu/thread_pool.h"
 
 namespace envoi::cpu {
 namespace {
+
+ir::Attention attributes_of(const fusion::Step& step) {
+  const auto* cached = anchor_if<ir::CachedAttention>(step);
+  return cached != nullptr ? ir::Attention{.scale = cached->scale, .zero_masked_rows = true}
+                           : anchor_of<ir::Attention>(step);
+}
 
 /// A task is a block of the queries of one head. Only their scores are ever in memory.
 class AttentionStep : public Step {
  public:
   AttentionStep(const fusion::Step& step, Planner& planner)
       : kernels_(planner.kernels),
-        op_(anchor_of<ir::Attention>(step)),
+        op_(attributes_of(step)),
         query_(step.operands[0]),
         key_(step.operands[1]),
         value_(step.operands[2]),
-        mask_(step.operands.size() > 3 ? &step.operands[3] : nullptr),
         queries_(query_.dims[1]),
         heads_(query_.dims[2]),
         keys_(key_.dims[1]),
@@ -29,9 +36,12 @@ class AttentionStep : public Step {
     for (const fusion::View& view : step.operands) {
       planner.use(view.buffer);
     }
+    if (anchor_if<ir::CachedAttention>(step) != nullptr) {
+      visible_.emplace(step);
+    } else if (step.operands.size() > 3) {
+      mask_ = &step.operands[3];
+    }
     const std::int64_t padded_keys = round_up(keys_, kernels_.panel_width);
-    // The extra line keeps the rows of scores out of each other's cache sets.
-    scores_stride_ = padded_keys + 16;
     const std::int64_t rows =
         even_part(queries_, std::clamp<std::int64_t>(8192 / keys_, 24, 72), kTileRows);
     blocks_ = Grid(query_.dims[0] * heads_, queries_, {.columns = rows});
@@ -45,8 +55,8 @@ class AttentionStep : public Step {
     value_panels_ = floats(value_count);
     staging_ = floats(std::max({key_count, value_count, rows * depth_, rows * keys_}));
     query_rows_ = floats(rows * depth_);
-    scores_ = floats(rows * scores_stride_);
-    mask_rows_ = floats(mask_ != nullptr ? rows * keys_ : 0);
+    scores_ = floats(rows * scores_stride(keys_));
+    mask_rows_ = floats(step.operands.size() > 3 ? rows * keys_ : 0);
     factors_ = floats(rows);
     epilogue_.reserve(rows * width_, planner);
     const auto scores = static_cast<double>(query_.dims[0] * heads_ * (queries_ + 8) * keys_);
@@ -57,17 +67,19 @@ class AttentionStep : public Step {
     parallel(threads_, blocks_.size(), [&](Tasks& tasks) {
       Epilogue::Writer writer(epilogue_, call, tasks.thread());
       std::pair<std::int64_t, std::int64_t> packed(-1, -1);
+      Range keys{0, keys_};
       while (const auto task = tasks.next()) {
         const Box block = blocks_[*task];
         const Work work{call,         tasks.thread(), block.row / heads_, block.row % heads_,
                         block.column, block.columns};
         const std::pair group(work.batch, work.head / (heads_ / key_.dims[2]));
         if (std::exchange(packed, group) != group) {
-          pack(work, group.second);
+          keys = visible_ ? visible_->of(call, work.batch, Range{0, queries_}) : keys;
+          pack(work, group.second, keys);
         }
         const Box results{work.batch * queries_ + work.first, work.head * width_, work.rows,
                           width_};
-        attend(work, writer.open(results));
+        attend(work, keys, writer.open(results));
         writer.close(results);
       }
     });
@@ -96,14 +108,25 @@ class AttentionStep : public Step {
     }
   };
 
-  void pack(const Work& work, std::int64_t group) const {
-    const Matrix keys{
-        work.at(key_, 0, group), key_.dtype, {key_.strides[3], key_.strides[1]}, depth_, keys_};
+  /// The extra line keeps the rows of scores out of each other's cache sets.
+  [[nodiscard]] std::int64_t scores_stride(std::int64_t keys) const {
+    return round_up(keys, kernels_.panel_width) + 16;
+  }
+
+  void pack(const Work& work, std::int64_t group, Range range) const {
+    if (range.size() == 0) {
+      return;
+    }
+    const Matrix keys{work.at(key_, range.begin, group),
+                      key_.dtype,
+                      {key_.strides[3], key_.strides[1]},
+                      depth_,
+                      range.size()};
     pack_float_panels(kernels_, work.floats(key_panels_), keys, work.floats(staging_));
-    const Matrix values{work.at(value_, 0, group),
+    const Matrix values{work.at(value_, range.begin, group),
                         value_.dtype,
                         {value_.strides[1], value_.strides[3]},
-                        keys_,
+                        range.size(),
                         width_};
     pack_float_panels(kernels_, work.floats(value_panels_), values, work.floats(staging_));
   }
@@ -134,9 +157,43 @@ class AttentionStep : public Step {
     scores.mask_stride = strides.row == 0 ? 0 : keys_;
   }
 
-  void attend(const Work& work, const Destination& out) const {
+  /// Consecutive positions need no mask, unless a window hides their first keys.
+  void hide_unseen(const Work& work, Range keys, Scores& scores) const {
+    const auto seen_by = [&](std::int64_t row) {
+      const Range seen = visible_.value().of(work.call, work.batch, work.first + row);
+      return Range{seen.begin - keys.begin, seen.end - keys.begin};
+    };
+    bool is_staircase = true;
+    for (std::int64_t row = 0; row < work.rows; ++row) {
+      is_staircase =
+          is_staircase && seen_by(row).begin == 0 && seen_by(row).end == seen_by(0).end + row;
+    }
+    if (is_staircase) {
+      scores.visible = seen_by(0).end;
+      return;
+    }
+    float* mask = work.floats(mask_rows_);
+    scores.mask = mask;
+    scores.mask_stride = scores.columns;
+    for (std::int64_t row = 0; row < work.rows; ++row, mask += scores.columns) {
+      std::fill_n(mask, scores.columns, -kInfinity);
+      std::fill_n(mask + seen_by(row).begin, seen_by(row).size(), 0);
+    }
+  }
+
+  /// How many of the packed keys the block needs.
+  [[nodiscard]] std::int64_t count_seen(const Work& work, Range keys) const {
+    if (visible_) {
+      const Range block{work.first, work.first + work.rows};
+      return visible_->of(work.call, work.batch, block).end - keys.begin;
+    }
+    return op_.causal ? std::min(keys_, work.first + work.rows) : keys_;
+  }
+
+  void attend(const Work& work, Range keys, const Destination& out) const {
     const std::int64_t panel_width = kernels_.panel_width;
-    const std::int64_t seen = op_.causal ? std::min(keys_, work.first + work.rows) : keys_;
+    const std::int64_t seen = count_seen(work, keys);
+    const std::int64_t stride = scores_stride(seen);
     float* scores = work.floats(scores_);
     read(work, work.floats(query_rows_),
          {work.at(query_, work.first, work.head),
@@ -151,10 +208,10 @@ class AttentionStep : public Step {
                        .left_stride = depth_,
                        .right = work.floats(key_panels_),
                        .panel_stride = depth_ * panel_width,
-                       .out = {scores, scores_stride_}});
+                       .out = {scores, stride}});
 
     Scores rows{scores,
-                scores_stride_,
+                stride,
                 work.rows,
                 seen,
                 op_.causal ? work.first + 1 : seen,
@@ -163,9 +220,11 @@ class AttentionStep : public Step {
                 0};
     if (mask_ != nullptr) {
       set_mask(work, rows);
+    } else if (visible_) {
+      hide_unseen(work, keys, rows);
     }
     float* factors = work.floats(factors_);
-    kernels_.weigh(rows, factors);
+    kernels_.weigh(rows, factors, factors);
     for (float& factor : std::span(factors, work.rows)) {
       factor = factor == 0 && op_.zero_masked_rows ? 0 : 1 / factor;
     }
@@ -174,19 +233,20 @@ class AttentionStep : public Step {
                        .columns = width_,
                        .depth = seen,
                        .left = scores,
-                       .left_stride = scores_stride_,
+                       .left_stride = stride,
                        .right = work.floats(value_panels_),
-                       .panel_stride = keys_ * panel_width,
+                       .panel_stride = keys.size() * panel_width,
                        .out = out});
     kernels_.scale_rows(out, factors, work.rows, width_);
   }
 
   const Kernels& kernels_;
-  const ir::Attention& op_;
+  ir::Attention op_;
   const fusion::View& query_;
   const fusion::View& key_;
   const fusion::View& value_;
-  const fusion::View* mask_;
+  const fusion::View* mask_ = nullptr;
+  std::optional<VisibleKeys> visible_;
   std::int64_t queries_;
   std::int64_t heads_;
   std::int64_t keys_;
@@ -195,7 +255,6 @@ class AttentionStep : public Step {
   Epilogue epilogue_;
   /// A row for each head of each batch entry, and a column for each query.
   Grid blocks_;
-  std::int64_t scores_stride_;
   std::size_t key_panels_;
   std::size_t value_panels_;
   std::size_t staging_;
@@ -209,6 +268,9 @@ class AttentionStep : public Step {
 }  // namespace
 
 StepPtr plan_attention(const fusion::Step& step, Planner& planner) {
+  if (anchor_if<ir::CachedAttention>(step) != nullptr && step.operands[0].dims[1] == 1) {
+    return plan_decoding(step, planner);
+  }
   return std::make_unique<AttentionStep>(step, planner);
 }
 

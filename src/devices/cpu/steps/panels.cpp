@@ -41,7 +41,7 @@ std::int64_t matrix_offset(const fusion::View& view, std::int64_t number) {
   return offset;
 }
 
-Panels::Panels(fusion::View view, const Box& largest, Use use, Planner& planner)
+Panels::Panels(fusion::View view, Use use, Planner& planner)
     : kernels_(planner.kernels),
       view_(std::move(view)),
       depth_(view_.dims.end()[-2]),
@@ -59,6 +59,9 @@ Panels::Panels(fusion::View view, const Box& largest, Use use, Planner& planner)
     const bool repeats = ir::product(view_.dims) > weight->type.count();
     repeats ? planner.use(view_.buffer) : pack_constant(weight, planner);
   }
+}
+
+void Panels::reserve(const Box& largest, Planner& planner) {
   if (packed_ == nullptr || view_.dtype != DType::Float32) {
     const std::int64_t count = largest.rows * round_up(largest.columns, kernels_.panel_width);
     floats_ = planner.each_thread.reserve(count * sizeof(float));

@@ -26,21 +26,33 @@ void pack_float_panels(const Kernels& kernels, float* to, const Matrix& matrix, 
 /// Where matrix `number` of a view [..., rows, columns] starts, in elements.
 std::int64_t matrix_offset(const fusion::View& view, std::int64_t number);
 
-/// The right operand [..., K, N] of a product. A constant is packed once, in its own dtype.
-/// Anything else is packed a block at a time by the thread that needs it.
-class Panels {
+/// The right operand [..., K, N] of a product.
+class RightOperand {
+ public:
+  virtual ~RightOperand() = default;
+
+  /// Makes room for blocks of up to this shape.
+  virtual void reserve(const Box& largest, Planner& planner) = 0;
+  /// Makes `block` of matrix `number` the product's right operand.
+  virtual void provide(Product& product, Call& call, int thread, std::int64_t number,
+                       const Box& block) const = 0;
+  /// Has the product fetch the block that comes next.
+  virtual void announce(Product& product, std::int64_t number, const Box& block) const = 0;
+};
+
+/// A constant is packed once, in its own dtype. Anything else is packed a block at a time by the
+/// thread that needs it.
+class Panels final : public RightOperand {
  public:
   /// A step that hardly ever runs keeps nothing of a constant. Its caller supplies the buffer.
   enum class Use : std::uint8_t { Regular, Rare };
 
-  /// `largest` is the shape of the largest block.
-  Panels(fusion::View view, const Box& largest, Use use, Planner& planner);
+  Panels(fusion::View view, Use use, Planner& planner);
 
-  /// Makes `block` of matrix `number` the product's right operand.
+  void reserve(const Box& largest, Planner& planner) override;
   void provide(Product& product, Call& call, int thread, std::int64_t number,
-               const Box& block) const;
-  /// Has the product fetch the block that comes next.
-  void announce(Product& product, std::int64_t number, const Box& block) const;
+               const Box& block) const override;
+  void announce(Product& product, std::int64_t number, const Box& block) const override;
 
  private:
   [[nodiscard]] Matrix part(const std::byte* buffer, std::int64_t number, const Box& block) const;

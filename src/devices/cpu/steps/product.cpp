@@ -8,6 +8,7 @@
 #include "devices/cpu/steps/float_view.h"
 #include "devices/cpu/steps/grid.h"
 #include "devices/cpu/steps/panels.h"
+#include "devices/cpu/steps/quantized_panels.h"
 #include "devices/cpu/steps/window_table.h"
 #include "devices/cpu/thread_pool.h"
 
@@ -93,7 +94,7 @@ class ProductStep : public BandStep {
  public:
   /// Without a table, `left` is [..., rows, depth].
   ProductStep(const fusion::Step& step, const Products& shape, fusion::View left,
-              std::optional<WindowTable> table, fusion::View right, Panels::Use use,
+              std::optional<WindowTable> table, std::unique_ptr<RightOperand> right,
               Planner& planner)
       : kernels_(planner.kernels),
         shape_(shape),
@@ -102,9 +103,9 @@ class ProductStep : public BandStep {
         left_(std::move(left)),
         input_(step.operands[0], planner),
         table_(std::move(table)),
-        right_(std::move(right), {0, 0, blocking_.slice, blocking_.blocks.block().columns}, use,
-               planner),
+        right_(std::move(right)),
         epilogue_(step.body, Epilogue::Support::Addend, planner) {
+    right_->reserve({0, 0, blocking_.slice, blocking_.blocks.block().columns}, planner);
     epilogue_.reserve(blocking_.blocks.block().count(), planner);
     if (table_) {
       table_->reserve(blocking_.blocks.block().rows, planner);
@@ -195,14 +196,14 @@ class ProductStep : public BandStep {
       }
       product.out = slice_of(whole.out, first == 0, last);
 
-      right_.provide(product, worker.call, worker.thread, number,
-                     {first, block.column, slice, block.columns});
+      right_->provide(product, worker.call, worker.thread, number,
+                      {first, block.column, slice, block.columns});
       if (!last) {
-        right_.announce(product, number, {first + slice, block.column});
+        right_->announce(product, number, {first + slice, block.column});
       } else if (block.column + block.columns < shape_.columns) {
-        right_.announce(product, number, {0, block.column + block.columns});
+        right_->announce(product, number, {0, block.column + block.columns});
       } else {
-        right_.announce(product, number + (block.row + block.rows) / shape_.rows, {});
+        right_->announce(product, number + (block.row + block.rows) / shape_.rows, {});
       }
       kernels_.multiply(product);
     }
@@ -216,19 +217,31 @@ class ProductStep : public BandStep {
   fusion::View left_;
   FloatView input_;
   std::optional<WindowTable> table_;
-  Panels right_;
+  std::unique_ptr<RightOperand> right_;
   Epilogue epilogue_;
 };
 
-}  // namespace
-
-StepPtr plan_matmul(const fusion::Step& step, Planner& planner) {
+StepPtr plan_product(const fusion::Step& step, std::unique_ptr<RightOperand> right,
+                     Planner& planner) {
   fusion::View left = step.operands[0];
   left.offset = 0;
   const std::int64_t rows = left.dims.end()[-2];
   const Products shape{step.body.rows / rows, rows, step.body.columns, 1, left.dims.back()};
-  return std::make_unique<ProductStep>(step, shape, std::move(left), std::nullopt, step.operands[1],
-                                       Panels::Use::Regular, planner);
+  return std::make_unique<ProductStep>(step, shape, std::move(left), std::nullopt, std::move(right),
+                                       planner);
+}
+
+}  // namespace
+
+StepPtr plan_matmul(const fusion::Step& step, Planner& planner) {
+  auto right = std::make_unique<Panels>(step.operands[1], Panels::Use::Regular, planner);
+  return plan_product(step, std::move(right), planner);
+}
+
+StepPtr plan_quantized_matmul(const fusion::Step& step, Planner& planner) {
+  StepPtr expanding = plan_product(step, std::make_unique<QuantizedPanels>(step, planner), planner);
+  return step.body.rows == 1 ? plan_quantized_row(step, std::move(expanding), planner)
+                             : std::move(expanding);
 }
 
 StepPtr plan_convolution(const fusion::Step& step, Planner& planner) {
@@ -256,9 +269,10 @@ StepPtr plan_convolution(const fusion::Step& step, Planner& planner) {
     shape.depth = depth / shape.taps;
   }
   const bool winograd = suits_winograd(step, planner);
+  const Panels::Use use = winograd ? Panels::Use::Rare : Panels::Use::Regular;
   StepPtr direct = std::make_unique<ProductStep>(
-      step, shape, std::move(left), std::move(table), std::move(right),
-      winograd ? Panels::Use::Rare : Panels::Use::Regular, planner);
+      step, shape, std::move(left), std::move(table),
+      std::make_unique<Panels>(std::move(right), use, planner), planner);
   return winograd ? plan_winograd(step, std::move(direct), planner) : std::move(direct);
 }
 

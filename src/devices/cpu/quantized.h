@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "envoi/tensor.h"
+
+/// Quantized weights as the kernels read them: a panel of columns at a time, as one stream.
+namespace envoi::cpu {
+
+/// A panel holds its groups in order. A group holds each column's scale, then each column's zero
+/// if there are any, and then the codes: for each `codes_in_word()` steps of depth, a 32-bit word
+/// for each column.
+struct QuantizedFormat {
+  /// Every size of group is a multiple of this, and so is every depth at which a kernel starts.
+  static constexpr std::int64_t kDepthUnit = 8;
+
+  std::int64_t bits;
+  std::int64_t group;
+  DType scale_type;
+  std::int64_t scale_bytes;
+  bool has_zeros;
+
+  [[nodiscard]] constexpr std::int64_t codes_in_word() const { return 32 / bits; }
+  // These are for one column.
+  [[nodiscard]] constexpr std::int64_t header_bytes() const {
+    return scale_bytes + (has_zeros ? 1 : 0);
+  }
+  [[nodiscard]] constexpr std::int64_t group_bytes() const {
+    return header_bytes() + group * bits / 8;
+  }
+};
+
+/// A row of the left operand, as `prepare_row` leaves it for `multiply_row`.
+struct PreparedRow {
+  /// One for each step of the depth.
+  float* values;
+  /// One for each group.
+  float* sums;
+  std::int64_t groups;
+};
+
+}  // namespace envoi::cpu

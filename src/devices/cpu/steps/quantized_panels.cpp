@@ -1,0 +1,118 @@
+#include "devices/cpu/steps/quantized_panels.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "devices/cpu/thread_pool.h"
+
+namespace envoi::cpu {
+namespace {
+
+// The positions of a QuantizedMatmul's operands.
+constexpr std::size_t kCodes = 1;
+constexpr std::size_t kScales = 2;
+constexpr std::size_t kZeros = 3;
+
+QuantizedFormat format_of(const fusion::Step& step) {
+  const fusion::View& scales = step.operands[kScales];
+  return {.bits = anchor_of<ir::QuantizedMatmul>(step).bits,
+          .group = step.operands[0].dims.back() / scales.dims.back(),
+          .scale_type = scales.dtype,
+          .scale_bytes = static_cast<std::int64_t>(dtype_size(scales.dtype)),
+          .has_zeros = step.operands.size() > kZeros};
+}
+
+}  // namespace
+
+struct QuantizedPanels::Stored {
+  const std::byte* codes;
+  ir::Bytes scales;
+  ir::Bytes zeros;
+};
+
+bool QuantizedPanels::can_pack(const ir::Graph& graph, const ir::Node& node) {
+  const auto is_constant = [&](ir::ValueId input) { return graph[input].is<ir::Constant>(); };
+  const std::int64_t group = graph[node.inputs[0]].type.shape.back().value() /
+                             graph[node.inputs[kScales]].type.shape.back().value();
+  return group % QuantizedFormat::kDepthUnit == 0 &&
+         std::all_of(node.inputs.begin() + 1, node.inputs.end(), is_constant);
+}
+
+QuantizedPanels::QuantizedPanels(const fusion::Step& step, Planner& planner)
+    : kernels_(planner.kernels),
+      format_(format_of(step)),
+      groups_(step.operands[kScales].dims.back()),
+      panel_bytes_(groups_ * format_.group_bytes() * kernels_.panel_width) {
+  const auto weight = [&](std::size_t position) {
+    return planner.weight(step.operands[position].buffer);
+  };
+  const std::int64_t width = kernels_.panel_width;
+  const std::int64_t columns = step.body.columns;
+  const std::int64_t panels = divide_up(columns, width);
+  const auto fill = [&](std::byte* to, const std::byte* codes) {
+    const Stored stored{codes, weight(kScales)->read(),
+                        format_.has_zeros ? weight(kZeros)->read() : nullptr};
+    std::memset(to + (panels - 1) * panel_bytes_, 0, panel_bytes_);
+    const int threads = planner.threads_for(0.5 * static_cast<double>(panels * panel_bytes_));
+    parallel(threads, panels, [&](Tasks& tasks) {
+      while (const auto task = tasks.next()) {
+        const std::int64_t end = std::min(columns, (*task + 1) * width);
+        for (std::int64_t column = *task * width; column < end; ++column) {
+          pack_column(stored, column, to + *task * panel_bytes_);
+        }
+      }
+    });
+  };
+  // The same codes may be used with other scales.
+  ir::Dims details = {format_.bits};
+  for (std::size_t position = kScales; position < step.operands.size(); ++position) {
+    details.push_back(reinterpret_cast<std::intptr_t>(weight(position).get()));
+  }
+  packed_ = planner.weights.derived(weight(kCodes), WeightCache::Form::Quantized,
+                                    std::move(details), panels * panel_bytes_, fill);
+}
+
+void QuantizedPanels::pack_column(const Stored& stored, std::int64_t column,
+                                  std::byte* panel) const {
+  constexpr std::int64_t kWord = sizeof(std::uint32_t);
+  const std::int64_t width = kernels_.panel_width;
+  const std::int64_t lane = column % width;
+  const std::int64_t words = format_.group / format_.codes_in_word();
+  const std::int64_t scale_bytes = format_.scale_bytes;
+  for (std::int64_t group = column * groups_; group < (column + 1) * groups_; ++group) {
+    std::memcpy(panel + lane * scale_bytes, stored.scales.get() + group * scale_bytes, scale_bytes);
+    if (format_.has_zeros) {
+      panel[width * scale_bytes + lane] = stored.zeros.get()[group];
+    }
+    panel += width * format_.header_bytes();
+    for (std::int64_t word = group * words; word < (group + 1) * words; ++word) {
+      std::memcpy(panel + lane * kWord, stored.codes + word * kWord, kWord);
+      panel += width * kWord;
+    }
+  }
+}
+
+void QuantizedPanels::reserve(const Box& largest, Planner& planner) {
+  const std::int64_t count = largest.rows * round_up(largest.columns, kernels_.panel_width);
+  floats_ = planner.each_thread.reserve(count * sizeof(float));
+}
+
+void QuantizedPanels::provide(Product& product, Call& call, int thread, std::int64_t /*number*/,
+                              const Box& block) const {
+  auto* floats = call.scratch<float>(thread, floats_);
+  for (std::int64_t column = 0; column < block.columns; column += kernels_.panel_width) {
+    kernels_.expand_panel(format_, panel(block.column + column), block.row, block.rows,
+                          floats + column * block.rows);
+  }
+  product.right = floats;
+  product.panel_stride = block.rows * kernels_.panel_width;
+}
+
+void QuantizedPanels::announce(Product& product, std::int64_t /*number*/, const Box& block) const {
+  const std::int64_t depth = groups_ * format_.group;
+  product.upcoming = panel(block.column) + panel_bytes_ * block.row / depth;
+  product.upcoming_element_bytes = 1;
+  product.upcoming_panel_stride = panel_bytes_;
+}
+
+}  // namespace envoi::cpu

@@ -1,0 +1,188 @@
+"""The operators of language models, built by hand so that any form of them can be tried."""
+
+import pytest
+import torch
+from support.running import Stateful, export, load
+
+import envoi
+from envoi import _core
+from envoi._lowering.builder import Builder
+from envoi._lowering.weights import constant
+
+TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
+
+
+def build(function, inputs, device):
+    """Runs a model of one result. `function` gets the builder and a value for each input."""
+    builder = Builder()
+    values = [builder.input(x.dtype, list(x.shape)) for x in inputs]
+    builder.graph.add_output(function(builder, *values).id)
+    writer = _core.ProgramWriter()
+    writer.add_method(
+        "forward",
+        builder.graph,
+        symbols=[],
+        input_names=[f"x{position}" for position in range(len(inputs))],
+        states=[],
+        output_roles=[("result", 0)],
+        call_spec="",
+    )
+    model = load(envoi.Program(writer.finish()), device)
+
+    def run(*inputs):
+        return model(*inputs)[0]
+
+    run.kernels = model._core.describe_last_run
+    return run
+
+
+def assert_near(actual, expected, dtype):
+    assert (actual.dtype, actual.shape) == (dtype, expected.shape)
+    bound = TOLERANCES[dtype] * expected.abs().max().item()
+    torch.testing.assert_close(actual.double(), expected, rtol=0, atol=bound)
+
+
+def quantized(columns, depth, bits, group, scale_type=torch.float16, has_zeros=False):
+    """The stored parts, and the weights that they stand for."""
+    codes = torch.randint(2**bits, (columns, depth), dtype=torch.uint8)
+    scales = torch.randn(columns, depth // group).div(2**bits).to(scale_type)
+    zeros = torch.randint(2**bits, scales.shape, dtype=torch.uint8)
+    centre = zeros.double().unsqueeze(-1) if has_zeros else 2 ** (bits - 1)
+    weights = (codes.double().view(columns, -1, group) - centre) * scales.double().unsqueeze(-1)
+    packed = codes if bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4
+    return [packed, scales, *[zeros] * has_zeros], weights.flatten(1)
+
+
+def project(builder, x, parts, bits):
+    return x.then("quantized_matmul", *(constant(builder, part) for part in parts), bits=bits)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns", "group", "dtype", "scale_type", "has_zeros"),
+    [
+        (1, 256, 300, 32, torch.float32, torch.float16, False),
+        (1, 192, 37, 64, torch.float32, torch.float32, True),
+        (1, 40, 5, 40, torch.bfloat16, torch.bfloat16, False),
+        (1, 128, 64, 128, torch.float16, torch.float16, True),
+        (1, 12, 1, 6, torch.float32, torch.float32, True),
+        (7, 2400, 35, 2400, torch.float32, torch.float32, False),
+        (50, 1280, 70, 256, torch.float32, torch.bfloat16, True),
+        (3, 96, 16, 32, torch.bfloat16, torch.float16, False),
+    ],
+)
+def test_quantized_matmul(device, bits, rows, depth, columns, group, dtype, scale_type, has_zeros):
+    torch.manual_seed(0)
+    parts, weights = quantized(columns, depth, bits, group, scale_type, has_zeros)
+    x, residual = torch.randn(1, rows, depth).to(dtype), torch.randn(1, rows, columns).to(dtype)
+    model = build(lambda b, x, r: project(b, x, parts, bits) + r, (x, residual), device)
+    assert_near(model(x, residual), x.double() @ weights.T + residual, dtype)
+    if device != "cuda" and group % 32 == 0:
+        assert "quantized_matmul" in model.kernels()
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_quantized_matmul_at_the_ends_of_the_range(bits):
+    torch.manual_seed(0)
+    parts, weights = quantized(20, 64, bits, 32)
+    x = torch.randn(1, 64)
+    model = build(lambda b, x: project(b, x, parts, bits), (x,), "cpu")
+    for factor in (1e-36, 1e36):
+        assert_near(model(x * factor), (x * factor).double() @ weights.T, torch.float32)
+    x[0, 3] = torch.inf
+    torch.testing.assert_close(model(x), x @ weights.float().T, equal_nan=True)
+
+
+def test_quantized_projections_of_one_value_merge_if_they_are_alike(device):
+    torch.manual_seed(0)
+    forms = [(4, 32, False), (4, 32, False), (8, 32, False), (4, 64, False), (4, 32, True)]
+    layers = [(bits, *quantized(24, 64, bits, group, has_zeros=z)) for bits, group, z in forms]
+
+    def function(builder, x):
+        first, *others = (project(builder, x, parts, bits) for bits, parts, _ in layers)
+        return first.then("concat", *others, axis=1)
+
+    x = torch.randn(2, 64)
+    model = build(function, (x,), device)
+    assert_near(model(x), x.double() @ torch.cat([w for *_, w in layers]).T, torch.float32)
+    if device != "cuda":
+        assert model.kernels().count("quantized_matmul") == 4
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("has_zeros", [False, True])
+def test_dequantize_is_exact(device, bits, has_zeros):
+    torch.manual_seed(0)
+    parts, weights = quantized(9, 30, bits, 10, has_zeros=has_zeros)
+    model = build(
+        lambda b, *parts: b.emit("dequantize", *parts, bits=bits, dtype=torch.float32),
+        parts,
+        device,
+    )
+    assert torch.equal(model(*parts), weights.float())
+
+
+def attend(q, k, v, positions, window):
+    distance = positions[:, None, :, None].double() - torch.arange(k.shape[2])
+    visible = (distance >= 0) & (distance < (window or torch.inf))
+    result = torch.nn.functional.scaled_dot_product_attention(
+        q.double().transpose(1, 2), k.double(), v.double(), visible, scale=0.3, enable_gqa=True
+    )
+    return result.transpose(1, 2)
+
+
+def build_attention(inputs, window, device):
+    def function(builder, q, k, v, positions):
+        k, v = k.permute([0, 2, 1, 3]), v.permute([0, 2, 1, 3])
+        return q.then("cached_attention", k, v, positions, scale=0.3, window=window)
+
+    return build(function, inputs, device)
+
+
+@pytest.mark.parametrize("window", [0, 70])
+@pytest.mark.parametrize(
+    ("queries", "heads", "groups", "depth", "width", "dtype"),
+    [
+        (1, 9, 3, 64, 64, torch.float32),
+        (1, 7, 1, 21, 37, torch.float32),
+        (1, 4, 4, 32, 32, torch.bfloat16),
+        (90, 4, 2, 16, 24, torch.float32),
+        (5, 2, 1, 32, 32, torch.float16),
+    ],
+)
+def test_cached_attention(device, window, queries, heads, groups, depth, width, dtype):
+    torch.manual_seed(0)
+    q = torch.randn(2, queries, heads, depth).to(dtype)
+    k, v = (torch.randn(2, groups, 600, size).to(dtype) for size in (depth, width))
+    steps = torch.arange(queries)
+    cases = [torch.stack([steps + a, steps + b]) for a, b in ((0, 63), (64, 255), (256, 599))]
+    cases += [torch.stack([steps - 3, steps * 0 + 2**63 - 1]), torch.randint(700, (2, queries))]
+    model = build_attention((q, k, v, cases[0]), window, device)
+    for positions in cases:
+        assert_near(model(q, k, v, positions), attend(q, k, v, positions, window), dtype)
+    assert not model(q, k, v, torch.full((2, queries), -(2**63))).any()
+
+
+@pytest.mark.parametrize("device", ["cpu", "mlx"])
+@pytest.mark.parametrize("queries", [1, 20])
+def test_cached_attention_leaves_the_empty_part_unread(device, queries):
+    torch.manual_seed(0)
+    q, k, v = torch.randn(1, queries, 4, 16), torch.randn(1, 2, 999, 16), torch.randn(1, 2, 999, 16)
+    positions = torch.arange(queries)[None] + 100
+    expected = attend(q, k, v, positions, 0)
+    k[:, :, 256:] = v[:, :, 256:] = torch.nan
+    model = build_attention((q, k, v, positions), 0, device)
+    assert_near(model(q, k, v, positions), expected, torch.float32)
+
+
+def test_a_fork_has_its_own_state_and_zeros_take_no_room(device):
+    module = Stateful(lambda self, x: self.total.add_(x)[:3] * 1, total=torch.zeros(100_000))
+    x = torch.ones(())
+    program = envoi.export(export(module, x))
+    assert len(program._core.to_bytes()) < 10_000
+    first = load(program, device)
+    first(x)
+    second = first.fork()
+    assert (first(x).tolist(), second(x).tolist()) == ([2] * 3, [1] * 3)
+    del first
+    assert second(x).tolist() == [2] * 3
