@@ -1,11 +1,13 @@
 """Runs every one of PyTorch's operator samples on every device: `make opinfo`.
 
-Each entry runs in a process of its own, so that a crash is counted. Entries that passed are kept in
-the results file and not run again; delete the file to start afresh.
+It goes over all the entries in rounds, each of which takes more of their shuffled samples, so a run
+that is stopped has covered them evenly. A worker process runs them, so that a crash is counted.
+What has passed is kept in the results file and not run again; delete the file to start afresh.
 """
 
 import argparse
 import collections
+import gc
 import json
 import logging
 import multiprocessing
@@ -16,75 +18,104 @@ from pathlib import Path
 
 import torch
 
+import envoi
 from support import opinfo
 
+ROUNDS = [slice(0, 40), slice(40, 160), slice(160, 640), slice(640, None)]
 
-def run_entry(name, devices, limit):
+
+def prepare_worker():
     logging.disable(logging.CRITICAL)
     torch.set_num_threads(1)
-    counts, failures = collections.Counter(), []
+    # Much of a small export's time goes to stack traces, and to collections that visit all of torch.
+    torch.fx.config.do_not_emit_stack_traces = True
+    gc.freeze()
+
+
+def run_round(name, number, devices):
+    counts, failures, has_more = collections.Counter(), [], False
     for dtype in opinfo.dtypes_of(name):
-        found, problems = opinfo.check_entry(name, dtype, devices, limit)
+        samples = opinfo.samples_of(name, dtype)
+        found, problems = opinfo.check(samples[ROUNDS[number]], devices)
         counts += found
         failures += [f"{dtype} {problem}" for problem in problems]
-    return {"name": name, "counts": counts, "failures": failures}
+        has_more |= len(samples) > (ROUNDS[number].stop or len(samples))
+    return {"counts": counts, "failures": failures, "has_more": has_more}
 
 
-def sweep(names, devices, limit):
+def sweep(names, number, devices):
     """A worker serves entries until one of them kills it."""
     pending = collections.deque(names)
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch.testing._internal.common_methods_invocations"])
     while pending:
-        with ProcessPoolExecutor(1, context) as worker:
+        with ProcessPoolExecutor(1, context, prepare_worker) as worker:
             while pending:
                 name = pending.popleft()
                 try:
-                    yield worker.submit(run_entry, name, devices, limit).result()
+                    yield name, worker.submit(run_round, name, number, devices).result()
                 except Exception as error:
                     counts = {opinfo.Outcome.CRASHES.name: 1}
-                    yield {"name": name, "counts": counts, "failures": [repr(error)]}
+                    yield name, {"counts": counts, "failures": [repr(error)], "has_more": False}
                     if isinstance(error, BrokenProcessPool):
                         break
 
 
-def main():
-    import envoi
+class Results:
+    """The latest record of each entry and round, in a file that only grows."""
 
+    def __init__(self, path, settings):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+        self._path, self._settings = path, settings
+        self.records = {
+            (record["name"], record["round"]): record
+            for record in map(json.loads, path.read_text().splitlines())
+            if record["settings"] == settings
+        }
+
+    def add(self, name, number, record):
+        self.records[name, number] = record
+        line = {"name": name, "round": number, **record, "settings": self._settings}
+        with self._path.open("a") as file:
+            print(json.dumps(line), file=file)
+
+    def has_passed(self, name, number):
+        return (name, number) in self.records and not self.records[name, number]["failures"]
+
+
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="entries of op_db to run again; all by default")
     parser.add_argument("--devices", nargs="+", default=envoi.devices())
-    parser.add_argument("--samples", type=int, help="a seeded choice of this many for each dtype")
+    parser.add_argument(
+        "--rounds",
+        type=int,
+        choices=range(1, len(ROUNDS) + 1),
+        default=len(ROUNDS),
+        help=f"stop after this many; the first has {ROUNDS[0].stop} samples for each dtype",
+    )
     parser.add_argument("--results", type=Path, default=Path("build/opinfo.jsonl"))
     options = parser.parse_args()
 
-    options.results.parent.mkdir(parents=True, exist_ok=True)
-    options.results.touch()
-    settings = [torch.__version__, options.devices, options.samples]
-    records = map(json.loads, options.results.read_text().splitlines())
-    results = {record["name"]: record for record in records if record["settings"] == settings}
-    passed = {name for name, record in results.items() if not record["failures"]}
-    names = options.names or [name for name in opinfo.entries() if name not in passed]
-    for record in sweep(names, options.devices, options.samples):
-        results[record["name"]] = record
-        with options.results.open("a") as file:
-            print(json.dumps({**record, "settings": settings}), file=file)
-        print(
-            record["name"],
-            dict(record["counts"]),
-            *record["failures"][:3],
-            sep="\n    " if record["failures"] else " ",
-            flush=True,
-        )
+    results = Results(options.results, [torch.__version__, options.devices])
+    names = options.names or list(opinfo.entries())
+    for number in range(options.rounds):
+        due = [name for name in names if options.names or not results.has_passed(name, number)]
+        for name, record in sweep(due, number, options.devices):
+            results.add(name, number, record)
+            counts, failures = dict(record["counts"]), record["failures"]
+            print(f"round {number + 1}: {name} {counts}", *failures[:3], sep="\n    ", flush=True)
+        names = [name for name in names if results.records[name, number]["has_more"]]
 
-    totals = sum(
-        (collections.Counter(record["counts"]) for record in results.values()),
-        collections.Counter(),
-    )
-    print(f"\n{len(results)} entries on {', '.join(options.devices)}")
+    totals = collections.Counter()
+    for record in results.records.values():
+        totals.update(record["counts"])
+    entries = {name for name, _ in results.records}
+    print(f"\n{len(entries)} entries on {', '.join(options.devices)}")
     for outcome in opinfo.Outcome:
         print(f"{totals[outcome.name]:7}  {outcome}")
-    return any(record["failures"] for record in results.values())
+    return any(record["failures"] for record in results.records.values())
 
 
 if __name__ == "__main__":

@@ -32,8 +32,7 @@ def test_pytorch_samples(draw, device):
 
     choose = random.Random(draw)
     name = choose.choice([name for name in sorted(opinfo.entries()) if opinfo.dtypes_of(name)])
-    counts, failures = opinfo.check_entry(
-        name, choose.choice(opinfo.dtypes_of(name)), [device], SAMPLES
-    )
+    samples = opinfo.samples_of(name, choose.choice(opinfo.dtypes_of(name)))
+    counts, failures = opinfo.check(samples[:SAMPLES], [device])
     assert failures == []
     assert counts.total() > 0

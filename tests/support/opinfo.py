@@ -274,16 +274,20 @@ def _survives_export(sample):
     return sample.entry.has_nondeterministic_output or _mismatch(results, expected) is None
 
 
-def check_entry(name, dtype, devices, limit=None):
-    """Counts the outcomes of an entry's samples, or of a seeded choice, and lists the failures."""
+def samples_of(name, dtype):
+    """In a seeded order."""
     entry = entries()[name]
-    with warnings.catch_warnings(), torch.no_grad():
-        warnings.simplefilter("ignore")
+    with warnings.catch_warnings(action="ignore"):
         torch.manual_seed(0)
         random.seed(0)
         samples = [Sample(entry, sample) for sample in entry.sample_inputs("cpu", dtype)]
-        if limit is not None and len(samples) > limit:
-            samples = random.Random(0).sample(samples, limit)
+    random.Random(0).shuffle(samples)
+    return samples
+
+
+def check(samples, devices):
+    """Counts the outcomes of some samples of one entry and dtype, and lists the failures."""
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
         valid = [sample for sample in samples if _runs_in_eager(sample)]
         verdicts = {}
         for start in range(0, len(valid), BATCH):
