@@ -1,12 +1,16 @@
 cmake_minimum_required(VERSION 3.28)
 project(envoi VERSION 0.1.0 LANGUAGES CXX)
 
-option(ENVOI_PYTHON "Build the Python module" ON)
+option(ENVOI_PYTHON "Build the Python module, and install as a Python package" OFF)
 option(ENVOI_TESTS "Build the C++ tests" OFF)
 option(ENVOI_WERROR "Treat warnings as errors" OFF)
 foreach(part CUDA MLX EXECUTORCH)
   set(ENVOI_${part} AUTO CACHE STRING "ON, OFF, or AUTO to build it where its dependency is found")
 endforeach()
+
+# Neither has a stable C++ ABI, so the extras in pyproject.toml name the same versions.
+set(ENVOI_EXECUTORCH_VERSION 1.5.1)
+set(ENVOI_MLX_VERSION 0.32.5)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -22,6 +26,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 
 include(cmake/targets.cmake)
+include(cmake/packages.cmake)
 include(cmake/flatbuffers.cmake)
 
 if(ENVOI_PYTHON)
@@ -35,8 +40,10 @@ file(GLOB core_sources CONFIGURE_DEPENDS
      src/ir/*.cpp src/recipes/*.cpp src/format/*.cpp src/passes/*.cpp src/fusion/*.cpp
      src/runtime/*.cpp)
 add_library(envoi SHARED ${core_sources} ${schema_header})
-envoi_library(envoi)
-target_include_directories(envoi PUBLIC include)
+envoi_library(envoi EXPORT envoi-targets)
+target_compile_features(envoi INTERFACE cxx_std_20)
+target_include_directories(envoi PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                                        $<INSTALL_INTERFACE:${ENVOI_INCLUDE_DIR}>)
 target_include_directories(envoi SYSTEM PRIVATE ${PROJECT_BINARY_DIR}/generated)
 target_link_libraries(envoi PRIVATE envoi_flatbuffers ${CMAKE_DL_LIBS})
 # A program that links another version of FlatBuffers, as libexecutorch does, must not replace ours.
@@ -48,6 +55,8 @@ foreach(list_file IN LISTS device_lists)
   cmake_path(GET list_file PARENT_PATH folder)
   add_subdirectory(${folder})
 endforeach()
+add_subdirectory(src/runner)
+include(cmake/install.cmake)
 
 if(ENVOI_TESTS)
   enable_testing()

@@ -5,7 +5,11 @@ SYSTEM_PYTHON ?= python3
 CLANG_FORMAT ?= clang-format-19
 CLANG_TIDY ?= clang-tidy-19
 
+ifeq ($(shell uname),Darwin)
+BUILD_PACKAGES := ccache flatbuffers googletest highway
+else
 BUILD_PACKAGES := g++ ccache flatbuffers-compiler libflatbuffers-dev libgmock-dev libhwy-dev
+endif
 LINT_PACKAGES := clang-format-19 clang-tidy-19
 
 BIN := $(abspath $(VENV))/bin
@@ -19,7 +23,7 @@ CPP_FILES = $(shell git ls-files '*.h' '*.cpp' '*.cuh')
 FLATC = $(shell sed -n 's/^FLATC:FILEPATH=//p' $(BUILD)/CMakeCache.txt)
 
 .PHONY: system-packages build test test-slow lint format demo bench opinfo architectures \
-  operator-docs conformance bench-array-api
+  operator-docs conformance bench-array-api dist test-install check-macos
 
 build: $(BUILD)/build.ninja
 	$(BIN)/cmake --build $(BUILD) -j $(JOBS)
@@ -29,6 +33,8 @@ system-packages:
 	@scripts/system-packages.sh $(BUILD_PACKAGES)
 
 $(BIN)/uv:
+	@$(SYSTEM_PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' \
+	  || { echo "Envoi needs Python 3.11 or later: name one with SYSTEM_PYTHON=..."; exit 1; }
 	@$(SYSTEM_PYTHON) -c 'import ensurepip' 2> /dev/null || scripts/system-packages.sh python3-venv
 	@$(SYSTEM_PYTHON) -c 'import os, sysconfig; os.stat(sysconfig.get_config_h_filename())' \
 	  2> /dev/null || scripts/system-packages.sh python3-dev
@@ -44,8 +50,9 @@ $(VENV)/installed: pyproject.toml | $(BIN)/uv
 	touch $@
 
 $(BUILD)/build.ninja: | system-packages $(VENV)/installed
-	$(BIN)/cmake -S . -B $(BUILD) -G Ninja -DPython_EXECUTABLE=$(PYTHON) -DENVOI_TESTS=ON \
-	  -DENVOI_WERROR=ON -DCMAKE_CXX_COMPILER_LAUNCHER=$$(command -v ccache) $(CMAKE_FLAGS)
+	$(BIN)/cmake -S . -B $(BUILD) -G Ninja -DPython_EXECUTABLE=$(PYTHON) -DENVOI_PYTHON=ON \
+	  -DENVOI_TESTS=ON -DENVOI_WERROR=ON -DCMAKE_CXX_COMPILER_LAUNCHER=$$(command -v ccache) \
+	  $(CMAKE_FLAGS)
 
 test: build
 	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure -j $(JOBS)
@@ -53,6 +60,15 @@ test: build
 
 test-slow: build
 	$(PYTHON) -m pytest -m slow $(ARGS)
+
+test-install: build
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(PYTHON) -m pytest -m install tests/install $(ARGS)
+
+check-macos: | system-packages $(VENV)/installed
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) scripts/check-macos.sh $(BUILD)/macos
+
+dist: | system-packages $(BIN)/uv
+	$(BIN)/uv build
 
 lint: build
 	@scripts/system-packages.sh $(LINT_PACKAGES)

@@ -15,11 +15,25 @@ else()
   set(ENVOI_ORIGIN "$ORIGIN")
 endif()
 
-# A library that is installed in the Python package. It finds the others beside itself.
+if(ENVOI_PYTHON)
+  # Everything goes in the Python package.
+  set(ENVOI_BIN_DIR envoi/bin)
+  set(ENVOI_LIB_DIR envoi)
+  set(ENVOI_INCLUDE_DIR envoi/include)
+  set(ENVOI_CMAKE_DIR envoi/cmake)
+else()
+  include(GNUInstallDirs)
+  set(ENVOI_BIN_DIR ${CMAKE_INSTALL_BINDIR})
+  set(ENVOI_LIB_DIR ${CMAKE_INSTALL_LIBDIR})
+  set(ENVOI_INCLUDE_DIR ${CMAKE_INSTALL_INCLUDEDIR})
+  set(ENVOI_CMAKE_DIR ${CMAKE_INSTALL_LIBDIR}/cmake/envoi)
+endif()
+
+# An installed library, which finds the others beside itself. `EXPORT name` lets users link it.
 function(envoi_library target)
   envoi_compile_options(${target})
   set_property(TARGET ${target} APPEND PROPERTY INSTALL_RPATH ${ENVOI_ORIGIN})
-  install(TARGETS ${target} LIBRARY DESTINATION envoi)
+  install(TARGETS ${target} ${ARGN} LIBRARY DESTINATION ${ENVOI_LIB_DIR})
 endfunction()
 
 # The library envoi_<name>, which the runtime loads when the device <name> is first used.
@@ -27,21 +41,4 @@ function(envoi_device name)
   add_library(envoi_${name} SHARED ${ARGN})
   envoi_library(envoi_${name})
   target_link_libraries(envoi_${name} PRIVATE envoi)
-endfunction()
-
-# Sets `variable` to the folder of an installed Python package, or to "", without importing it.
-function(envoi_find_python_package package variable)
-  set(script "import importlib.util as u; print(*u.find_spec('${package}').submodule_search_locations)")
-  execute_process(COMMAND ${Python_EXECUTABLE} -c "${script}" OUTPUT_VARIABLE folder
-                  OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
-  set(${variable} "${folder}" PARENT_SCOPE)
-endfunction()
-
-# Reports that an optional part cannot be built, which is an error if it was asked for.
-function(envoi_missing part reason)
-  if(ENVOI_${part} STREQUAL "AUTO")
-    message(STATUS "Building without ${part}: ${reason}")
-  else()
-    message(FATAL_ERROR "ENVOI_${part} is ON, but ${reason}")
-  endif()
 endfunction()

@@ -1,9 +1,16 @@
 #!/usr/bin/env bash
-# Installs the named Debian packages that are missing, or prints the command where it may not.
+# Installs the named Debian or Homebrew packages that are missing, or prints the command where it may not.
 set -euo pipefail
 
+if [[ $(uname) == Darwin ]] && command -v brew > /dev/null; then
+  for package in "$@"; do
+    brew list --versions "$package" > /dev/null || brew install "$package"
+  done
+  exit 0
+fi
+
 if ! command -v dpkg-query > /dev/null; then
-  echo "This is not a Debian system, so make sure that you have the equivalents of: $*"
+  echo "This system has neither apt nor Homebrew, so make sure that you have the equivalents of: $*"
   exit 0
 fi
 

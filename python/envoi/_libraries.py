@@ -1,25 +1,69 @@
-"""Finds the native libraries that other Python packages install."""
+"""Finds the native libraries that other Python packages install, wherever on `sys.path` they are.
+
+If one is missing so is its device, whose error gives the reason.
+"""
 
 import contextlib
 import ctypes
 import functools
 import importlib.util
+import os
 import sys
+import warnings
 from pathlib import Path
 
+from envoi import _core
+
+FOLDER = Path(_core.__file__).parent
 SUFFIX = ".dylib" if sys.platform == "darwin" else ".so"
+
+_CUDA_DEVICE = FOLDER / "libenvoi_cuda.so"
+_NVIDIA_DRIVER = Path("/dev/nvidiactl")
+
+
+def prepare_device(name: str) -> None:
+    """Lets the device of that name, or those that "auto" may choose, find their libraries."""
+    if name in ("auto", "mlx"):
+        _preload_mlx()
+    if name in ("auto", "cuda"):
+        _offer_nvidia_packages()
+    if name == "auto" and not os.environ.get("ENVOI_DEVICE"):
+        _warn_of_unusable_gpu()
+
+
+def _folders_of(package: str) -> list[str]:
+    """Does not import it."""
+    try:
+        spec = importlib.util.find_spec(package)
+    except (ImportError, ValueError):
+        return []
+    return list((spec and spec.submodule_search_locations) or ())
 
 
 @functools.cache
-def preload_mlx() -> None:
-    """Loads libmlx from the mlx package, wherever on `sys.path` that is, without importing it.
-
-    If that fails so does the mlx device, whose error gives the reason.
-    """
-    with contextlib.suppress(ImportError, OSError, ValueError):
-        package = importlib.util.find_spec("mlx")
-        for folder in (package and package.submodule_search_locations) or ():
-            library = Path(folder, "lib", "libmlx" + SUFFIX)
-            if library.exists():
+def _preload_mlx() -> None:
+    for folder in _folders_of("mlx"):
+        library = Path(folder, "lib", "libmlx" + SUFFIX)
+        if library.exists():
+            with contextlib.suppress(OSError):
                 ctypes.CDLL(str(library))
-                return
+            return
+
+
+@functools.cache
+def _offer_nvidia_packages() -> None:
+    """The libraries are large and few models need them all, so the device loads them itself."""
+    with contextlib.suppress(OSError):
+        for folder in _folders_of("nvidia"):
+            ctypes.CDLL(str(_CUDA_DEVICE)).envoi_cuda_search_packages(os.fsencode(folder))
+
+
+@functools.cache
+def _warn_of_unusable_gpu() -> None:
+    """A package that was built on one machine may be run on another, as in a container."""
+    if _NVIDIA_DRIVER.exists() and not _CUDA_DEVICE.exists():
+        warnings.warn(
+            "this machine has an NVIDIA GPU, but Envoi was built without the cuda device; "
+            "build it again with ENVOI_CUDA=ON, or set ENVOI_DEVICE=cpu to silence this",
+            stacklevel=4,
+        )

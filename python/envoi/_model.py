@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from envoi import _arrays, _core
-from envoi._libraries import preload_mlx
+from envoi._libraries import prepare_device
 from envoi._program import Program
 from envoi._signature import Signature
 
@@ -69,12 +69,11 @@ def load(
     if threads is not None and not 1 <= operator.index(threads) < 2**31:
         raise ValueError(f"threads must be None or a positive count, not {threads}")
     core = program._core if isinstance(program, Program) else _core.Program.open(program)
-    if device in ("auto", "mlx"):
-        preload_mlx()
+    prepare_device(device)
     return Model(core, _core.Model(core, device, threads or 0), core.method_names()[0])
 
 
 def devices() -> list[str]:
     """The devices that work on this machine, best first."""
-    preload_mlx()
+    prepare_device("auto")
     return _core.devices()

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cctype>
 #include <cstdlib>
 #include <filesystem>
 #include <map>
@@ -30,11 +31,18 @@ std::filesystem::path library_path(const std::string& name) {
   return core.parent_path() / ("libenvoi_" + name + core.extension().string());
 }
 
+std::string upper_case(std::string name) {
+  for (char& letter : name) {
+    letter = static_cast<char>(std::toupper(letter));
+  }
+  return name;
+}
+
 Loaded load(const std::string& name) {
   const std::filesystem::path path = library_path(name);
   if (!std::filesystem::exists(path)) {
-    throw DeviceError(ir::text("this build of Envoi was made without it (there is no ",
-                               path.filename().string(), ")"));
+    throw DeviceError(ir::text("there is no ", path.filename().string(),
+                               "; build Envoi again with ENVOI_", upper_case(name), "=ON"));
   }
   // Never closed: buffers and threads of the device may last until the process ends.
   void* library = ::dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);

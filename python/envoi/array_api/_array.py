@@ -73,20 +73,24 @@ class Array(_core.Array):
 
     @property
     def device(self) -> Device:
+        """Where the array lives and is computed."""
         return device_of(self._engine)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def T(self) -> Array:
+        """The transpose of a matrix."""
         if self.ndim != 2:
             raise ValueError(f"T needs 2 dimensions, not {self.ndim}; use mT or permute_dims")
         return self._permute((1, 0))
 
     @property
     def mT(self) -> Array:
+        """The array with its last two axes swapped."""
         return xp.matrix_transpose(self)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:

@@ -7,7 +7,7 @@ import os
 from typing import Any
 
 from envoi import _core
-from envoi._libraries import preload_mlx
+from envoi._libraries import prepare_device
 from envoi._model import devices as device_names
 from envoi.array_api import _dtypes
 from envoi.array_api._dtypes import DType
@@ -64,8 +64,7 @@ def device_of(engine: _core.Engine) -> Device:
 
 @functools.cache
 def _named(name: str, _meaning_of_auto: str | None) -> Device:
-    if name in ("auto", "mlx"):
-        preload_mlx()
+    prepare_device(name)
     return device_of(_core.Engine.of(name))
 
 

@@ -58,6 +58,7 @@ class EnvoiPartitioner(Partitioner):  # type: ignore[misc]
         return [op for op, supported in verdicts.items() if supported], None
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
+        """Tags the nodes that Envoi runs, and warns of those that it leaves to ExecuTorch."""
         fallbacks: list[UnsupportedNode] = []
         groups = _find_groups(exported_program.graph_module, fallbacks)
         tags = {f"envoi{number}": group for number, group in enumerate(groups)}

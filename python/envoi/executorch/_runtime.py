@@ -2,15 +2,10 @@
 
 import ctypes
 import functools
-import importlib.metadata
 import json
-from pathlib import Path
 
 from envoi._core import DeviceError
-from envoi._libraries import SUFFIX, preload_mlx
-
-#: ExecuTorch has no stable C++ ABI, so only the version that the backend links will do.
-VERSION = "1.5.1"
+from envoi._libraries import FOLDER, SUFFIX, prepare_device
 
 
 def register() -> None:
@@ -24,28 +19,16 @@ def take_delegate_calls() -> dict[str, int]:
     return calls
 
 
-def _installed_version() -> str | None:
-    try:
-        return importlib.metadata.version("executorch").partition("+")[0]
-    except importlib.metadata.PackageNotFoundError:
-        return None
-
-
 @functools.cache
 def _backend() -> ctypes.CDLL:
-    if (found := _installed_version()) != VERSION:
-        raise DeviceError(
-            f"Envoi's backend needs executorch {VERSION}, but found {found or 'none'}; "
-            "install it with: pip install 'envoi[executorch]'"
-        )
-    path = Path(__file__).parent.parent / f"libenvoi_executorch{SUFFIX}"
+    path = FOLDER / f"libenvoi_executorch{SUFFIX}"
     if not path.exists():
-        raise DeviceError(f"Envoi was built without executorch {VERSION} installed; build it again")
+        raise DeviceError("Envoi was built without its delegate; build it with ENVOI_EXECUTORCH=ON")
 
     # This loads the stock runtime, whose registry the backend joins as it is loaded.
     from envoi.executorch import _checked
 
-    preload_mlx()
+    prepare_device("auto")
     try:
         backend = ctypes.CDLL(str(path))
     except OSError as error:

@@ -3,6 +3,7 @@ find_path(HIGHWAY_INCLUDE_DIR hwy/highway.h)
 if(HIGHWAY_INCLUDE_DIR)
   set(highway_headers ${HIGHWAY_INCLUDE_DIR})
 else()
+  message(STATUS "Fetching Highway, since its headers are not installed")
   include(FetchContent)
   FetchContent_Declare(highway GIT_REPOSITORY https://github.com/google/highway GIT_TAG 1.0.3
                        GIT_SHALLOW ON SOURCE_SUBDIR headers_only)

@@ -6,18 +6,9 @@ if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
   return()
 endif()
 
-# Only the headers are needed to build. The libraries are loaded when a model needs them.
-envoi_find_python_package(nvidia nvidia_packages)
-find_path(CUDA_HEADERS cublasLt.h HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES include)
-find_path(CUDNN_HEADERS cudnn.h HINTS ${CUDA_HEADERS} ${nvidia_packages}/cudnn/include)
+include(headers.cmake)
 if(NOT CUDA_HEADERS OR NOT CUDNN_HEADERS)
-  envoi_missing(CUDA "the headers of the CUDA toolkit or of cuDNN were not found")
-  return()
-endif()
-file(STRINGS ${CUDA_HEADERS}/cuda.h cuda_version REGEX "^#define CUDA_VERSION ")
-string(REGEX MATCH "[0-9]+" cuda_version "${cuda_version}")
-if(cuda_version LESS 13000)
-  envoi_missing(CUDA "the CUDA toolkit is older than 13.0")
+  envoi_missing(CUDA "the headers of the CUDA 13 toolkit or of cuDNN 9 were not found")
   return()
 endif()
 
@@ -34,6 +25,10 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 envoi_device(cuda ${sources} ${embedded})
 target_include_directories(envoi_cuda SYSTEM PRIVATE ${CUDA_HEADERS} ${CUDNN_HEADERS})
 target_link_libraries(envoi_cuda PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+if(SKBUILD)
+  # A wheel must not remember a folder of the machine that built it.
+  set(nvidia_packages "")
+endif()
 set_source_files_properties(system/shared_library.cpp PROPERTIES
                             COMPILE_DEFINITIONS ENVOI_NVIDIA_PACKAGES="${nvidia_packages}")
 set_source_files_properties(libraries/cublas.cpp libraries/cudnn.cpp PROPERTIES

@@ -1,20 +1,22 @@
-if(ENVOI_MLX STREQUAL "OFF")
+if(NOT ENVOI_MLX)
   return()
 endif()
 
-envoi_find_python_package(mlx mlx_package)
+if(APPLE)
+  set(distribution mlx-metal)
+else()
+  set(distribution mlx-cpu)
+endif()
+envoi_find_native_package(MLX mlx ${distribution} ${ENVOI_MLX_VERSION} mlx_package)
 find_package(MLX CONFIG QUIET HINTS ${mlx_package})
 if(NOT MLX_FOUND)
   envoi_missing(MLX "the mlx package is not installed")
   return()
 endif()
+# On macOS it names frameworks by their paths in the Xcode that built it. We call none of them.
+set_target_properties(mlx PROPERTIES INTERFACE_LINK_LIBRARIES "")
 
 envoi_device(mlx composites.cpp device.cpp elementwise.cpp operators.cpp plan.cpp quantized.cpp
              storage.cpp worker.cpp)
 target_link_libraries(envoi_mlx PRIVATE mlx)
-# A wheel is installed beside the mlx package; any other build uses the one that it linked.
-if(SKBUILD)
-  set_property(TARGET envoi_mlx APPEND PROPERTY INSTALL_RPATH ${ENVOI_ORIGIN}/../mlx/lib)
-else()
-  set_property(TARGET envoi_mlx APPEND PROPERTY INSTALL_RPATH ${MLX_LIBRARY_DIRS})
-endif()
+envoi_find_at_run_time(envoi_mlx mlx ${MLX_LIBRARY_DIRS})

@@ -12,7 +12,7 @@ namespace {
 
 struct Cublas {
   SharedLibrary library{ir::text("libcublasLt.so.", CUBLAS_VER_MAJOR),
-                        "install the CUDA toolkit, or the Python package nvidia-cublas"};
+                        "run pip install 'envoi[cuda]', or install the CUDA toolkit"};
   ENVOI_IMPORT(cublasLtCreate);
   ENVOI_IMPORT(cublasLtGetStatusString);
   ENVOI_IMPORT(cublasLtMatmul);

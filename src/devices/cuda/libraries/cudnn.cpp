@@ -13,9 +13,8 @@ namespace envoi::cuda {
 namespace {
 
 struct Cudnn {
-  SharedLibrary library{
-      ir::text("libcudnn.so.", CUDNN_MAJOR),
-      ir::text("install cuDNN, or the Python package nvidia-cudnn-cu", CUDA_VERSION / 1000)};
+  SharedLibrary library{ir::text("libcudnn.so.", CUDNN_MAJOR),
+                        "run pip install 'envoi[cuda]', or install cuDNN"};
   ENVOI_IMPORT(cudnnConvolutionForward);
   ENVOI_IMPORT(cudnnCreate);
   ENVOI_IMPORT(cudnnCreateConvolutionDescriptor);

@@ -17,7 +17,7 @@ namespace {
 
 struct NvrtcApi {
   SharedLibrary library{ir::text("libnvrtc.so.", CUDA_VERSION / 1000),
-                        "install the CUDA toolkit, or the Python package nvidia-cuda-nvrtc"};
+                        "run pip install 'envoi[cuda]', or install the CUDA toolkit"};
   ENVOI_IMPORT(nvrtcCompileProgram);
   ENVOI_IMPORT(nvrtcCreateProgram);
   ENVOI_IMPORT(nvrtcDestroyProgram);

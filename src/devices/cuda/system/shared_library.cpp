@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 
 #include <cstdlib>
+#include <mutex>
 #include <utility>
 #include <vector>
 
@@ -14,11 +15,22 @@ namespace {
 
 using std::filesystem::path;
 
+std::mutex offered_mutex;
+std::vector<path> offered_packages;
+
+/// The folders named nvidia in which Python packages may have put the libraries.
+std::vector<path> package_folders() {
+  const std::scoped_lock lock(offered_mutex);
+  std::vector<path> folders = offered_packages;
+  folders.push_back(folder_of(reinterpret_cast<const void*>(&folder_of)) / ".." / "nvidia");
+  folders.emplace_back(ENVOI_NVIDIA_PACKAGES);
+  return folders;
+}
+
 /// The empty path stands for the system's own search.
 std::vector<path> folders_to_search() {
   std::vector<path> folders;
-  const path beside_envoi = folder_of(reinterpret_cast<const void*>(&folder_of)) / ".." / "nvidia";
-  for (const path& packages : {beside_envoi, path(ENVOI_NVIDIA_PACKAGES)}) {
+  for (const path& packages : package_folders()) {
     if (!packages.empty()) {
       folders.push_back(packages / ir::text("cu", CUDA_VERSION / 1000) / "lib");
       folders.push_back(packages / "cudnn" / "lib");
@@ -59,3 +71,9 @@ path folder_of(const void* symbol) {
 }
 
 }  // namespace envoi::cuda
+
+/// For the Python package, which knows where on its path NVIDIA's packages are.
+extern "C" void envoi_cuda_search_packages(const char* folder) {
+  const std::scoped_lock lock(envoi::cuda::offered_mutex);
+  envoi::cuda::offered_packages.emplace_back(folder);
+}

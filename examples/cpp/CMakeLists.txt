@@ -1,0 +1,7 @@
+cmake_minimum_required(VERSION 3.20)
+project(score LANGUAGES CXX)
+
+find_package(envoi 0.1 REQUIRED)
+
+add_executable(score score.cpp)
+target_link_libraries(score PRIVATE envoi::envoi)
