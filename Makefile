@@ -44,7 +44,7 @@ $(BIN)/uv:
 # The .pth file lets the environment's Python import the package from this checkout.
 $(VENV)/installed: pyproject.toml | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --python $(PYTHON) -r pyproject.toml --group dev \
-	  --extra export --extra executorch --extra mlx
+	  --extra export --extra executorch --extra language --extra mlx
 	echo $(dir $(realpath $(VENV)))python \
 	  > $$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/envoi.pth
 	touch $@

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <span>
 
 #include "envoi/program.h"
@@ -9,6 +10,10 @@
 struct envoi::Program::Contents {
   Contents(std::span<const std::byte> file, const format::Lender& lend)
       : bytes(file), owner(lend(file)), program(format::read(file, lend)) {}
+
+  /// `Program::open` for a part of a file, such as a delegate's data. No size means all the rest.
+  static Program open_part(const std::filesystem::path& path, std::size_t offset,
+                           std::optional<std::size_t> size);
 
   /// An empty name gives the first method. Throws InputError if there is none of that name.
   [[nodiscard]] std::size_t find_method(std::string_view name) const;

@@ -12,13 +12,24 @@ namespace envoi {
 Program::Program(std::shared_ptr<const Contents> contents) : contents_(std::move(contents)) {}
 
 Program Program::open(const std::filesystem::path& path) {
+  return Contents::open_part(path, 0, std::nullopt);
+}
+
+Program Program::Contents::open_part(const std::filesystem::path& path, std::size_t offset,
+                                     std::optional<std::size_t> size) {
   const auto file = std::make_shared<runtime::MappedFile>(path);
   // Once a device has packed or uploaded a weight, the mapped copy need not stay resident.
   const auto lend = [file](std::span<const std::byte> part) {
     return ir::Bytes(part.data(), [file, part](const std::byte*) { file->evict(part); });
   };
   try {
-    return Program(std::make_shared<Contents>(file->bytes(), lend));
+    const std::span<const std::byte> all = file->bytes();
+    if (offset % alignof(std::max_align_t) != 0 || offset > all.size() ||
+        size > all.size() - offset) {
+      throw FormatError("the program inside it is misplaced");
+    }
+    const auto bytes = all.subspan(offset, size.value_or(std::dynamic_extent));
+    return Program(std::make_shared<Contents>(bytes, lend));
   } catch (const FormatError& error) {
     throw FormatError(ir::text("cannot load '", path.string(), "': ", error.what()));
   }

@@ -8,6 +8,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.fx import Node
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from envoi import _core
 from envoi._lowering.aliasing import Aliases
@@ -34,7 +35,7 @@ class _Method:
 
     def __init__(self, program: ExportedProgram) -> None:
         self.aliases = Aliases(program.graph)
-        if self.aliases.needs_functionalizing():
+        if self.aliases.needs_functionalizing() or _has_wrapped_tensors(program):
             program = program.run_decompositions({})
             self.aliases = Aliases(program.graph)
         self.program = program
@@ -73,6 +74,12 @@ class _Method:
         return bool(node.users) or node in self.updates
 
 
+def _has_wrapped_tensors(program: ExportedProgram) -> bool:
+    """As torchao's quantized weights are. Decomposing replaces them by their parts."""
+    tensors = [*program.state_dict.values(), *program.constants.values()]
+    return any(map(is_traceable_wrapper_subclass, tensors))
+
+
 class _States:
     """The tensors that some method changes. Methods share those with one name or one memory."""
 
@@ -97,9 +104,13 @@ class _States:
         return [(identity, tensor.dtype, tensor.shape) for identity in (memory, name)]
 
 
-def lower(programs: Mapping[str, ExportedProgram]) -> _core.Program:
+def lower(
+    programs: Mapping[str, ExportedProgram], attachments: Mapping[str, bytes] | None = None
+) -> _core.Program:
     """One method for each entry. Raises UnsupportedError."""
     writer = _core.ProgramWriter()
+    for name, data in (attachments or {}).items():
+        writer.add_attachment(name, data)
     states = _States(writer)
     methods = {name: _Method(program) for name, program in programs.items()}
     try:

@@ -18,7 +18,26 @@ def constant(builder: Builder, tensor: torch.Tensor) -> Value:
     if tensor.dim() == 0:
         return builder.literal(tensor.item(), tensor.dtype)
     if tensor.is_contiguous():
-        return builder.emit("constant", weight=weight_of(tensor))
+        return _stored(builder, tensor)
     # A channels-last or transposed weight is stored in the order that it has in memory.
     order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-    return builder.emit("constant", weight=weight_of(tensor.permute(order))).unpermute(order)
+    return _stored(builder, tensor.permute(order)).unpermute(order)
+
+
+def _stored(builder: Builder, tensor: torch.Tensor) -> Value:
+    value = builder.emit("constant", weight=weight_of(tensor))
+    value.attributes["tensor"] = tensor
+    return value
+
+
+def stored_tensor(value: Value) -> torch.Tensor | None:
+    """The elements of a constant, or of a plain view of one."""
+    if value.op == "constant" and "tensor" in value.attributes:
+        return value.attributes["tensor"].detach().cpu()
+    if value.op == "literal":
+        return torch.tensor(value.attributes["number"], dtype=value.dtype)
+    if value.op not in ("permute", "reshape") or (source := stored_tensor(value.inputs[0])) is None:
+        return None
+    if value.op == "permute":
+        return source.permute(value.attributes["axes"])
+    return source.reshape(value.shape) if all(isinstance(n, int) for n in value.shape) else None

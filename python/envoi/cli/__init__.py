@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from envoi.cli._errors import FAILURE, Parser, UsageError, explain
 from envoi.cli._output import print_error
 
-_COMMANDS = ("devices",)
+_COMMANDS = ("devices", "generate", "transcribe")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

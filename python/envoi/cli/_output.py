@@ -28,6 +28,21 @@ def print_result(
             print(plain(line))
 
 
+def print_stream(arguments: argparse.Namespace, pieces: Iterable[str]) -> str:
+    """Prints text as it comes, unless under --json, and returns all of it."""
+    if arguments.json:
+        return "".join(pieces)
+    text = ""
+    try:
+        for piece in pieces:
+            print(plain(piece, keep="\n\t"), end="", flush=True)
+            text += piece
+    finally:
+        if not text.endswith("\n"):
+            print()
+    return text
+
+
 def print_error(arguments: argparse.Namespace, message: str) -> None:
     text = plain(message, keep="\n")
     print(f"envoi {arguments.command}: error: {text}", file=sys.stderr)

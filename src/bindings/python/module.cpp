@@ -1,5 +1,6 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -60,6 +61,8 @@ nb::object find_attachment(const Program& program, std::string_view name) {
 void bind_program(nb::module_& module) {
   nb::class_<Program>(module, "Program")
       .def_static("open", &Program::open, nb::call_guard<nb::gil_scoped_release>())
+      .def_static("open_part", &Program::Contents::open_part,
+                  nb::call_guard<nb::gil_scoped_release>())
       .def_static("from_bytes", &program_from_bytes)
       .def("save", &Program::save, nb::call_guard<nb::gil_scoped_release>())
       .def("to_bytes",

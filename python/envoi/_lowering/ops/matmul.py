@@ -4,11 +4,13 @@ import math
 
 import torch
 
+from envoi._lowering.causal_mask import causal_form
 from envoi._lowering.ops.activations import safe_softmax
 from envoi._lowering.ops.arithmetic import is_one
 from envoi._lowering.ops.random import native_dropout
 from envoi._lowering.ops.reductions import logsumexp
 from envoi._lowering.ops.views import repeat_along
+from envoi._lowering.quantized import quantized_product
 from envoi._lowering.registry import Site, lowers
 from envoi._lowering.shapes import Dim, broadcast_shapes, product
 from envoi._lowering.value import Operand, Value
@@ -27,7 +29,8 @@ def matrix_product(left: Value, right: Value) -> Value:
             right = right.reshape(right.shape[-2:])
         else:
             right = right.broadcast((*batch, *right.shape[-2:]))
-    return left.then("matmul", right)
+    quantized = quantized_product(left, right)
+    return left.then("matmul", right) if quantized is None else quantized
 
 
 @lowers("matmul", "linalg_matmul")
@@ -131,9 +134,24 @@ def attend(
         for x, count in ((query, heads), (key, groups), (value, groups))
     ]
     if mask is not None:
-        operands.append(in_four_axes(mask, heads, query.shape[-2], key.shape[-2]))
-    result = query.builder.emit("attention", *operands, **attributes).permute([0, 2, 1, 3])
+        mask = in_four_axes(mask, heads, query.shape[-2], key.shape[-2])
+    result = _attention_node(operands, mask, attributes).permute([0, 2, 1, 3])
     return result.reshape((*batch, *result.shape[1:])[-rank:])
+
+
+def _attention_node(
+    operands: list[Value], mask: Value | None, attributes: dict[str, object]
+) -> Value:
+    query, key, value = operands
+    if mask is None:
+        return query.then("attention", key, value, **attributes)
+    can_be_cached = attributes["zero_masked_rows"] and not attributes["causal"]
+    if not (can_be_cached and (causal := causal_form(mask, key.shape[1]))):
+        return query.then("attention", key, value, mask, **attributes)
+    positions = causal.positions.squeeze(1, 3).broadcast(query.shape[:2])
+    return query.then(
+        "cached_attention", key, value, positions, scale=attributes["scale"], window=causal.window
+    )
 
 
 def _for_each_query_head(x: Value, query: Value) -> Value:

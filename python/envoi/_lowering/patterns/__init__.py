@@ -9,14 +9,17 @@ from collections.abc import Callable
 from envoi._lowering.patterns.activations import gelu, silu
 from envoi._lowering.patterns.attention import attention
 from envoi._lowering.patterns.rms_norm import narrowed_rms_norm, rms_norm, weighted_rms_norm
+from envoi._lowering.patterns.rotary import rotary
+from envoi._lowering.quantized import quantized_rows
 from envoi._lowering.value import Value
 
 # By the operator that ends the pattern. Each gives a value that equals its argument, or None.
 _PATTERNS: dict[str, list[Callable[[Value], Value | None]]] = {
     "cast": [narrowed_rms_norm],
     "divide": [rms_norm],
+    "gather": [quantized_rows],
     "matmul": [attention],
-    "multiply": [silu, gelu, rms_norm, weighted_rms_norm],
+    "multiply": [silu, gelu, rms_norm, weighted_rms_norm, rotary],
     "scale_shift": [gelu],
 }
 

@@ -2,7 +2,7 @@
 
 import math
 
-from envoi._lowering.patterns.matching import holds, number_in, operand_orders, split_scale
+from envoi._lowering.matching import holds, number_in, operand_orders, split_scale
 from envoi._lowering.value import Value
 
 # The coefficient of each power of x.

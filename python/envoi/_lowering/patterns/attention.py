@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
+from envoi._lowering.matching import operand_orders, split_scale
 from envoi._lowering.ops.matmul import attend
-from envoi._lowering.patterns.matching import operand_orders, split_scale
 from envoi._lowering.value import Value, compute_type
 
 _MAX_DEPTH = 8

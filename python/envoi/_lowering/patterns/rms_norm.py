@@ -1,6 +1,6 @@
 """x * rsqrt(mean(x * x) + epsilon) * weight."""
 
-from envoi._lowering.patterns.matching import beneath, is_same, number_in, operand_orders
+from envoi._lowering.matching import beneath, is_same, number_in, operand_orders
 from envoi._lowering.value import Value
 
 

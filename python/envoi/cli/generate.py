@@ -1,0 +1,73 @@
+"""Writes a language model's reply to a prompt.
+
+Sampling flags that are left out take the model's own settings.
+"""
+
+import argparse
+import codecs
+import sys
+from pathlib import Path
+
+from envoi.cli._errors import SUCCESS, CommandError, UsageError
+from envoi.cli._options import add_device_options, positive
+from envoi.cli._output import print_result, print_stream
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a .envoi or .pte file from `envoi export`")
+    prompt = parser.add_mutually_exclusive_group(required=True)
+    prompt.add_argument("--prompt", metavar="TEXT", help="what to reply to")
+    prompt.add_argument("--prompt-file", metavar="FILE", help="the same from a file; - is stdin")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--system", metavar="TEXT", help="a system message for the chat template")
+    form.add_argument("--raw", action="store_true", help="continue the prompt, with no template")
+    parser.add_argument(
+        "--max-tokens", type=positive, metavar="N", help="default: until the cache is full"
+    )
+    parser.add_argument("--temperature", type=float, metavar="T", help="0 is greedy")
+    parser.add_argument("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
+    parser.add_argument(
+        "--top-p", type=float, metavar="P", help="draw from the likeliest tokens that add up to P"
+    )
+    parser.add_argument("--seed", type=int, metavar="N", help="makes sampling repeatable")
+    parser.add_argument(
+        "--stop", action="append", default=[], metavar="TEXT", help="end before this; repeatable"
+    )
+    add_device_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from envoi import language
+
+    prompt = _read_prompt(arguments.prompt_file) if arguments.prompt is None else arguments.prompt
+    model = language.load(arguments.model, arguments.device, arguments.threads)
+    if not isinstance(model, language.LanguageModel):
+        raise UsageError(f"'{arguments.model}' is a speech model; use `envoi transcribe`")
+    conversation = model.conversation(system=arguments.system, raw=arguments.raw)
+    pieces = conversation.generate(
+        prompt,
+        max_tokens=arguments.max_tokens,
+        temperature=arguments.temperature,
+        top_k=arguments.top_k,
+        top_p=arguments.top_p,
+        seed=arguments.seed,
+        stop=arguments.stop,
+    )
+    text = print_stream(arguments, pieces)
+    reason = conversation.stop_reason
+    print_result(arguments, {"text": text, "stop_reason": reason, "device": model.device}, ())
+    if reason == "cache_full":
+        note = f"the reply was cut short, since the cache holds {model.cache_length} tokens"
+        print(f"envoi generate: {note}", file=sys.stderr)
+    return SUCCESS
+
+
+def _read_prompt(name: str) -> str:
+    """The same text whatever the editor: no byte-order mark, carriage return or final newline."""
+    data = sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise CommandError(f"'{name}' is not text in UTF-8: {error}") from error
+    return text.replace("\r\n", "\n").removesuffix("\n")

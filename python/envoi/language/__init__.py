@@ -1,0 +1,29 @@
+"""Language and speech models: export one from transformers, then generate or transcribe."""
+
+from typing import TYPE_CHECKING, Any
+
+from envoi.language._cache import Cache
+from envoi.language._conversation import Conversation
+from envoi.language._model import LanguageModel, load
+from envoi.language._speech import SpeechModel
+
+if TYPE_CHECKING:
+    from envoi.language._export import export
+
+__all__ = ["Cache", "Conversation", "LanguageModel", "SpeechModel", "export", "load"]
+
+
+def __getattr__(name: str) -> Any:
+    # Only exporting needs torch and transformers.
+    if name == "export":
+        from envoi._extras import require
+
+        require("export")
+        from envoi.language._export import export
+
+        return export
+    raise AttributeError(f"module 'envoi.language' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,107 @@
+"""Steps a model on token ids."""
+
+import bisect
+import operator
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import numpy as np
+import numpy.typing as npt
+
+from envoi._core import InputError
+from envoi._model import Model
+
+Logits = npt.NDArray[np.float32]
+
+#: Each length of input costs a plan, so a chunk is padded to one of these.
+_CHUNK_LENGTHS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+
+
+class Cache:
+    """The tokens that a model has seen, with their keys and values on the device.
+
+    `LanguageModel.cache` makes one. It is for one thread at a time.
+    """
+
+    def __init__(self, model: Model, length: int) -> None:
+        self._model = model
+        self._length = length
+        self._tokens: list[int] = []
+        self._positions = np.arange(length, dtype=np.int64)[None]
+
+    @property
+    def tokens(self) -> list[int]:
+        """A copy of the ids."""
+        return list(self._tokens)
+
+    def __len__(self) -> int:
+        return len(self._tokens)
+
+    def feed(self, tokens: Sequence[int] | npt.NDArray[np.integer]) -> Logits:
+        """Appends tokens, and returns the logits of the one to follow them.
+
+        Raises InputError, and appends nothing, if they do not fit or one is not in the vocabulary.
+        """
+        ids = np.asarray(tokens)
+        if ids.ndim != 1 or ids.size == 0 or ids.dtype.kind not in "iu":
+            raise InputError("feed takes a flat sequence of one or more token ids")
+        start = len(self._tokens)
+        if start + ids.size > self._length:
+            raise InputError(
+                f"{ids.size} tokens do not fit after the {start} in a cache of {self._length}; "
+                "export the model with a longer cache"
+            )
+        ids = ids.astype(np.int64, copy=False)
+        for first in range(0, ids.size, _CHUNK_LENGTHS[-1]):
+            logits = self._run(ids[first : first + _CHUNK_LENGTHS[-1]], start + first)
+        self._tokens += ids.tolist()
+        return logits
+
+    def rollback(self, count: int) -> None:
+        """Forgets the last `count` tokens."""
+        if not 0 <= operator.index(count) <= len(self._tokens):
+            raise InputError(f"cannot roll back {count} of {len(self._tokens)} tokens")
+        # Attention stops at a token's position, so what lies beyond need not be erased.
+        del self._tokens[len(self._tokens) - count :]
+
+    def reset(self) -> None:
+        """Forgets every token."""
+        self._tokens.clear()
+        self._model.reset()
+
+    def _run(self, ids: npt.NDArray[np.int64], start: int) -> Logits:
+        positions = self._positions[:, start : start + ids.size]
+        padded = min(_CHUNK_LENGTHS[bisect.bisect_left(_CHUNK_LENGTHS, ids.size)], self._length)
+        if padded == ids.size:
+            return self._call(np.ascontiguousarray(ids)[None], positions)
+        # The last token, repeated at its own position, changes neither the cache nor the logits.
+        repeats = np.minimum(np.arange(padded), ids.size - 1)[None]
+        return self._call(ids[repeats], repeats + start)
+
+    def _call(self, *inputs: npt.NDArray[np.generic]) -> Logits:
+        logits: Logits = self._model._core.run_to_numpy(list(inputs), 0)[0][0]
+        return logits
+
+
+CacheT = TypeVar("CacheT", bound=Cache)
+
+
+class Forks:
+    """Gives each cache a model. The loaded one already has state, so it serves when it is free."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._user: weakref.ref[Cache] | None = None
+        self._lock = threading.Lock()
+
+    def lend(self, make_cache: Callable[[Model], CacheT]) -> CacheT:
+        with self._lock:
+            if self._user is not None:
+                if self._user() is not None:
+                    return make_cache(self._model.fork())
+                self._model.reset()
+            cache = make_cache(self._model)
+            self._user = weakref.ref(cache)
+            return cache

@@ -1,0 +1,104 @@
+"""From a transformers model to a program that holds all that generating needs."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from envoi._core import InputError, UnsupportedError
+from envoi._extras import require
+from envoi._lowering.program import lower
+from envoi._program import Program
+from envoi.language import _loading, _tracing
+from envoi.language._quantize import FORMATS, converted
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_DEFAULT_CACHE_LENGTH = 2048
+
+
+def export(
+    source: str | os.PathLike[str] | Any,
+    path: str | os.PathLike[str] | None = None,
+    *,
+    quantize: str | None = None,
+    dtype: str = "float32",
+    cache_length: int | None = None,
+    tokenizer: Any = None,
+) -> Program:
+    """Exports a causal language model or Whisper: a Hugging Face name, a folder or a loaded model.
+
+    The program is also saved if there is a `path`, as a .pte if that is its suffix. `quantize` is
+    "int8" or "int4". `dtype` is that of the arithmetic, the cache and any unquantized weights.
+    `cache_length` is the most tokens that a conversation can hold. A loaded model is not changed,
+    and has no `tokenizer` unless one is given; Whisper takes its processor there.
+    """
+    _require_choice("dtype", dtype, [*_DTYPES])
+    _require_choice("quantize", quantize, [None, *FORMATS])
+    is_pte = path is not None and Path(path).suffix.lower() == ".pte"
+    if is_pte:
+        require("executorch")
+    if path is not None and not Path(path).parent.is_dir():
+        raise InputError(f"cannot write '{path}': there is no folder '{Path(path).parent}'")
+
+    if isinstance(source, str | os.PathLike):
+        name = os.fspath(source)
+        config = _loading.load_config(name)
+        length = _cache_length(config, cache_length)
+        tokenizer = _loading.load_processor(name, config) if tokenizer is None else tokenizer
+        # Widening weights that are about to be quantized would only take memory.
+        model = _loading.load_model(name, config, "auto" if quantize else _DTYPES[dtype])
+    elif isinstance(source, transformers.GenerationMixin) and _loading.is_supported(source.config):
+        model, length = source, _cache_length(source.config, cache_length)
+    else:
+        raise InputError(
+            "export takes a name, a folder, or a transformers model that is a causal language "
+            f"model or Whisper, but got {type(source).__name__}"
+        )
+
+    is_speech = _loading.is_speech(model.config)
+    describe = _loading.speech_attachments if is_speech else _loading.language_attachments
+    attachments = describe(model, tokenizer, length)
+    step = make_step(model, length, _DTYPES[dtype], quantize)
+    del model
+    exported = _tracing.trace(step)
+    program = Program(lower({"forward": exported}, attachments))
+    if path is not None and is_pte:
+        from envoi.language._pte import save_pte
+
+        save_pte(program, step, exported, Path(path))
+    elif path is not None:
+        program.save(path)
+    return program
+
+
+def make_step(model: Any, length: int, dtype: Any, quantize: str | None) -> _tracing.LanguageStep:
+    """The module that is traced. PyTorch can run it too."""
+    shapes = None if _loading.is_speech(model.config) else _tracing.cache_shapes(model)
+    model = converted(model, dtype, quantize)
+    model.set_attn_implementation("sdpa" if model._supports_sdpa else "eager")
+    if shapes is None:
+        return _tracing.SpeechStep(model, length, dtype)
+    return _tracing.LanguageStep(model, shapes, length, dtype)
+
+
+def _require_choice(name: str, value: object, choices: list[str | None]) -> None:
+    if value not in choices:
+        raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def _cache_length(config: Any, wanted: int | None) -> int:
+    if _loading.is_speech(config):
+        limit = config.max_target_positions
+    else:
+        config = config.get_text_config()
+        limit = getattr(config, "max_position_embeddings", None) or wanted or _DEFAULT_CACHE_LENGTH
+        rotation = getattr(config, "rope_parameters", None) or {}
+        if (kind := rotation.get("rope_type")) in ("dynamic", "longrope"):
+            raise UnsupportedError(f"{kind} rotary embeddings change as the text grows")
+    if wanted is None:
+        return int(min(limit, _DEFAULT_CACHE_LENGTH))
+    if type(wanted) is not int or not 8 <= wanted <= limit:
+        raise InputError(f"cache_length must be from 8 to this model's {limit}, not {wanted!r}")
+    return wanted

@@ -1,0 +1,132 @@
+"""Reads a model, and what generating with it needs, through transformers."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import transformers
+
+from envoi._core import Error, InputError, UnsupportedError
+from envoi.language._settings import (
+    MEL_FILTERS,
+    TOKENIZER,
+    LanguageSettings,
+    SpeechSettings,
+    to_attachment,
+)
+
+
+def is_speech(config: Any) -> bool:
+    return isinstance(config, transformers.WhisperConfig)
+
+
+def is_supported(config: Any) -> bool:
+    """Whether a checkpoint is Whisper, or was saved as a model that continues a text."""
+    if is_speech(config):
+        return True
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    if causal is None or config.is_encoder_decoder:
+        return False
+    return not config.architectures or causal.__name__ in config.architectures
+
+
+@contextlib.contextmanager
+def _reading(what: str) -> Iterator[None]:
+    """transformers and the libraries beneath it raise errors of many types for a bad file."""
+    try:
+        yield
+    except (Error, MemoryError):
+        raise
+    except Exception as error:
+        raise InputError(f"cannot load {what}: {error}") from error
+
+
+def load_config(name: str) -> Any:
+    with _reading(f"the model '{name}'"):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if not is_supported(config):
+        kind = (config.architectures or [config.model_type])[0]
+        raise UnsupportedError(f"'{name}' is a {kind}, not a causal language model or Whisper")
+    return config
+
+
+def load_model(name: str, config: Any, dtype: Any) -> Any:
+    loader = "AutoModelForSpeechSeq2Seq" if is_speech(config) else "AutoModelForCausalLM"
+    with _reading(f"the model '{name}'"):
+        model, report = getattr(transformers, loader).from_pretrained(
+            name, dtype=dtype, trust_remote_code=False, output_loading_info=True
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(f"'{name}' lacks {len(missing)} of its weights, such as {missing[0]}")
+    return model
+
+
+def load_processor(name: str, config: Any) -> Any:
+    """A tokenizer, or for speech a processor that holds one."""
+    loader = transformers.AutoProcessor if is_speech(config) else transformers.AutoTokenizer
+    with _reading(f"the tokenizer of '{name}'"):
+        processor = loader.from_pretrained(name, trust_remote_code=False)
+    # For a folder without a tokenizer's files, transformers makes one that knows no text.
+    tokenizer = getattr(processor, "tokenizer", processor)
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+        raise InputError(f"'{name}' has no tokenizer")
+    return processor
+
+
+def _tokenizer_attachment(tokenizer: Any) -> dict[str, bytes]:
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        kind = type(tokenizer).__name__
+        raise UnsupportedError(f"a {kind} has no form that the tokenizers library reads")
+    return {TOKENIZER: tokenizer.backend_tokenizer.to_str().encode()}
+
+
+def language_attachments(model: Any, tokenizer: Any, cache_length: int) -> dict[str, bytes]:
+    generation = model.generation_config
+    stops = generation.eos_token_id
+    stops = [*(stops if isinstance(stops, list) else [stops])]
+    stops.append(getattr(tokenizer, "eos_token_id", None))
+    template = getattr(tokenizer, "chat_template", None)
+    special_tokens = getattr(tokenizer, "special_tokens_map", {})
+    temperature = 1.0 if generation.temperature is None else generation.temperature
+    settings = LanguageSettings(
+        cache_length=cache_length,
+        start_token=generation.bos_token_id,
+        stop_tokens=sorted({token for token in stops if token is not None}),
+        temperature=temperature if generation.do_sample else 0.0,
+        top_k=generation.top_k or 0,
+        top_p=generation.top_p or 1.0,
+        repetition_penalty=generation.repetition_penalty or 1.0,
+        chat_template=template.get("default") if isinstance(template, dict) else template,
+        special_tokens={k: v for k, v in special_tokens.items() if isinstance(v, str)},
+    )
+    return to_attachment(settings) | ({} if tokenizer is None else _tokenizer_attachment(tokenizer))
+
+
+def speech_attachments(model: Any, processor: Any, cache_length: int) -> dict[str, bytes]:
+    if not hasattr(processor, "feature_extractor"):
+        raise InputError("a speech model needs its WhisperProcessor, as the argument `tokenizer`")
+    generation, extractor = model.generation_config, processor.feature_extractor
+    if not hasattr(generation, "no_timestamps_token_id"):
+        raise UnsupportedError("the model's generation_config.json lacks no_timestamps_token_id")
+    stop = generation.eos_token_id
+    languages = getattr(generation, "lang_to_id", None) or {}
+    settings = SpeechSettings(
+        cache_length=cache_length,
+        sample_rate=extractor.sampling_rate,
+        fft_length=extractor.n_fft,
+        hop_length=extractor.hop_length,
+        bands=extractor.feature_size,
+        frames=extractor.nb_max_frames,
+        frames_per_timestamp=extractor.nb_max_frames // model.config.max_source_positions,
+        start_token=generation.decoder_start_token_id,
+        stop_token=stop[0] if isinstance(stop, list) else stop,
+        no_timestamps_token=generation.no_timestamps_token_id,
+        latest_first_timestamp=getattr(generation, "max_initial_timestamp_index", None),
+        transcribe_token=generation.task_to_id["transcribe"] if languages else None,
+        languages={name.strip("<|>"): token for name, token in languages.items()},
+        suppressed=list(generation.suppress_tokens or ()),
+        suppressed_first=list(generation.begin_suppress_tokens or ()),
+    )
+    filters = {MEL_FILTERS: np.asarray(extractor.mel_filters, "<f4").tobytes()}
+    return to_attachment(settings) | filters | _tokenizer_attachment(processor.tokenizer)

@@ -1,0 +1,73 @@
+"""What a program's attachments hold besides the graph. These names and fields are stored."""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from envoi import _core
+
+#: The JSON of the `tokenizers` library.
+TOKENIZER = "tokenizer.json"
+#: little-endian float32 [frequencies, bands].
+MEL_FILTERS = "mel_filters"
+
+
+@dataclass(frozen=True)
+class LanguageSettings:
+    """Of a method from (tokens [1, L], positions [1, L]) to the last token's logits [1, V]."""
+
+    ATTACHMENT = "language.json"
+
+    cache_length: int
+    start_token: int | None = None
+    stop_tokens: list[int] = field(default_factory=list)
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
+    chat_template: str | None = None
+    #: Such as "bos_token", for the template.
+    special_tokens: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class SpeechSettings:
+    """The method has a third input: features [1, bands, frames], or none of them, [0, ...]."""
+
+    ATTACHMENT = "speech.json"
+
+    cache_length: int
+    sample_rate: int
+    fft_length: int
+    hop_length: int
+    bands: int
+    frames: int
+    frames_per_timestamp: int
+    start_token: int
+    stop_token: int
+    #: The timestamps are the tokens after this one.
+    no_timestamps_token: int
+    latest_first_timestamp: int | None = None
+    transcribe_token: int | None = None
+    languages: dict[str, int] = field(default_factory=dict)
+    suppressed: list[int] = field(default_factory=list)
+    suppressed_first: list[int] = field(default_factory=list)
+
+
+Settings = TypeVar("Settings", LanguageSettings, SpeechSettings)
+
+
+def to_attachment(settings: LanguageSettings | SpeechSettings) -> dict[str, bytes]:
+    return {settings.ATTACHMENT: json.dumps(dataclasses.asdict(settings)).encode()}
+
+
+def read_settings(program: _core.Program, kind: type[Settings]) -> Settings | None:
+    if (data := program.attachment(kind.ATTACHMENT)) is None:
+        return None
+    try:
+        fields: dict[str, Any] = json.loads(data)
+        return kind(**fields)
+    except (TypeError, ValueError) as error:
+        problem = f"{kind.ATTACHMENT} in the file is damaged or from a newer version: {error}"
+        raise _core.FormatError(problem) from error

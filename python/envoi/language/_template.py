@@ -1,0 +1,56 @@
+"""Renders a chat template as transformers does. It comes from a file, so it runs in a sandbox."""
+
+import datetime
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import jinja2.ext
+import jinja2.nodes
+import jinja2.parser
+import jinja2.sandbox
+
+from envoi._core import InputError
+
+
+class _GenerationBlocks(jinja2.ext.Extension):
+    """They mark a reply for training, and mean nothing here."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+        next(parser.stream)
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), True))
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+@functools.lru_cache(maxsize=8)
+def _compile(source: str) -> jinja2.Template:
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True,
+        lstrip_blocks=True,
+        extensions=[_GenerationBlocks, jinja2.ext.loopcontrols],
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _refuse
+    environment.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
+    return environment.from_string(source)
+
+
+def render(source: str, messages: Sequence[Mapping[str, str]], names: Mapping[str, str]) -> str:
+    """The conversation, up to where the model's reply begins."""
+    try:
+        return _compile(source).render(
+            names, messages=messages, add_generation_prompt=True, tools=None, documents=None
+        )
+    except Exception as error:
+        raise InputError(f"the model's chat template failed: {error}") from error

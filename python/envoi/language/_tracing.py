@@ -1,0 +1,145 @@
+"""Traces a transformers model as one step on a cache of fixed length."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.export import Dim, ExportedProgram
+from transformers import cache_utils
+
+from envoi._core import UnsupportedError
+
+#: The heads and the width of a layer's keys, and of its values.
+LayerShape = tuple[tuple[int, int], tuple[int, int]]
+
+_PLAIN_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
+
+
+class _Memory(torch.nn.Module):  # type: ignore[misc]
+    """One layer's keys and values. A sliding window keeps them all, so that it can roll back."""
+
+    def __init__(self, shape: LayerShape, length: int, dtype: torch.dtype) -> None:
+        super().__init__()
+        for name, (heads, width) in zip(("keys", "values"), shape, strict=True):
+            self.register_buffer(name, torch.zeros(1, heads, length, width, dtype=dtype))
+
+
+class _Layer(cache_utils.StaticLayer):  # type: ignore[misc]
+    """Writes at given positions. transformers' own layer appends, and keeps a count as state."""
+
+    def __init__(self, memory: _Memory, positions: torch.Tensor) -> None:
+        cache_utils.CacheLayerMixin.__init__(self)
+        self.keys, self.values, self.is_initialized = memory.keys, memory.values, True
+        self.max_cache_len = memory.keys.shape[2]
+        self.positions = positions
+
+    def update(self, keys: Any, values: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        self.keys.index_copy_(2, self.positions, keys)
+        self.values.index_copy_(2, self.positions, values)
+        return self.keys, self.values
+
+    def get_seq_length(self) -> torch.Tensor:
+        return self.positions[0]
+
+
+class _Cache(cache_utils.Cache):  # type: ignore[misc]
+    def __init__(self, memories: torch.nn.ModuleList, positions: torch.Tensor) -> None:
+        super().__init__(layers=[_Layer(memory, positions) for memory in memories])
+
+    def get_query_offset(self, layer_idx: int = 0) -> torch.Tensor:
+        """Masks add this to each query's number. It is a vector, since positions may repeat."""
+        positions = self.layers[layer_idx].positions
+        return positions - torch.arange(positions.shape[0])
+
+
+def _memories(shapes: list[LayerShape], length: int, dtype: torch.dtype) -> torch.nn.ModuleList:
+    return torch.nn.ModuleList(_Memory(shape, length, dtype) for shape in shapes)
+
+
+class LanguageStep(torch.nn.Module):  # type: ignore[misc]
+    def __init__(self, model: Any, shapes: list[LayerShape], length: int, dtype: Any) -> None:
+        super().__init__()
+        self.model, self.length = model, length
+        self.cache = _memories(shapes, length, dtype)
+
+    def forward(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        cache = _Cache(self.cache, positions[0])
+        output = self.model(
+            input_ids=tokens, position_ids=positions, cache=cache, use_cache=True, logits_to_keep=1
+        )
+        return output.logits[:, -1].float()
+
+    def examples(self) -> Iterator[tuple[torch.Tensor, dict[int, Any]]]:
+        """Each input, with its dynamic axes."""
+        count = Dim("tokens", min=1, max=self.length)
+        for _ in range(2):
+            yield torch.zeros(1, 2, dtype=torch.int64), {1: count}
+
+
+class SpeechStep(LanguageStep):
+    """Hears new audio if it is given any, and decodes.
+
+    Two methods would not share their state in a .pte. An encoder with an empty batch costs nothing.
+    """
+
+    def __init__(self, model: Any, length: int, dtype: Any) -> None:
+        config = model.config
+        heads = (config.decoder_attention_heads, config.d_model // config.decoder_attention_heads)
+        shapes = [(heads, heads)] * config.decoder_layers
+        super().__init__(model, shapes, length, dtype)
+        self.audio = _memories(shapes, config.max_source_positions, dtype)
+        self.dtype = dtype
+
+    def forward(  # type: ignore[override]
+        self, tokens: torch.Tensor, positions: torch.Tensor, features: torch.Tensor
+    ) -> torch.Tensor:
+        heard = self.model.model.encoder(features.to(self.dtype)).last_hidden_state
+        heard = heard.flatten(0, 1)[None]
+        # Given an empty cache for the audio, it takes every layer to be in need of an update.
+        cache = cache_utils.EncoderDecoderCache(
+            _Cache(self.cache, positions[0]), cache_utils.Cache(layers=[])
+        )
+        cache.cross_attention_cache = _Cache(self.audio, torch.arange(heard.shape[1]))
+        output = self.model.model.decoder(
+            input_ids=tokens,
+            position_ids=positions,
+            encoder_hidden_states=heard,
+            cache=cache,
+            use_cache=True,
+        )
+        return self.model.proj_out(output.last_hidden_state[:, -1]).float()
+
+    def examples(self) -> Iterator[tuple[torch.Tensor, dict[int, Any]]]:
+        yield from super().examples()
+        encoder, config = self.model.model.encoder, self.model.config
+        frames = config.max_source_positions * encoder.conv1.stride[0] * encoder.conv2.stride[0]
+        # torch would take an example with a batch of 0 or 1 for a fixed one.
+        yield torch.zeros(2, config.num_mel_bins, frames), {0: Dim("clips", min=0, max=2)}
+
+
+def cache_shapes(model: Any) -> list[LayerShape]:
+    """Runs one token, since configurations name these sizes in many ways."""
+    name = type(model).__name__
+    if "position_ids" not in inspect.signature(model.forward).parameters:
+        raise UnsupportedError(f"{name} does not take the positions of its tokens")
+    with torch.no_grad():
+        token = torch.zeros(1, 1, dtype=torch.int64, device=model.device)
+        cache = getattr(model(input_ids=token, use_cache=True), "cache", None)
+    layers = getattr(cache, "layers", None)
+    if not layers or any(type(x) not in _PLAIN_LAYERS or x.keys is None for x in layers):
+        raise UnsupportedError(f"{name} has layers that cache something else than keys and values")
+    return [(tuple(x.keys.shape[1::2]), tuple(x.values.shape[1::2])) for x in layers]
+
+
+def trace(step: LanguageStep) -> ExportedProgram:
+    inputs, dynamic = zip(*step.examples(), strict=True)
+    try:
+        with torch.no_grad():
+            return torch.export.export(step, inputs, dynamic_shapes=dynamic)
+    except MemoryError:
+        raise
+    except Exception as error:
+        reason = str(error).partition("\n")[0]
+        name = type(step.model).__name__
+        raise UnsupportedError(f"torch cannot export {name} with a cache: {reason}") from error
