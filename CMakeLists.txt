@@ -28,6 +28,7 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 include(cmake/targets.cmake)
 include(cmake/packages.cmake)
 include(cmake/flatbuffers.cmake)
+include(cmake/xxhash.cmake)
 
 if(ENVOI_PYTHON)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
@@ -45,9 +46,9 @@ target_compile_features(envoi INTERFACE cxx_std_20)
 target_include_directories(envoi PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                         $<INSTALL_INTERFACE:${ENVOI_INCLUDE_DIR}>)
 target_include_directories(envoi SYSTEM PRIVATE ${PROJECT_BINARY_DIR}/generated)
-target_link_libraries(envoi PRIVATE envoi_flatbuffers ${CMAKE_DL_LIBS})
+target_link_libraries(envoi PRIVATE envoi_flatbuffers envoi_xxhash ${CMAKE_DL_LIBS})
 # A program that links another version of FlatBuffers, as libexecutorch does, must not replace ours.
-set_source_files_properties(src/format/read.cpp src/format/write.cpp PROPERTIES
+set_source_files_properties(src/format/header.cpp src/format/read.cpp src/format/write.cpp PROPERTIES
                             COMPILE_OPTIONS -fvisibility-inlines-hidden)
 
 file(GLOB device_lists CONFIGURE_DEPENDS src/devices/*/CMakeLists.txt src/bindings/*/CMakeLists.txt)

@@ -6,9 +6,10 @@ CLANG_FORMAT ?= clang-format-19
 CLANG_TIDY ?= clang-tidy-19
 
 ifeq ($(shell uname),Darwin)
-BUILD_PACKAGES := ccache flatbuffers googletest highway
+BUILD_PACKAGES := ccache flatbuffers googletest highway xxhash
 else
-BUILD_PACKAGES := g++ ccache flatbuffers-compiler libflatbuffers-dev libgmock-dev libhwy-dev
+BUILD_PACKAGES := g++ ccache flatbuffers-compiler libflatbuffers-dev libgmock-dev libhwy-dev \
+  libxxhash-dev
 endif
 LINT_PACKAGES := clang-format-19 clang-tidy-19
 

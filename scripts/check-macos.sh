@@ -13,7 +13,7 @@ MACOSX_DEPLOYMENT_TARGET=14.0 uv pip install --quiet --target "$build/packages" 
 
 # The libraries' folders only: Linux's own headers must stay out of sight.
 mkdir -p "$build/include"
-ln -sfn /usr/include/{flatbuffers,hwy} "$build/include"
+ln -sfn /usr/include/{flatbuffers,hwy,xxhash.h} "$build/include"
 cat > "$build/c++" << EOF
 #!/bin/sh
 exec "$build/tools/ziglang/zig" c++ -target aarch64-macos.14.0 -fno-sanitize=undefined -g0 "\$@"
@@ -25,6 +25,7 @@ cmake -S . -B "$build" -G Ninja -DCMAKE_BUILD_TYPE=None -DCMAKE_SYSTEM_NAME=Darw
   -DCMAKE_SYSTEM_PROCESSOR=arm64 -DCMAKE_CXX_COMPILER="$build/c++" \
   -DCMAKE_INSTALL_NAME_TOOL=/bin/true -DCMAKE_BUILD_WITH_INSTALL_RPATH=ON \
   -DFLATBUFFERS_INCLUDE_DIR="$build/include" -DFLATC=/usr/bin/flatc \
-  -DHIGHWAY_INCLUDE_DIR="$build/include" -DCMAKE_PREFIX_PATH="$build/packages" \
+  -DHIGHWAY_INCLUDE_DIR="$build/include" -DXXHASH_INCLUDE_DIR="$build/include" \
+  -DCMAKE_PREFIX_PATH="$build/packages" \
   -DENVOI_WERROR=ON -DENVOI_CUDA=OFF -DENVOI_MLX=ON -DENVOI_EXECUTORCH=ON
 cmake --build "$build" -- -k 0

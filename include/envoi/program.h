@@ -22,6 +22,10 @@ class Program {
   /// Writes a .envoi file. If that fails, a file already at `path` stays as it was.
   void save(const std::filesystem::path& path) const;
 
+  /// Reads all of the weights and attachments, and throws FormatError if they are damaged. Opening
+  /// a program checks only the rest of it.
+  void check_weights() const;
+
   /// What `save` writes.
   [[nodiscard]] std::span<const std::byte> bytes() const;
 

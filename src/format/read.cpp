@@ -1,10 +1,14 @@
+#include <flatbuffers/util.h>
+
 #include <cstdlib>
 #include <memory>
 #include <utility>
 #include <vector>
 
-#include "format/format.h"
+#include "format/header.h"
+#include "format/limits.h"
 #include "ir/enums.h"
+#include "ir/infer.h"
 #include "program_generated.h"
 
 namespace envoi::format {
@@ -12,13 +16,49 @@ namespace {
 
 using ir::require;
 
-constexpr int kMaxNesting = 32;
-constexpr flatbuffers::uoffset_t kMaxTables = 1U << 24U;
+/// Copies lists and strings out of the header, and counts what the limits are on.
+class Source {
+ public:
+  explicit Source(std::size_t header_size) : unread_bytes_(header_size) {}
 
-template <class Item>
-std::vector<Item> to_vector(const flatbuffers::Vector<Item>* items) {
-  return items == nullptr ? std::vector<Item>() : std::vector<Item>(items->begin(), items->end());
-}
+  template <class Item>
+  const flatbuffers::Vector<Item>& visit(const flatbuffers::Vector<Item>* items) {
+    using Stored = std::remove_pointer_t<Item>;
+    // If parts could be shared, a small file could take any amount of time and memory to read.
+    const std::size_t bytes = items->size() * sizeof(Stored);
+    require(bytes <= unread_bytes_, "parts of its header overlap");
+    unread_bytes_ -= bytes;
+    // The verifier checks only that the length is aligned.
+    require(bytes == 0 || reinterpret_cast<std::uintptr_t>(items->Data()) % alignof(Stored) == 0,
+            "a list is not aligned");
+    return *items;
+  }
+
+  template <class Item>
+  std::vector<Item> list(const flatbuffers::Vector<Item>* items) {
+    if (items == nullptr) {
+      return {};
+    }
+    return {visit(items).begin(), items->end()};
+  }
+
+  std::string text(const flatbuffers::String* string) {
+    if (string == nullptr) {
+      return {};
+    }
+    visit(string);
+    for (const char* next = string->c_str(); next < string->c_str() + string->size();) {
+      require(flatbuffers::FromUTF8(&next) > 0, "a name or message is not UTF-8 text");
+    }
+    return string->str();
+  }
+
+  Tally nodes{kNodes};
+  Tally size_terms{kSizeTerms};
+
+ private:
+  std::size_t unread_bytes_;
+};
 
 /// For the enums that the schema and the IR list in the same order.
 template <class Enum, class Stored>
@@ -35,51 +75,66 @@ const Item& entry(const std::vector<Item>& items, std::uint64_t position, std::s
 
 class MethodReader {
  public:
-  MethodReader(const stored::Method& method, const std::vector<ir::WeightPtr>& weights)
-      : method_(method), weights_(weights), graph_is_used_(method.graphs()->size()) {}
+  MethodReader(const stored::Method& method, const std::vector<ir::WeightPtr>& weights,
+               Source& source)
+      : method_(method),
+        weights_(weights),
+        source_(source),
+        graph_is_used_(source.visit(method.graphs()).size()) {}
 
   ir::Method read() {
-    for (const stored::SizeEntry* size : *method_.sizes()) {
+    require_within(kSymbols, method_.symbols()->size());
+    for (const stored::SizeEntry* size : source_.visit(method_.sizes())) {
       sizes_.push_back(read_size(*size));
     }
     ir::Method method;
-    method.name = method_.name()->str();
+    method.name = source_.text(method_.name());
     method.graph = read_graph(method_.graphs()->size() - 1);
-    for (const stored::Symbol* symbol : *method_.symbols()) {
-      method.symbols.push_back({symbol->name()->str(), symbol->min(), symbol->max()});
+    for (const stored::Symbol* symbol : source_.visit(method_.symbols())) {
+      method.symbols.push_back({source_.text(symbol->name()), symbol->min(), symbol->max()});
     }
-    for (const flatbuffers::String* name : *method_.input_names()) {
-      method.input_names.push_back(name->str());
+    for (const flatbuffers::String* name : source_.visit(method_.input_names())) {
+      method.input_names.push_back(source_.text(name));
     }
-    method.states = to_vector(method_.states());
-    for (const stored::OutputRole* role : *method_.output_roles()) {
+    method.states = source_.list(method_.states());
+    for (const stored::OutputRole* role : source_.visit(method_.output_roles())) {
       method.output_roles.push_back({decode<ir::OutputRole::Kind>(role->kind()), role->input()});
     }
-    method.call_spec = method_.call_spec()->str();
+    method.call_spec = source_.text(method_.call_spec());
     return method;
   }
 
  private:
-  [[nodiscard]] ir::Size read_size(const stored::SizeEntry& stored) const {
+  struct CountedSize {
+    ir::Size size;
+    std::uint64_t terms = 1;
+  };
+
+  [[nodiscard]] CountedSize read_size(const stored::SizeEntry& stored) const {
     const auto kind = decode<ir::Size::Kind>(stored.kind());
     if (kind == ir::Size::Kind::Literal) {
-      return stored.left();
+      return {stored.left()};
     }
     if (kind == ir::Size::Kind::Symbol) {
       require(static_cast<std::uint64_t>(stored.left()) < method_.symbols()->size(), "symbol ",
               stored.left(), " does not exist");
-      return ir::Size::symbol(stored.left());
+      return {ir::Size::symbol(stored.left())};
     }
-    return ir::Size::combine(kind, size(stored.left()), size(stored.right()));
+    const CountedSize& left = entry(sizes_, stored.left(), "size");
+    const CountedSize& right = entry(sizes_, stored.right(), "size");
+    source_.size_terms.add(left.terms + right.terms);
+    return {ir::Size::combine(kind, left.size, right.size), left.terms + right.terms};
   }
 
-  [[nodiscard]] ir::Size size(std::uint64_t position) const {
-    return entry(sizes_, position, "size");
+  ir::Size size(std::uint64_t position) {
+    const CountedSize& counted = entry(sizes_, position, "size");
+    source_.size_terms.add(counted.terms);
+    return counted.size;
   }
 
-  ir::Shape shape(const flatbuffers::Vector<std::uint32_t>* positions) const {
+  ir::Shape shape(const flatbuffers::Vector<std::uint32_t>* positions) {
     ir::Shape result;
-    for (const std::uint32_t position : to_vector(positions)) {
+    for (const std::uint32_t position : source_.list(positions)) {
       result.push_back(size(position));
     }
     return result;
@@ -90,14 +145,15 @@ class MethodReader {
     require(position < graph_is_used_.size() && !graph_is_used_[position], "graph ", position,
             " does not exist or is used twice");
     graph_is_used_[position] = true;
-    require(++nesting_ <= kMaxNesting, "graphs are nested more than ", kMaxNesting, " deep");
+    require_within(kNesting, nesting_++);
 
     const stored::Graph& stored = *method_.graphs()->Get(position);
+    source_.nodes.add(stored.nodes()->size());
     ir::Graph graph;
     for (const stored::Node* node : *stored.nodes()) {
-      graph.add(read_op(*node), to_vector(node->inputs()));
+      graph.add(read_op(*node), source_.list(node->inputs()));
     }
-    for (const std::uint32_t output : *stored.outputs()) {
+    for (const std::uint32_t output : source_.visit(stored.outputs())) {
       graph.add_output(output);
     }
     --nesting_;
@@ -134,13 +190,13 @@ class MethodReader {
       return ir::Bitcast{decode<DType>(op->dtype())};
     }
     if (const auto* op = node.op_as_Check()) {
-      return ir::Check{flatbuffers::GetString(op->message())};
+      return ir::Check{source_.text(op->message())};
     }
     if (const auto* op = node.op_as_Reshape()) {
       return ir::Reshape{shape(op->shape())};
     }
     if (const auto* op = node.op_as_Permute()) {
-      return ir::Permute{to_vector(op->axes())};
+      return ir::Permute{source_.list(op->axes())};
     }
     if (const auto* op = node.op_as_Broadcast()) {
       return ir::Broadcast{shape(op->shape())};
@@ -167,7 +223,7 @@ class MethodReader {
       return ir::Scatter{decode<ir::Combine>(op->combine())};
     }
     if (const auto* op = node.op_as_Reduce()) {
-      return ir::Reduce{decode<ir::Reduction>(op->kind()), to_vector(op->axes())};
+      return ir::Reduce{decode<ir::Reduction>(op->kind()), source_.list(op->axes())};
     }
     if (const auto* op = node.op_as_Scan()) {
       return ir::Scan{decode<ir::Reduction>(op->kind())};
@@ -179,20 +235,20 @@ class MethodReader {
       return ir::Matmul{};
     }
     if (const auto* op = node.op_as_Convolution()) {
-      return ir::Convolution{to_vector(op->strides()),
+      return ir::Convolution{source_.list(op->strides()),
                              shape(op->before()),
                              shape(op->after()),
-                             to_vector(op->dilations()),
-                             to_vector(op->input_dilations()),
+                             source_.list(op->dilations()),
+                             source_.list(op->input_dilations()),
                              op->groups()};
     }
     if (const auto* op = node.op_as_Pool()) {
       return ir::Pool{decode<ir::Reduction>(op->kind()),
-                      to_vector(op->window()),
-                      to_vector(op->strides()),
+                      source_.list(op->window()),
+                      source_.list(op->strides()),
                       shape(op->before()),
                       shape(op->after()),
-                      to_vector(op->dilations())};
+                      source_.list(op->dilations())};
     }
     if (node.op_as_Softmax() != nullptr) {
       return ir::Softmax{};
@@ -232,16 +288,20 @@ class MethodReader {
 
   const stored::Method& method_;
   const std::vector<ir::WeightPtr>& weights_;
-  std::vector<ir::Size> sizes_;
+  Source& source_;
+  std::vector<CountedSize> sizes_;
   std::vector<bool> graph_is_used_;
-  int nesting_ = 0;
+  std::uint64_t nesting_ = 0;
 };
 
+ir::Type read_type(const stored::Weight& stored, Source& source) {
+  ir::Type type{decode<DType>(stored.dtype()), ir::to_shape(source.list(stored.shape()))};
+  ir::require_valid(type.shape);
+  return type;
+}
+
 ir::WeightPtr zero_weight(const ir::Type& type) {
-  // Counted as a Size, which refuses to overflow.
-  const auto element_bytes = static_cast<std::int64_t>(dtype_size(type.dtype));
-  const std::int64_t bytes = maximum(ir::product(type.shape) * element_bytes, 1).value();
-  const auto allocate = [bytes] {
+  const auto allocate = [bytes = std::max<std::size_t>(type.bytes(), 1)] {
     const std::shared_ptr<void> memory(std::calloc(bytes, 1), std::free);
     if (!memory) {
       throw std::bad_alloc();
@@ -251,73 +311,42 @@ ir::WeightPtr zero_weight(const ir::Type& type) {
   return std::make_shared<ir::Weight>(ir::Weight{type, allocate});
 }
 
-ir::WeightPtr read_weight(const stored::Weight& stored, std::span<const std::byte> section,
-                          const Lender& lend) {
-  const ir::Dims dims = to_vector(stored.shape());
-  require(std::ranges::all_of(dims, [](std::int64_t size) { return size >= 0; }),
-          "a weight has a negative size");
-  const ir::Type type{decode<DType>(stored.dtype()), ir::to_shape(dims)};
-  if (stored.zeros()) {
-    return zero_weight(type);
-  }
-  const std::uint64_t offset = stored.offset();
+ir::WeightPtr stored_weight(const ir::Type& type, std::uint64_t offset,
+                            std::span<const std::byte> section, const Lender& lend) {
   require(offset % kWeightAlignment == 0 && offset <= section.size() &&
-              std::cmp_less_equal(type.count(), (section.size() - offset) / dtype_size(type.dtype)),
+              type.bytes() <= section.size() - offset,
           "a weight of ", type, " lies outside the file");
   const std::span<const std::byte> part = section.subspan(offset, type.bytes());
   return std::make_shared<ir::Weight>(ir::Weight{type, [lend, part] { return lend(part); }});
 }
 
-void require_length(std::span<const std::byte> bytes, std::uint64_t start, std::uint64_t length) {
-  if (start > bytes.size() || length > bytes.size() - start) {
-    throw FormatError(ir::text("the program is truncated: it has ", bytes.size(),
-                               " bytes and needs at least ", start + length));
-  }
-}
-
-/// The FlatBuffer at the start of the file, verified.
-std::span<const std::byte> verified_header(std::span<const std::byte> bytes) {
-  constexpr std::size_t kPrefix = sizeof(flatbuffers::uoffset_t);
-  require_length(bytes, kPrefix,
-                 sizeof(flatbuffers::uoffset_t) + flatbuffers::kFileIdentifierLength);
-  const auto* data = reinterpret_cast<const std::uint8_t*>(bytes.data());
-  if (!stored::ProgramBufferHasIdentifier(data + kPrefix)) {
-    throw FormatError(ir::text("not an Envoi program: the identifier ", stored::ProgramIdentifier(),
-                               " is missing from its header"));
-  }
-  const std::size_t length = flatbuffers::GetPrefixedSize(data);
-  require_length(bytes, kPrefix, length);
-  require(kPrefix + length < FLATBUFFERS_MAX_BUFFER_SIZE, "its header is too large");
-  flatbuffers::Verifier verifier(data, kPrefix + length, /*max depth*/ 16, kMaxTables);
-  require(stored::VerifySizePrefixedProgramBuffer(verifier), "its header does not verify");
-  return bytes.first(kPrefix + length);
-}
-
-ir::Program read_program(std::span<const std::byte> bytes, const Lender& lend) {
-  const std::span<const std::byte> header = verified_header(bytes);
-  const stored::Program& stored = *stored::GetSizePrefixedProgram(header.data());
-  if (stored.version() > kVersion) {
-    throw FormatError(ir::text("the program has format ", stored.version(),
-                               ", from a newer Envoi; this one reads formats up to ", kVersion));
-  }
-  require_length(bytes, align_weight(header.size()), stored.weight_bytes());
-  const auto section = bytes.subspan(align_weight(header.size()), stored.weight_bytes());
-
+ir::Program read_program(const Header& header, const Lender& lend) {
+  const stored::Program& stored = header.program;
+  Source source(header.size);
+  Tally weight_bytes(kWeightBytes);
   std::vector<ir::WeightPtr> weights;
   for (const stored::Weight* weight : *stored.weights()) {
-    weights.push_back(read_weight(*weight, section, lend));
+    const ir::Type type = read_type(*weight, source);
+    weights.push_back(weight->zeros()
+                          ? zero_weight(type)
+                          : stored_weight(type, weight->offset(), header.weights, lend));
+    weight_bytes.add(type.bytes());
   }
+
   ir::Program program;
   for (const stored::State* state : *stored.states()) {
-    program.states.push_back({state->name()->str(), entry(weights, state->initial(), "weight")});
+    const ir::WeightPtr& initial = entry(weights, state->initial(), "weight");
+    program.states.push_back({source.text(state->name()), initial});
+    weight_bytes.add(initial->type.bytes());
   }
   for (const stored::Method* method : *stored.methods()) {
-    program.methods.push_back(MethodReader(*method, weights).read());
+    program.methods.push_back(MethodReader(*method, weights, source).read());
   }
   if (stored.attachments() != nullptr) {
     for (const stored::Attachment* attachment : *stored.attachments()) {
-      program.attachments.push_back(
-          {attachment->name()->str(), entry(weights, attachment->data(), "weight")});
+      const ir::WeightPtr& data = entry(weights, attachment->data(), "weight");
+      require(!stored.weights()->Get(attachment->data())->zeros(), "an attachment is not stored");
+      program.attachments.push_back({source.text(attachment->name()), data});
     }
   }
   ir::verify(program);
@@ -328,7 +357,7 @@ ir::Program read_program(std::span<const std::byte> bytes, const Lender& lend) {
 
 ir::Program read(std::span<const std::byte> bytes, const Lender& lend) {
   try {
-    return read_program(bytes, lend);
+    return read_program(read_header(bytes), lend);
   } catch (const ir::GraphError& error) {
     throw FormatError(ir::text("the program is damaged: ", error.what()));
   }

@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "format/format.h"
+#include "format/header.h"
 #include "ir/enums.h"
 #include "program_generated.h"
 
@@ -58,6 +58,8 @@ class Writer {
       attachments.push_back(stored::CreateAttachmentDirect(builder_, attachment.name.c_str(),
                                                            encode(attachment.data)));
     }
+    // The checksum of the weights is filled in once they lie together, so it must take up room.
+    builder_.ForceDefaults(true);
     const auto root = stored::CreateProgramDirect(builder_, kVersion, &weights_, weight_bytes_,
                                                   &states, &methods, &attachments);
     stored::FinishSizePrefixedProgramBuffer(builder_, root);
@@ -71,7 +73,7 @@ class Writer {
   };
 
   Image assemble() {
-    const std::size_t start = align_weight(builder_.GetSize());
+    const std::size_t start = header_size(builder_.GetSize());
     const std::size_t size = start + weight_bytes_;
     // Zeroed, so that the same program always gives the same bytes.
     const std::shared_ptr<void> memory(std::calloc(size, 1), std::free);
@@ -83,6 +85,9 @@ class Writer {
     for (const auto& [extent, blob] : blobs_) {
       std::copy_n(extent.first, extent.second, data + start + blob.offset);
     }
+    flatbuffers::GetMutableSizePrefixedRoot<flatbuffers::Table>(data)->SetField(
+        stored::Program::VT_WEIGHT_CHECKSUM, checksum({data + start, weight_bytes_}));
+    seal_header({data, size});
     return {ir::Bytes(memory, data), size};
   }
 
@@ -168,7 +173,7 @@ class Writer {
   }
 
   Offset<flatbuffers::String> encode(const std::string& string) {
-    return builder_.CreateSharedString(string);
+    return builder_.CreateString(string);
   }
 
   Offset<flatbuffers::Vector<std::int64_t>> encode(const ir::Dims& dims) {

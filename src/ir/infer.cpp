@@ -2,14 +2,27 @@
 
 #include <algorithm>
 #include <functional>
+#include <limits>
 
 #include "ir/value.h"
 
 namespace envoi::ir {
 namespace {
 
-/// Leaves room to turn any element count, or a sum of a few, into bytes.
-constexpr std::int64_t kMaxElements = std::int64_t{1} << 56;
+// These leave devices room to count bytes, padded extents and work in 64 bits, unchecked.
+constexpr double kMaxElements = 0x1p48;
+constexpr double kMaxOperations = 0x1p56;
+/// For the attributes of windows. MLX and cuDNN take them in 32 bits.
+constexpr std::int64_t kMaxStep = std::numeric_limits<std::int32_t>::max();
+
+/// Empty axes are left out, since the others still make strides. So are symbolic ones.
+double count_known(const Shape& shape) {
+  double count = 1;
+  for (const Size& size : shape) {
+    count *= size.is_literal() ? std::max(static_cast<double>(size.value()), 1.0) : 1;
+  }
+  return count;
+}
 
 Shape slice_of(const Shape& shape, std::size_t begin, std::size_t end) {
   return {shape.begin() + static_cast<std::ptrdiff_t>(begin),
@@ -50,6 +63,8 @@ void require_positive(const Dims& values, std::size_t count) {
   require(values.size() == count, "expected ", count, " values, got ", to_shape(values));
   require(std::ranges::all_of(values, [](std::int64_t value) { return value > 0; }),
           "expected positive values, got ", to_shape(values));
+  require(std::ranges::all_of(values, [](std::int64_t value) { return value <= kMaxStep; }),
+          to_shape(values), " is above the limit of ", kMaxStep);
 }
 
 void require_padding(const Shape& amounts, std::size_t count) {
@@ -64,19 +79,6 @@ void require_reducible(Reduction kind, DType dtype) {
   } else {
     require(!is_complex(dtype), "complex numbers have no order");
   }
-}
-
-void require_valid(const Shape& shape) {
-  require(shape.size() <= kMaxRank, "rank ", shape.size(), " is above the limit of ", kMaxRank);
-  // Empty axes are left out, since the others still make strides.
-  Size count = 1;
-  for (const Size& size : shape) {
-    require(may_be_at_most(0, size), "the shape ", shape, " has a negative size");
-    if (size.is_literal()) {
-      count = count * maximum(size, 1);
-    }
-  }
-  require(count.value() <= kMaxElements, "the shape ", shape, " is too large");
 }
 
 /// One rule for each operator.
@@ -497,8 +499,12 @@ class Rules {
     require_padding(op.before, window.size());
     require_padding(op.after, window.size());
     for (std::size_t axis = 0; axis < window.size(); ++axis) {
-      const Size padded = x.shape[axis + 1] + op.before[axis] + op.after[axis];
-      const Size count = window_count(padded, window[axis], op.strides[axis], op.dilations[axis]);
+      x.shape[axis + 1] = x.shape[axis + 1] + op.before[axis] + op.after[axis];
+    }
+    require_valid(x.shape);
+    for (std::size_t axis = 0; axis < window.size(); ++axis) {
+      const Size count =
+          window_count(x.shape[axis + 1], window[axis], op.strides[axis], op.dilations[axis]);
       require(may_be_at_most(1, count), "the window ", window, " is larger than the padded input");
       x.shape[axis + 1] = count;
     }
@@ -536,10 +542,37 @@ Size window_count(const Size& size, const Size& window, std::int64_t stride,
   return floor_divide(size - ((window - 1) * dilation + 1), stride) + 1;
 }
 
+void require_valid(const Shape& shape) {
+  require(shape.size() <= kMaxRank, "rank ", shape.size(), " is above the limit of ", kMaxRank);
+  require(std::ranges::all_of(shape, [](const Size& size) { return may_be_at_most(0, size); }),
+          "the shape ", shape, " has a negative size");
+  require(count_known(shape) <= kMaxElements, "the shape ", shape,
+          " is too large: the limit is 2^48 elements");
+}
+
+double count_operations(const Graph& graph, const Node& node, const Shape& result) {
+  const auto shape = [&](std::size_t position) -> const Shape& {
+    return graph[node.inputs[position]].type.shape;
+  };
+  double each = 1;
+  if (node.is<Matmul, QuantizedMatmul>()) {
+    each = count_known({shape(0).back()});
+  } else if (node.is<Convolution>()) {
+    each = count_known(slice_of(shape(1), 1, shape(1).size()));
+  } else if (const auto* pool = node.as<Pool>()) {
+    each = count_known(to_shape(pool->window));
+  } else if (node.is<Attention, CachedAttention>()) {
+    return (count_known(shape(0)) + count_known(result)) * count_known({shape(1)[1]});
+  }
+  return count_known(result) * each;
+}
+
 Type infer_type(const Graph& graph, const Node& node) {
   try {
     Type type = std::visit(Rules(graph, node), node.op);
     require_valid(type.shape);
+    require(count_operations(graph, node, type.shape) <= kMaxOperations, "giving ", type,
+            " is too much work: the limit is 2^56 operations");
     return type;
   } catch (const GraphError& error) {
     throw GraphError(text(op_name(node.op), ": ", error.what()));

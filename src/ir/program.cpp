@@ -7,13 +7,19 @@
 namespace envoi::ir {
 namespace {
 
+bool has_value(const Size& size, const std::vector<bool>& known) {
+  if (size.kind() == Size::Kind::Symbol) {
+    return size.symbol_id() < known.size() && known[size.symbol_id()];
+  }
+  return size.is_literal() || (has_value(size.left(), known) && has_value(size.right(), known));
+}
+
 /// `known` is a copy, since what a branch or loop binds does not hold outside it.
 void verify_symbols(const Graph& graph, std::vector<bool> known) {
   const auto declare = [&](std::int64_t symbol) {
     require(symbol < std::ssize(known), "the symbol s", symbol, " is not declared");
     known[symbol] = true;
   };
-  const auto is_known = [&](SymbolId symbol) { return symbol < known.size() && known[symbol]; };
   for (const Node& node : graph) {
     if (node.is<Input, Result>()) {
       for (const Size& size : node.type.shape) {
@@ -23,10 +29,11 @@ void verify_symbols(const Graph& graph, std::vector<bool> known) {
       }
     }
     // An input's other sizes are checked on each call, when every input has been seen.
-    std::vector<SymbolId> used;
-    collect_symbols(node.op, used);
-    require(node.is<Input>() || std::ranges::all_of(used, is_known), op_name(node.op),
-            " uses a symbol that has no value yet");
+    Op op = node.op;
+    for_each_size(op, [&](const Size& size) {
+      require(node.is<Input>() || has_value(size, known), op_name(op),
+              " uses a symbol that has no value yet");
+    });
     if (const auto* read = node.as<ReadSize>()) {
       declare(read->symbol);
     } else if (const auto* branch = node.as<Branch>()) {

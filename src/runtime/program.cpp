@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <utility>
 
+#include "format/header.h"
 #include "ir/print.h"
 #include "runtime/contents.h"
 #include "runtime/file.h"
@@ -49,6 +50,10 @@ Program Program::from_bytes(std::span<const std::byte> bytes, std::shared_ptr<co
 
 void Program::save(const std::filesystem::path& path) const {
   runtime::replace_file(path, bytes());
+}
+
+void Program::check_weights() const {
+  format::check_weights(bytes());
 }
 
 std::span<const std::byte> Program::bytes() const {

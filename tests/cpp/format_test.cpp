@@ -55,6 +55,10 @@ ir::Program every_operator() {
   emit(ir::LayerNorm{0.25},
        {emit(ir::RmsNorm{0.5}, {emit(ir::Softmax{}, {x}), vector}), vector, vector});
   emit(ir::Attention{0.125, true, false}, {x, x, x});
+  emit(ir::CachedAttention{0.75, 5}, {x, x, x, coordinates(graph, {n, 9}, 1)});
+  const Value codes = full(graph, ir::Literal{DType::UInt8, 3}, {5, 4});
+  emit(ir::Dequantize{4, DType::Float16}, {codes, broadcast(vector, {5, 4})});
+  emit(ir::QuantizedMatmul{8}, {x, codes, broadcast(vector, {5, 4})});
   emit(ir::Branch{passing(type, false), passing(type, false)}, {flag, x});
   emit(ir::Result{0, x.shape()}, {emit(ir::Loop{passing(type, true), passing(type, false)}, {x})});
   graph.add_output((state + filters).id());

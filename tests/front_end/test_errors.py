@@ -115,15 +115,3 @@ def test_a_truncated_file(stem_program, tmp_path):
         path.write_bytes(whole[:length])
         with pytest.raises(envoi.FormatError, match=r"stem\.envoi.*(truncated|not a)"):
             envoi.load(path)
-
-
-@pytest.mark.parametrize(
-    ("good", "bad"),
-    [(b'"index": 0', b'"index": 7'), (b'"tensor"', b'"import"'), (b'{"args"', b'["args"')],
-)
-def test_a_damaged_call_signature(stem_program, tmp_path, good, bad):
-    path = tmp_path / "stem.envoi"
-    stem_program.save(path)
-    path.write_bytes(path.read_bytes().replace(good, bad))
-    with pytest.raises(envoi.FormatError):
-        envoi.load(path)

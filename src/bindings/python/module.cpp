@@ -13,11 +13,23 @@ namespace nb = nanobind;
 namespace envoi::python {
 namespace {
 
+/// nanobind's own translator fails on a message that is not UTF-8, as one with a path may be.
+template <class Exception>
+void translate(const std::exception_ptr& thrown, void* type) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Exception& error) {
+    const nb::object message = nb::bytes(error.what()).attr("decode")("utf-8", "backslashreplace");
+    PyErr_SetObject(static_cast<PyObject*>(type), message.ptr());
+  }
+}
+
 template <class Exception>
 nb::object bind_error(nb::module_& module, const char* name, nb::handle base, const char* doc) {
   nb::exception<Exception> type(module, name, base);
   type.attr("__module__") = "envoi";
   type.attr("__doc__") = doc;
+  nb::register_exception_translator(translate<Exception>, type.ptr());
   return type;
 }
 
@@ -65,6 +77,7 @@ void bind_program(nb::module_& module) {
                   nb::call_guard<nb::gil_scoped_release>())
       .def_static("from_bytes", &program_from_bytes)
       .def("save", &Program::save, nb::call_guard<nb::gil_scoped_release>())
+      .def("check_weights", &Program::check_weights, nb::call_guard<nb::gil_scoped_release>())
       .def("to_bytes",
            [](const Program& self) { return nb::bytes(self.bytes().data(), self.bytes().size()); })
       .def("method_names", &Program::method_names)

@@ -1,0 +1,101 @@
+"""Files that earlier versions wrote still give what PyTorch gave for them."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import envoi
+from envoi import _core
+
+ROOT = Path(__file__).parents[2]
+FIXTURES = ROOT / "tests" / "fixtures" / "format1"
+PROGRAMS = sorted(FIXTURES.glob("*.envoi"))
+
+
+def calls_of(path):
+    """(method, inputs, expected results), in order."""
+    with np.load(path.with_suffix(".npz")) as file:
+        arrays = dict(file)
+
+    def starting(prefix):
+        return [array for name, array in arrays.items() if name.startswith(prefix)]
+
+    count = sum(name.endswith(".method") for name in arrays)
+    assert count > 0
+    return [
+        (str(arrays[f"{n}.method"]), starting(f"{n}.input."), starting(f"{n}.result."))
+        for n in range(count)
+    ]
+
+
+def assert_same(results, expected):
+    results = results if isinstance(results, tuple | list) else [results]
+    for result, wanted in zip(results, expected, strict=True):
+        np.testing.assert_allclose(np.asarray(result), wanted, rtol=1e-5, atol=2e-5, strict=True)
+
+
+@pytest.mark.parametrize("path", PROGRAMS, ids=lambda path: path.stem)
+def test_a_stored_program_runs(device, path):
+    _core.Program.open(path).check_weights()
+    if (device, path.stem) == ("mlx", "doubles"):
+        with pytest.raises(envoi.UnsupportedError, match="float64"):
+            envoi.load(path, device)
+        return
+    model = envoi.load(path, device)
+    assert model.device == device
+    for method, inputs, expected in calls_of(path):
+        assert_same(model.method(method)(*inputs), expected)
+
+
+def test_stored_attachments():
+    program = _core.Program.open(FIXTURES / "quantized.envoi")
+    assert program.attachment("vocabulary").decode() == "naïve café"
+    assert program.attachment("empty") == b""
+
+
+def load_pte(contents):
+    from executorch.runtime import Runtime
+
+    import envoi.executorch  # noqa: F401
+
+    return Runtime.get().load_program(contents).load_method("forward")
+
+
+@pytest.mark.executorch
+def test_a_stored_pte_runs(device, monkeypatch):
+    from envoi.executorch._runtime import take_delegate_calls
+
+    monkeypatch.setenv("ENVOI_DEVICE", device)
+    path = FIXTURES / "delegated.pte"
+    ((_, inputs, expected),) = calls_of(path)
+    method = load_pte(path)
+    take_delegate_calls()
+    assert_same(method.execute([torch.from_numpy(x) for x in inputs]), expected)
+    assert take_delegate_calls() == {device: 1}
+
+
+@pytest.mark.executorch
+def test_damage_inside_a_pte_is_an_error_and_no_abort(monkeypatch):
+    monkeypatch.setenv("ENVOI_DEVICE", "cpu")
+    whole = (FIXTURES / "delegated.pte").read_bytes()
+    start = whole.index(b"ENVO") - 8
+    for position in range(start, start + int.from_bytes(whole[start : start + 4], "little"), 31):
+        damaged = bytearray(whole)
+        damaged[position] ^= 0x10
+        with pytest.raises(envoi.FormatError):
+            load_pte(bytes(damaged))
+
+
+@pytest.mark.parametrize("kind", ["union Op", "enum ElementOp", "enum DType"])
+def test_the_stored_programs_hold_all_of_the_schema(kind):
+    """Whoever adds to the schema records a program in tests/fixtures/record.py."""
+    schema = (ROOT / "schema" / "program.fbs").read_text()
+    members = re.findall(r"\w+", re.search(kind + r"\b[^{]*{([^}]*)}", schema)[1])
+    text = "".join(str(_core.Program.open(path)) for path in PROGRAMS)
+    nodes = re.findall(r"%\d+: (\w+)\[.*?\] = (\w+)", text)
+    # The text names an elementwise node by its operator, and spells boolean as NumPy does.
+    held = {name.replace("_", "") for node in nodes for name in node} | {"elementwise", "boolean"}
+    assert [name for name in members if name.lower().replace("_", "") not in held] == []
