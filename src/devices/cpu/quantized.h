@@ -33,7 +33,7 @@ struct QuantizedFormat {
 
 /// A row of the left operand, as `prepare_row` leaves it for `multiply_row`.
 struct PreparedRow {
-  /// One for each step of the depth.
+  /// One for each step of the depth, in a form that only the kernels know.
   float* values;
   /// One for each group.
   float* sums;

@@ -2,9 +2,16 @@
 
 #include <utility>
 
-#include "devices/cpu/memory.h"
-
 namespace envoi::cpu {
+namespace {
+
+// Weights that are smaller than a huge page share some, since on small pages they stream at half
+// the speed. Only the part of a slab that is in use takes memory.
+constexpr std::size_t kSmallestInSlab = std::size_t{64} << 10U;
+constexpr std::size_t kLargestInSlab = std::size_t{16} << 20U;
+constexpr std::size_t kSlabBytes = std::size_t{64} << 20U;
+
+}  // namespace
 
 ir::Bytes WeightCache::find(const Key& key) const {
   const auto found = entries_.find(key);
@@ -30,10 +37,23 @@ const std::byte* WeightCache::derived(const ir::WeightPtr& weight, Form form, ir
   }
   // Read anew even if it is kept as stored, since letting go of it frees a mapped file's pages.
   const ir::Bytes source = weight->read();
-  const auto memory = std::make_shared<Memory>(bytes);
-  fill(memory->data(), source.get());
-  entries_[std::move(key)] = {weight, ir::Bytes(memory, memory->data())};
-  return memory->data();
+  const std::shared_ptr<std::byte> memory = allocate(bytes);
+  fill(memory.get(), source.get());
+  entries_[std::move(key)] = {weight, memory};
+  return memory.get();
+}
+
+std::shared_ptr<std::byte> WeightCache::allocate(std::size_t bytes) {
+  if (bytes < kSmallestInSlab || bytes > kLargestInSlab) {
+    const auto memory = std::make_shared<Memory>(bytes);
+    return {memory, memory->data()};
+  }
+  std::shared_ptr<Memory> slab = slab_.lock();
+  if (!slab || slab_parts_.bytes() + bytes > kSlabBytes) {
+    slab_ = slab = std::make_shared<Memory>(kSlabBytes);
+    slab_parts_ = {};
+  }
+  return {slab, slab->data() + slab_parts_.reserve(bytes)};
 }
 
 void WeightCache::sweep() {

@@ -6,6 +6,7 @@
 #include <memory>
 #include <tuple>
 
+#include "devices/cpu/memory.h"
 #include "ir/weight.h"
 
 namespace envoi::cpu {
@@ -34,8 +35,11 @@ class WeightCache {
   using Key = std::tuple<const ir::Weight*, Form, ir::Dims>;
 
   [[nodiscard]] ir::Bytes find(const Key& key) const;
+  std::shared_ptr<std::byte> allocate(std::size_t bytes);
 
   std::map<Key, Entry> entries_;
+  std::weak_ptr<Memory> slab_;
+  Layout slab_parts_;
 };
 
 }  // namespace envoi::cpu
