@@ -1,0 +1,1 @@
+"""Decoding and prefill on the cpu device, beside llama.cpp."""

@@ -1,0 +1,75 @@
+"""One round of each runtime, in tokens a second. Each runs in a process of its own."""
+
+import json
+import subprocess
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+import envoi.language
+from benchmarks.language.files import CACHE_LENGTH, CHECKED_PROMPT
+
+PREFILLED = 512
+CACHED = 256
+DECODED = 64
+
+
+@dataclass(frozen=True)
+class Rates:
+    prefill: float
+    decode: float
+
+
+def run_llama_cpp(programs: Path, model: Path, threads: int, options: list[str]) -> Rates:
+    def rate(*work: object) -> float:
+        command = [programs / "llama-bench", "-m", model, "-t", threads, "-r", 1, "-o", "json"]
+        arguments = [*map(str, [*command, *work]), *options]
+        finished = subprocess.run(arguments, check=True, capture_output=True)
+        return max(result["avg_ts"] for result in json.loads(finished.stdout))
+
+    return Rates(rate("-p", PREFILLED, "-n", 0), rate("-p", 0, "-n", DECODED, "-d", CACHED))
+
+
+def _prompt(length: int) -> list[int]:
+    return np.random.default_rng(0).integers(1000, size=length).tolist()
+
+
+def _decode(cache: envoi.language.Cache, count: int) -> None:
+    token = 0
+    for _ in range(count):
+        token = int(cache.feed([token]).argmax())
+
+
+def run_envoi(model: Path, threads: int) -> tuple[Rates, np.ndarray]:
+    """Also gives the logits of CHECKED_PROMPT. Like llama-bench, it runs each part once untimed."""
+    cache = envoi.language.load(model, "cpu", threads).cache()
+    for token in CHECKED_PROMPT:
+        logits = cache.feed([token])
+    for _ in range(2):
+        cache.reset()
+        start = time.perf_counter()
+        cache.feed(_prompt(PREFILLED))
+        prefill = PREFILLED / (time.perf_counter() - start)
+    cache.rollback(PREFILLED - CACHED)
+    start = time.perf_counter()
+    _decode(cache, DECODED)
+    return Rates(prefill, DECODED / (time.perf_counter() - start)), logits
+
+
+def _memory(field: str) -> int:
+    """Linux's count, which takes in the pages of mapped files."""
+    status = Path("/proc/self/status").read_text()
+    return int(status.split(field + ":")[1].split()[0]) * 1024
+
+
+def measure_memory(model: Path, threads: int) -> tuple[int, int, int]:
+    """Bytes above the bare process: early in decoding, with a full cache, and at the peak."""
+    bare = _memory("VmRSS")
+    cache = envoi.language.load(model, "cpu", threads).cache()
+    cache.feed(_prompt(32))
+    _decode(cache, 16)
+    early = _memory("VmRSS")
+    _decode(cache, CACHE_LENGTH - len(cache))
+    return early - bare, _memory("VmRSS") - bare, _memory("VmHWM") - bare
