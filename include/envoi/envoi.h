@@ -2,5 +2,6 @@
 
 #include "envoi/error.h"
 #include "envoi/model.h"
+#include "envoi/profile.h"
 #include "envoi/program.h"
 #include "envoi/tensor.h"

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "envoi/profile.h"
 #include "envoi/program.h"
 #include "envoi/tensor.h"
 
@@ -28,6 +29,9 @@ struct RunOptions {
   Space output_space = Space::Host;
   /// The cudaStream_t on which CUDA inputs are ready and CUDA outputs will be.
   void* stream = nullptr;
+  /// If set, the call appends an event for each kernel. On a GPU that makes it slower, and it
+  /// waits.
+  Profile* profile = nullptr;
 };
 
 /// A program loaded on one device, with its own mutable state. Calls from several threads take

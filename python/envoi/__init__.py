@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from envoi._core import DeviceError, Error, FormatError, InputError, UnsupportedError
 from envoi._model import Model, devices, load
+from envoi._profile import Profile
 from envoi._program import Program
 
 if TYPE_CHECKING:
@@ -16,6 +17,7 @@ __all__ = [
     "FormatError",
     "InputError",
     "Model",
+    "Profile",
     "Program",
     "UnsupportedError",
     "devices",

@@ -112,8 +112,19 @@ class Model:
     def run_to_capsules(self, inputs: list[Any], stream: int) -> list[Any]: ...
     def run_to_numpy(self, inputs: list[Any], stream: int) -> list[Any]: ...
     def run_to_dlpack(self, inputs: list[Any], stream: int) -> list[Any]: ...
+    def record_into(self, calls: list[Any] | None) -> list[Any] | None:
+        """Each later call, of any method, appends (its event, its kernels' events) to `calls`.
+
+        An event is a name in bytes, and a start and an end in nanoseconds. Returns the list before.
+        """
     def reset(self) -> None: ...
     def describe_last_run(self) -> str: ...
+
+def describe(program: Program) -> dict[str, Any]:
+    """The members of src/ir/program.h as lists and dicts. A symbolic size is its text."""
+
+def input_shapes(program: Program, method: int, sizes: Sequence[int | None]) -> list[list[int]]:
+    """For these values of the method's symbols. Raises GraphError."""
 
 def devices() -> list[str]: ...
 def view_as_bfloat16(bits: npt.NDArray[np.uint16]) -> Any:

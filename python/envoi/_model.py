@@ -1,11 +1,14 @@
 """Loads a program on a device and calls it."""
 
+import contextlib
 import operator
 import os
+from collections.abc import Iterator
 from typing import Any
 
 from envoi import _arrays, _core
 from envoi._libraries import prepare_device
+from envoi._profile import Profile
 from envoi._program import Program
 from envoi._signature import Signature
 
@@ -48,6 +51,18 @@ class Model:
     def reset(self) -> None:
         """Sets the mutable state back to its exported values."""
         self._core.reset()
+
+    @contextlib.contextmanager
+    def profile(self) -> Iterator[Profile]:
+        """Times each kernel of every call, of any method, made inside the `with` block."""
+        records: list[Any] = []
+        if (running := self._core.record_into(records)) is not None:
+            self._core.record_into(running)
+            raise RuntimeError("the model is being profiled already")
+        try:
+            yield Profile(self.device, records)
+        finally:
+            self._core.record_into(None)
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{p.name}: {p.dtype}" for p in self._parameters)

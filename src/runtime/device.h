@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "envoi/profile.h"
 #include "ir/graph.h"
 #include "passes/optimize.h"
 
@@ -53,6 +54,10 @@ class Plan {
   /// Host outputs are complete on return; CUDA outputs are ordered on `stream`. A failed Check
   /// throws InputError, and leaves the plan usable and the donated inputs unchanged.
   virtual std::vector<BufferPtr> run(std::span<const BufferPtr> inputs, Stream stream) = 0;
+
+  /// As `run`, and appends an event for each kernel.
+  virtual std::vector<BufferPtr> run_timed(std::span<const BufferPtr> inputs, Stream stream,
+                                           Profile& profile) = 0;
 
   /// What the plan alone keeps allocated. The plan cache holds the sum under its limit.
   [[nodiscard]] virtual std::size_t held_bytes() const = 0;

@@ -71,7 +71,9 @@ std::vector<Array> Executor::run(const Stage& stage, std::vector<Array> inputs,
       donated = std::move(copy);
     }
   }
-  std::vector<BufferPtr> results = entry.plan->run(buffers, stream);
+  std::vector<BufferPtr> results = profile_ == nullptr
+                                       ? entry.plan->run(buffers, stream)
+                                       : entry.plan->run_timed(buffers, stream, *profile_);
   std::vector<Array> outputs;
   outputs.reserve(results.size());
   for (std::size_t output = 0; output < results.size(); ++output) {

@@ -49,8 +49,11 @@ class Executor {
   /// Drops the plans of a stage that is about to go.
   void forget(const Stage& stage);
 
-  /// Starts the list of plans that `describe_call` reports.
-  void begin_call() { ++call_; }
+  /// Starts the list of plans that `describe_call` reports. A profile gets the call's kernels.
+  void begin_call(Profile* profile = nullptr) {
+    ++call_;
+    profile_ = profile;
+  }
   [[nodiscard]] std::string describe_call() const;
 
  private:
@@ -73,6 +76,7 @@ class Executor {
   std::list<Entry> plans_;
   std::map<Key, std::list<Entry>::iterator> index_;
   std::uint64_t call_ = 0;
+  Profile* profile_ = nullptr;
 };
 
 }  // namespace envoi::runtime

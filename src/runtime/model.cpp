@@ -73,7 +73,7 @@ class Model::Implementation {
     std::vector<Array> inputs = borrow_inputs(method, tensors);
 
     const std::scoped_lock lock(loaded_->mutex);
-    loaded_->executor.begin_call();
+    loaded_->executor.begin_call(options.profile);
     for (const std::uint32_t state : method.states) {
       inputs.push_back(states_[state]);
     }

@@ -1,4 +1,5 @@
 #include <executorch/runtime/backend/interface.h>
+#include <executorch/runtime/platform/platform.h>
 
 #include <algorithm>
 #include <string_view>
@@ -26,6 +27,24 @@ LoadOptions read_options(et::ArrayRef<et::CompileSpec> specs) {
   return options;
 }
 
+/// ExecuTorch has a clock of its own, so each time is counted back from the present.
+void log_kernels(const Profile& profile, et::EventTracer& tracer) {
+  const et_tick_ratio_t nanoseconds_per_tick = et::pal_ticks_to_ns_multiplier();
+  const auto now = KernelEvent::Clock::now();
+  const et_timestamp_t ticks_now = et::pal_current_ticks();
+  const auto to_ticks = [&](KernelEvent::Clock::time_point time) {
+    const auto ago = static_cast<et_timestamp_t>(std::chrono::nanoseconds(now - time).count());
+    return ticks_now - ago * nanoseconds_per_tick.denominator / nanoseconds_per_tick.numerator;
+  };
+  for (std::size_t position = 0; position < profile.size(); ++position) {
+    // The Inspector would take kernels of one name for one kernel.
+    const std::string name = ir::text(position, ": ", profile[position].name);
+    tracer.log_profiling_delegate(name.c_str(), et::kUnsetDelegateDebugIntId,
+                                  to_ticks(profile[position].start),
+                                  to_ticks(profile[position].end), nullptr, 0);
+  }
+}
+
 /// One delegated part of a method. Its arguments are the model's inputs and then its results.
 class Delegate {
  public:
@@ -36,7 +55,7 @@ class Delegate {
                                        &ir::OutputRole::kind);
   }
 
-  void run(et::Span<et::EValue*> arguments) {
+  void run(et::Span<et::EValue*> arguments, et::EventTracer* tracer) {
     if (arguments.size() != input_count_ + result_count_) {
       throw FormatError(ir::text("the delegate has ", input_count_, " inputs and ", result_count_,
                                  " results, but was called with ", arguments.size(), " arguments"));
@@ -46,7 +65,12 @@ class Delegate {
     for (std::size_t index = 0; index < input_count_; ++index) {
       inputs.push_back(to_input(*arguments[index]));
     }
-    const std::vector<Tensor> results = model_.run(inputs);
+    Profile profile;
+    const std::vector<Tensor> results =
+        model_.run(inputs, {.profile = tracer != nullptr ? &profile : nullptr});
+    if (tracer != nullptr) {
+      log_kernels(profile, *tracer);
+    }
     for (std::size_t index = 0; index < result_count_; ++index) {
       write_output(results[index], *arguments[input_count_ + index]);
     }
@@ -73,10 +97,10 @@ class Backend final : public et::BackendInterface {
     }
   }
 
-  et::Error execute(et::BackendExecutionContext& /*context*/, et::DelegateHandle* handle,
+  et::Error execute(et::BackendExecutionContext& context, et::DelegateHandle* handle,
                     et::Span<et::EValue*> arguments) const override {
     try {
-      static_cast<Delegate*>(handle)->run(arguments);
+      static_cast<Delegate*>(handle)->run(arguments, context.event_tracer());
       return et::Error::Ok;
     } catch (...) {
       return report_exception();

@@ -19,6 +19,7 @@ std::shared_ptr<void> keep_alive(nanobind::handle object);
 void bind_arrays(nanobind::module_& module);
 void bind_element_functions(nanobind::module_& module);
 void bind_builder(nanobind::module_& module);
+void bind_descriptions(nanobind::module_& module);
 void bind_model(nanobind::module_& module);
 
 }  // namespace envoi::python

@@ -2,6 +2,7 @@
 
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -118,22 +119,40 @@ nb::object view_as_bfloat16(const ReadableArray& bits) {
       .cast(nb::rv_policy::reference);
 }
 
+/// A model, and the list that gets a record of each call while it is profiled. The GIL guards that.
+struct SharedModel {
+  explicit SharedModel(Model loaded) : model(std::move(loaded)) {}
+
+  Model model;
+  std::optional<nb::list> calls;
+};
+
+nb::tuple record_of(const KernelEvent& event) {
+  const auto count = [](KernelEvent::Clock::time_point time) {
+    return std::chrono::nanoseconds(time.time_since_epoch()).count();
+  };
+  return nb::make_tuple(nb::bytes(event.name.data(), event.name.size()), count(event.start),
+                        count(event.end));
+}
+
 /// One method of a model, on flat lists of arrays.
 class BoundModel {
  public:
   BoundModel(const Program& program, const std::string& device, int threads)
-      : BoundModel(program, std::make_shared<Model>(program, LoadOptions{device, threads}), "") {}
+      : BoundModel(program,
+                   std::make_shared<SharedModel>(Model(program, LoadOptions{device, threads})),
+                   "") {}
 
   /// Another method of the same model, with the same weights and state.
   [[nodiscard]] BoundModel method(const std::string& name) const {
-    return {program_, model_, name};
+    return {program_, shared_, name};
   }
 
   [[nodiscard]] BoundModel fork() const {
-    return {program_, std::make_shared<Model>(model_->fork()), method_};
+    return {program_, std::make_shared<SharedModel>(shared_->model.fork()), method_};
   }
 
-  [[nodiscard]] Model& model() { return *model_; }
+  [[nodiscard]] Model& model() { return shared_->model; }
   [[nodiscard]] std::size_t result_count() const { return result_count_; }
 
   [[nodiscard]] auto parameters() const {
@@ -143,6 +162,10 @@ class BoundModel {
       rows.emplace_back(parameter.name, dtype_name(parameter.dtype), parameter.written);
     }
     return rows;
+  }
+
+  std::optional<nb::list> record_into(std::optional<nb::list> calls) {
+    return std::exchange(shared_->calls, std::move(calls));
   }
 
   /// The results are in CUDA memory if an input is.
@@ -166,9 +189,11 @@ class BoundModel {
     }
 
     std::vector<Tensor> outputs;
-    {
+    if (shared_->calls) {
+      outputs = run_recorded(inputs, options, *shared_->calls);
+    } else {
       const nb::gil_scoped_release unlocked;
-      outputs = model_->run(inputs, options);
+      outputs = model().run(inputs, options);
     }
     nb::list results;
     for (Tensor& output : outputs) {
@@ -178,17 +203,39 @@ class BoundModel {
   }
 
  private:
-  BoundModel(Program program, std::shared_ptr<Model> model, std::string name)
-      : program_(std::move(program)), model_(std::move(model)), method_(std::move(name)) {
+  BoundModel(Program program, std::shared_ptr<SharedModel> shared, std::string name)
+      : program_(std::move(program)), shared_(std::move(shared)), method_(std::move(name)) {
     const Program::Contents& contents = program_.contents();
     const ir::Method& method = contents.program.methods[contents.find_method(method_)];
+    method_ = method.name;
     parameters_ = parameters_of(method);
     result_count_ = std::ranges::count(method.output_roles, ir::OutputRole::Kind::Result,
                                        &ir::OutputRole::kind);
   }
 
+  /// `calls` is a reference of its own, since another thread may end the profile meanwhile.
+  std::vector<Tensor> run_recorded(std::span<const Tensor> inputs, RunOptions options,
+                                   nb::list calls) {
+    Profile kernels;
+    options.profile = &kernels;
+    KernelEvent call{.name = method_};
+    std::vector<Tensor> outputs;
+    {
+      const nb::gil_scoped_release unlocked;
+      call.start = KernelEvent::Clock::now();
+      outputs = model().run(inputs, options);
+      call.end = KernelEvent::Clock::now();
+    }
+    nb::list records;
+    for (const KernelEvent& kernel : kernels) {
+      records.append(record_of(kernel));
+    }
+    calls.append(nb::make_tuple(record_of(call), records));
+    return outputs;
+  }
+
   Program program_;
-  std::shared_ptr<Model> model_;
+  std::shared_ptr<SharedModel> shared_;
   std::string method_;
   std::vector<Parameter> parameters_;
   std::size_t result_count_ = 0;
@@ -206,6 +253,7 @@ void bind_model(nb::module_& module) {
       .def("fork", &BoundModel::fork, unlocked)
       .def("parameters", &BoundModel::parameters)
       .def("result_count", &BoundModel::result_count)
+      .def("record_into", &BoundModel::record_into, nb::arg("calls").none())
       .def("run_to_capsules", &BoundModel::run<to_capsule>)
       .def("run_to_numpy", &BoundModel::run<to_numpy>)
       .def("run_to_dlpack", &BoundModel::run<to_dlpack_object>)

@@ -110,6 +110,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   nb::set_leak_warnings(false);
   envoi::python::bind_errors(module);
   envoi::python::bind_program(module);
+  envoi::python::bind_descriptions(module);
   envoi::python::bind_builder(module);
   envoi::python::bind_arrays(module);
   envoi::python::bind_element_functions(module);

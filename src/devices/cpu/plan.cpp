@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <iterator>
 #include <string>
 #include <utility>
 #include <vector>
@@ -94,6 +95,45 @@ class CpuPlan : public runtime::Plan {
 
   std::vector<runtime::BufferPtr> run(std::span<const runtime::BufferPtr> inputs,
                                       runtime::Stream /*stream*/) override {
+    return run_steps(inputs, [&](std::size_t i, Call& call) {
+      resources_.profiles ? keep_best_time(i, call) : steps_[i]->run(call);
+    });
+  }
+
+  std::vector<runtime::BufferPtr> run_timed(std::span<const runtime::BufferPtr> inputs,
+                                            runtime::Stream /*stream*/, Profile& profile) override {
+    // Naming comes first, so that the steps follow each other as closely as in any other call.
+    Profile events(steps_.size());
+    for (std::size_t i = 0; i < steps_.size(); ++i) {
+      events[i].name = name_of(i);
+    }
+    std::vector<runtime::BufferPtr> outputs = run_steps(inputs, [&](std::size_t i, Call& call) {
+      events[i].start = KernelEvent::Clock::now();
+      steps_[i]->run(call);
+      events[i].end = KernelEvent::Clock::now();
+    });
+    std::ranges::move(events, std::back_inserter(profile));
+    return outputs;
+  }
+
+  /// An estimate for the steps. The arena and the weights belong to the device.
+  [[nodiscard]] std::size_t held_bytes() const override { return steps_.size() * 4096; }
+
+  [[nodiscard]] std::string describe() const override {
+    std::string lines;
+    for (std::size_t i = 0; i < steps_.size(); ++i) {
+      lines += name_of(i);
+      lines += i < times_.size() ? ir::text(" ", times_[i].count(), " us\n") : "\n";
+    }
+    return lines;
+  }
+
+ private:
+  using Time = std::chrono::duration<double, std::micro>;
+
+  template <class RunStep>
+  std::vector<runtime::BufferPtr> run_steps(std::span<const runtime::BufferPtr> inputs,
+                                            const RunStep& run_step) {
     std::byte* arena = resources_.reserve_arena(arena_.bytes());
     for (std::size_t id = 0; id < addresses_.size(); ++id) {
       const fusion::Buffer& buffer = schedule_.buffers[id];
@@ -115,7 +155,7 @@ class CpuPlan : public runtime::Plan {
 
     Call call{addresses_.data(), arena + shared_offset_, arena + thread_offset_, thread_bytes_};
     for (std::size_t i = 0; i < steps_.size(); ++i) {
-      resources_.profiles ? run_timed(i, call) : steps_[i]->run(call);
+      run_step(i, call);
       if (const int failure = call.failure.load(std::memory_order_relaxed); failure >= 0) {
         throw InputError(schedule_.messages[failure]);
       }
@@ -123,25 +163,15 @@ class CpuPlan : public runtime::Plan {
     return outputs;
   }
 
-  /// An estimate for the steps. The arena and the weights belong to the device.
-  [[nodiscard]] std::size_t held_bytes() const override { return steps_.size() * 4096; }
-
-  [[nodiscard]] std::string describe() const override {
-    std::string lines;
-    for (std::size_t i = 0; i < steps_.size(); ++i) {
-      for (const fusion::Step& step : runs_[i]) {
-        lines += (&step == runs_[i].data() ? "" : " | ") + fusion::summary(step);
-      }
-      lines += ir::text(" (", steps_[i]->method(), ", ", resources_.kernels.name, ")");
-      lines += i < times_.size() ? ir::text(" ", times_[i].count(), " us\n") : "\n";
+  [[nodiscard]] std::string name_of(std::size_t i) const {
+    std::string name;
+    for (const fusion::Step& step : runs_[i]) {
+      name += (&step == runs_[i].data() ? "" : " | ") + fusion::summary(step);
     }
-    return lines;
+    return ir::text(name, " (", steps_[i]->method(), ", ", resources_.kernels.name, ")");
   }
 
- private:
-  using Time = std::chrono::duration<double, std::micro>;
-
-  void run_timed(std::size_t step, Call& call) {
+  void keep_best_time(std::size_t step, Call& call) {
     times_.resize(steps_.size(), Time::max());
     const auto start = std::chrono::steady_clock::now();
     steps_[step]->run(call);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <sstream>
 
 #include "devices/cuda/sequence.h"
 #include "devices/cuda/tuner.h"
@@ -50,6 +51,13 @@ std::size_t count_checking_tasks(const Blueprint& blueprint) {
   };
   return blueprint.tasks.rend() -
          std::find_if(blueprint.tasks.rbegin(), blueprint.tasks.rend(), can_fail);
+}
+
+KernelEvent::Clock::duration time_between(const OwnedEvent& start, const OwnedEvent& end) {
+  float milliseconds = 0;
+  check(driver().cuEventElapsedTime(&milliseconds, start.get(), end.get()), "time a kernel");
+  return std::chrono::round<KernelEvent::Clock::duration>(
+      std::chrono::duration<double, std::milli>(milliseconds));
 }
 
 /// A flag in host memory for each of a schedule's messages, which kernels set.
@@ -120,8 +128,47 @@ class CudaPlan final : public runtime::Plan {
   ~CudaPlan() override { session_.await_work(); }
 
   std::vector<BufferPtr> run(std::span<const BufferPtr> inputs, runtime::Stream on) override {
+    auto* const stream = static_cast<CUstream>(on);
+    return run_sequences(inputs, stream,
+                         [&](Sequence& sequence) { sequence.launch(book_, stream); });
+  }
+
+  std::vector<BufferPtr> run_timed(std::span<const BufferPtr> inputs, runtime::Stream on,
+                                   Profile& profile) override {
     const ContextScope scope;
     auto* const stream = static_cast<CUstream>(on);
+    KernelEvent::Clock::time_point origin;
+    std::vector<OwnedEvent> marks;
+    std::vector<BufferPtr> outputs = run_sequences(inputs, stream, [&](Sequence& sequence) {
+      if (marks.empty()) {
+        // An idle stream reaches the mark at once, which ties the GPU's clock to the host's.
+        synchronize(stream);
+        origin = KernelEvent::Clock::now();
+        add_mark(stream, marks);
+      }
+      sequence.launch_marked(book_, stream, marks);
+    });
+    synchronize(stream);
+    std::istringstream names(description_);
+    KernelEvent event{.end = origin};
+    for (std::size_t mark = 1; mark < marks.size(); ++mark) {
+      std::getline(names, event.name);
+      event.start = event.end;
+      event.end = origin + time_between(marks.front(), marks[mark]);
+      profile.push_back(event);
+    }
+    return outputs;
+  }
+
+  [[nodiscard]] std::size_t held_bytes() const override { return held_bytes_; }
+
+  [[nodiscard]] std::string describe() const override { return description_; }
+
+ private:
+  template <class LaunchSequence>
+  std::vector<BufferPtr> run_sequences(std::span<const BufferPtr> inputs, CUstream stream,
+                                       const LaunchSequence& launch) {
+    const ContextScope scope;
     session_.begin_work(stream);
     std::vector<BufferPtr> buffers;
     buffers.reserve(ports_.size());
@@ -131,7 +178,7 @@ class CudaPlan final : public runtime::Plan {
       book_.buffers[port.buffer] = address_of(buffers.back()->data());
     }
     if (!checking_.empty()) {
-      checking_.launch(book_, stream);
+      launch(checking_);
       faults_.mark(stream);
     }
     // State is written only once every check has passed. Other work need not wait for that.
@@ -139,7 +186,7 @@ class CudaPlan final : public runtime::Plan {
       session_.end_work(stream);
       faults_.report();
     }
-    rest_.launch(book_, stream);
+    launch(rest_);
     session_.end_work(stream);
     faults_.report();
 
@@ -151,11 +198,6 @@ class CudaPlan final : public runtime::Plan {
     return outputs;
   }
 
-  [[nodiscard]] std::size_t held_bytes() const override { return held_bytes_; }
-
-  [[nodiscard]] std::string describe() const override { return description_; }
-
- private:
   void find_ports(const fusion::Schedule& schedule) {
     for (BufferId id = 0; id < std::ssize(schedule.buffers); ++id) {
       const fusion::Buffer& buffer = schedule.buffers[id];

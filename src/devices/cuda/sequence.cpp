@@ -37,12 +37,16 @@ void Sequence::record(CUstream stream, bool overlap) {
   });
 }
 
-void Sequence::launch(const AddressBook& book, CUstream stream) {
+void Sequence::rebind(const AddressBook& book) {
   for (const std::size_t position : moving_kernels_) {
     if (kernels_[position].bind(book) && recording_) {
       kernels_[position].patch(*recording_);
     }
   }
+}
+
+void Sequence::launch(const AddressBook& book, CUstream stream) {
+  rebind(book);
   if (recording_) {
     recording_->replay(stream);
     return;
@@ -50,6 +54,26 @@ void Sequence::launch(const AddressBook& book, CUstream stream) {
   for (KernelCall& kernel : kernels_) {
     kernel.enqueue(stream, false);
   }
+}
+
+void Sequence::launch_marked(const AddressBook& book, CUstream stream,
+                             std::vector<OwnedEvent>& marks) {
+  rebind(book);
+  auto kernel = kernels_.begin();
+  for (const auto& library_call : order_) {
+    if (library_call) {
+      library_call(stream);
+    } else {
+      kernel->enqueue(stream, false);
+      ++kernel;
+    }
+    add_mark(stream, marks);
+  }
+}
+
+void add_mark(CUstream stream, std::vector<OwnedEvent>& marks) {
+  marks.push_back(make_event(CU_EVENT_DEFAULT));
+  check(driver().cuEventRecord(marks.back().get(), stream), "time a kernel");
 }
 
 }  // namespace envoi::cuda

@@ -21,14 +21,22 @@ class Sequence {
 
   void launch(const AddressBook& book, CUstream stream);
 
+  /// Launches each part by itself, outside the graph, and appends an event recorded after each.
+  void launch_marked(const AddressBook& book, CUstream stream, std::vector<OwnedEvent>& marks);
+
   [[nodiscard]] bool empty() const { return order_.empty(); }
 
  private:
+  void rebind(const AddressBook& book);
+
   std::vector<KernelCall> kernels_;
   std::vector<std::size_t> moving_kernels_;
   /// A library call, or nothing for the next kernel.
   std::vector<std::function<void(CUstream)>> order_;
   std::optional<Recording> recording_;
 };
+
+/// Appends an event that tells when the stream reaches this point.
+void add_mark(CUstream stream, std::vector<OwnedEvent>& marks);
 
 }  // namespace envoi::cuda

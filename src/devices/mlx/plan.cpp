@@ -126,7 +126,7 @@ void Plan::add_affine(const ir::Node& node, WeightCache& weights) {
   });
 }
 
-Arrays Plan::build(const Arrays& sources, const std::vector<bool>& wanted) const {
+Arrays Plan::build(const Arrays& sources, const std::vector<bool>& wanted, Profile* profile) const {
   const mx::array placeholder(false);
   Arrays values;
   values.reserve(graph_.size());
@@ -152,6 +152,12 @@ Arrays Plan::build(const Arrays& sources, const std::vector<bool>& wanted) const
       values.push_back(operands[0]);
     } else {
       values.push_back(wanted[values.size()] ? compute(node, operands) : placeholder);
+      if (profile != nullptr) {
+        const auto start = KernelEvent::Clock::now();
+        mx::eval(values.back());
+        const auto end = KernelEvent::Clock::now();
+        profile->push_back({name_of(node), start, end});
+      }
     }
   }
   return values;
@@ -176,8 +182,8 @@ mx::array Plan::measure_reach(const Arrays& sources) const {
   return mx::zeros({to_int(std::min<std::int64_t>(steps * kReachStep, kLongestReach))}, mx::bool_);
 }
 
-Arrays Plan::trace(const Arrays& sources) const {
-  const Arrays values = build(sources, std::vector<bool>(graph_.size(), true));
+Arrays Plan::trace(const Arrays& sources, Profile* profile) const {
+  const Arrays values = build(sources, std::vector<bool>(graph_.size(), true), profile);
   Arrays results;
   for (const ir::ValueId output : graph_.outputs()) {
     const ir::Type& type = graph_[output].type;
@@ -201,7 +207,8 @@ void Plan::require_checks_pass(const Arrays& passed) const {
   }
 }
 
-std::vector<runtime::BufferPtr> Plan::run_on_worker(std::span<const runtime::BufferPtr> inputs) {
+std::vector<runtime::BufferPtr> Plan::run_on_worker(std::span<const runtime::BufferPtr> inputs,
+                                                    Profile* profile) {
   Arrays sources;
   std::vector<ArrayBuffer*> donated;
   std::unordered_set<const void*> memory_in_use;
@@ -222,7 +229,7 @@ std::vector<runtime::BufferPtr> Plan::run_on_worker(std::span<const runtime::Buf
   if (!feeds_positions_.empty()) {
     sources.push_back(measure_reach(sources));
   }
-  Arrays outputs = function_(sources);
+  Arrays outputs = profile == nullptr ? function_(sources) : trace(sources, profile);
   sources.clear();
   // The checks go first, so that a call that fails one leaves the state as it was.
   const auto first_check = outputs.begin() + std::ssize(graph_.outputs());
@@ -238,7 +245,14 @@ std::vector<runtime::BufferPtr> Plan::run_on_worker(std::span<const runtime::Buf
 std::vector<runtime::BufferPtr> Plan::run(std::span<const runtime::BufferPtr> inputs,
                                           runtime::Stream /*stream*/) {
   std::vector<runtime::BufferPtr> outputs;
-  worker_->run([&] { outputs = run_on_worker(inputs); });
+  worker_->run([&] { outputs = run_on_worker(inputs, nullptr); });
+  return outputs;
+}
+
+std::vector<runtime::BufferPtr> Plan::run_timed(std::span<const runtime::BufferPtr> inputs,
+                                                runtime::Stream /*stream*/, Profile& profile) {
+  std::vector<runtime::BufferPtr> outputs;
+  worker_->run([&] { outputs = run_on_worker(inputs, &profile); });
   return outputs;
 }
 
@@ -247,12 +261,15 @@ std::size_t Plan::held_bytes() const {
   return graph_.size() * sizeof(ir::Node);
 }
 
+std::string Plan::name_of(const ir::Node& node) const {
+  return ir::text(on_gpu_ ? "mlx gpu: " : "mlx cpu: ", ir::to_string(node.op), " -> ", node.type);
+}
+
 std::string Plan::describe() const {
   std::string lines;
   for (const ir::Node& node : graph_) {
     if (!node.is<ir::Input, ir::Constant, ir::Literal>()) {
-      lines += ir::text(on_gpu_ ? "mlx gpu: " : "mlx cpu: ", ir::to_string(node.op), " -> ",
-                        node.type, "\n");
+      lines += name_of(node) + "\n";
     }
   }
   return lines;

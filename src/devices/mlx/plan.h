@@ -18,20 +18,26 @@ class Plan final : public runtime::Plan {
 
   std::vector<runtime::BufferPtr> run(std::span<const runtime::BufferPtr> inputs,
                                       runtime::Stream stream) override;
+  std::vector<runtime::BufferPtr> run_timed(std::span<const runtime::BufferPtr> inputs,
+                                            runtime::Stream stream, Profile& profile) override;
   [[nodiscard]] std::size_t held_bytes() const override;
   [[nodiscard]] std::string describe() const override;
 
  private:
   void add_affine(const ir::Node& node, WeightCache& weights);
-  /// The value of each node. Those that are not `wanted` are placeholders.
-  [[nodiscard]] Arrays build(const Arrays& sources, const std::vector<bool>& wanted) const;
+  /// The value of each node. Those that are not `wanted` are placeholders. With a profile each
+  /// node is evaluated alone, since MLX tells nothing of its own kernels.
+  [[nodiscard]] Arrays build(const Arrays& sources, const std::vector<bool>& wanted,
+                             Profile* profile = nullptr) const;
   /// An array as long as the keys that cached attention may see in this call. Only its shape is
   /// used, for which a GPU traces the graph again.
   [[nodiscard]] mx::array measure_reach(const Arrays& sources) const;
   /// From the inputs, the constants and any reach, to the outputs and then whether each Check
   /// passed.
-  [[nodiscard]] Arrays trace(const Arrays& sources) const;
-  std::vector<runtime::BufferPtr> run_on_worker(std::span<const runtime::BufferPtr> inputs);
+  [[nodiscard]] Arrays trace(const Arrays& sources, Profile* profile = nullptr) const;
+  std::vector<runtime::BufferPtr> run_on_worker(std::span<const runtime::BufferPtr> inputs,
+                                                Profile* profile);
+  [[nodiscard]] std::string name_of(const ir::Node& node) const;
   void require_checks_pass(const Arrays& passed) const;
 
   ir::Graph graph_;
