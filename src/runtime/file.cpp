@@ -84,12 +84,12 @@ MappedFile::~MappedFile() {
 }
 
 void MappedFile::evict(std::span<const std::byte> part) const {
-  const auto page = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
-  if (part.size() < page) {
-    return;
-  }
+  // Touching one byte may have mapped all of the huge page around it.
+  constexpr std::size_t kHugePage = std::size_t{2} << 20U;
   const auto offset = static_cast<std::size_t>(part.data() - data_);
-  ::madvise(data_ + offset / page * page, part.size() + offset % page, MADV_DONTNEED);
+  const std::size_t begin = offset / kHugePage * kHugePage;
+  const std::size_t end = std::min(size_, ((offset + part.size()) / kHugePage + 1) * kHugePage);
+  ::madvise(data_ + begin, end - begin, MADV_DONTNEED);
 }
 
 void replace_file(const fs::path& path, std::span<const std::byte> bytes) {

@@ -101,18 +101,21 @@ class Model::Implementation {
 
   void reset() {
     const std::scoped_lock lock(loaded_->mutex);
-    std::vector<Array> fresh;
-    for (const ir::State& state : loaded_->program.contents().program.states) {
+    const std::vector<ir::State>& declared = loaded_->program.contents().program.states;
+    states_.resize(declared.size());
+    // One at a time, so that a large cache is never there twice.
+    for (std::size_t position = 0; position < declared.size(); ++position) {
+      const ir::State& state = declared[position];
       const ir::Type& type = state.initial->type;
-      fresh.push_back({type.dtype, {type.dims()}, device().allocate(type.bytes(), nullptr)});
+      Array fresh{type.dtype, {type.dims()}, device().allocate(type.bytes(), nullptr)};
       if (type.bytes() > 0) {
         const ir::Bytes bytes = state.initial->read();
         const runtime::Buffer initial(const_cast<std::byte*>(bytes.get()), type.bytes(),
                                       Space::Host);
-        device().copy(*fresh.back().buffer, initial, nullptr);
+        device().copy(*fresh.buffer, initial, nullptr);
       }
+      states_[position] = std::move(fresh);
     }
-    states_ = std::move(fresh);
   }
 
   [[nodiscard]] const std::string& device_name() const { return loaded_->device_name; }

@@ -122,6 +122,27 @@ def test_dequantize_is_exact(device, bits, has_zeros):
     assert torch.equal(model(*parts), weights.float())
 
 
+@pytest.mark.parametrize("bits", [4, 8, None])
+def test_a_tied_embedding_gives_its_rows(device, bits):
+    torch.manual_seed(0)
+    parts, weights = quantized(37, 96, bits or 8, 32, has_zeros=bits == 4)
+
+    def function(builder, tokens):
+        if bits is None:
+            table = constant(builder, weights.float())
+            rows = table.then("gather", tokens)
+            return rows.then("concat", rows.then("matmul", table.permute([1, 0])), axis=1)
+        tables = [constant(builder, part) for part in parts]
+        chosen = (table.then("gather", tokens) for table in tables)
+        rows = builder.emit("dequantize", *chosen, bits=bits, dtype=torch.float32)
+        return rows.then("concat", rows.then("quantized_matmul", *tables, bits=bits), axis=1)
+
+    for tokens in (torch.tensor([36]), torch.randperm(37)):
+        result = build(function, (tokens,), device)(tokens)
+        assert torch.equal(result[:, :96], weights[tokens].float())
+        assert_near(result[:, 96:], weights[tokens] @ weights.T, torch.float32)
+
+
 def attend(q, k, v, positions, window):
     distance = positions[:, None, :, None].double() - torch.arange(k.shape[2])
     visible = (distance >= 0) & (distance < (window or torch.inf))

@@ -14,12 +14,23 @@ namespace envoi::cpu {
 namespace {
 
 constexpr std::size_t kHugePage = std::size_t{2} << 20U;
+/// The heap would not give these back to the system when they are freed.
+constexpr std::size_t kSmallestMapped = std::size_t{256} << 10U;
 constexpr std::size_t kSlack = kBlock * sizeof(double);
 
 // The heap reuses small blocks well enough.
 constexpr std::size_t kSmallestPooled = std::size_t{64} << 10U;
 constexpr std::size_t kMostIdleBytes = std::size_t{512} << 20U;
 constexpr std::size_t kMostIdleBuffers = 64;
+
+/// The start of `bytes` in the mapping that are backed by huge pages, if the system has any.
+void* take_huge_pages(void* mapping, std::size_t mapped, std::size_t bytes) {
+  void* data = std::align(kHugePage, bytes, mapping, mapped);
+#ifdef MADV_HUGEPAGE
+  madvise(data, bytes, MADV_HUGEPAGE);
+#endif
+  return data;
+}
 
 class PooledBuffer : public runtime::Buffer {
  public:
@@ -42,20 +53,16 @@ class PooledBuffer : public runtime::Buffer {
 }  // namespace
 
 Memory::Memory(std::size_t bytes) : bytes_(bytes) {
-  if (bytes < kHugePage) {
+  if (bytes < kSmallestMapped) {
     void* data = std::aligned_alloc(kAlignment, round_up(bytes + kSlack, kAlignment));
     data_ = {static_cast<std::byte*>(data), Release{nullptr, 0}};
   } else if (bytes < std::numeric_limits<std::size_t>::max() / 4) {
-    const std::size_t mapped = bytes + kSlack + kHugePage;
+    const std::size_t padding = bytes < kHugePage ? 0 : kHugePage;
+    const std::size_t mapped = bytes + kSlack + padding;
     void* mapping =
         mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (mapping != MAP_FAILED) {
-      void* data = mapping;
-      std::size_t space = mapped;
-      std::align(kHugePage, bytes, data, space);
-#ifdef MADV_HUGEPAGE
-      madvise(data, bytes, MADV_HUGEPAGE);
-#endif
+      void* data = padding == 0 ? mapping : take_huge_pages(mapping, mapped, bytes);
       data_ = {static_cast<std::byte*>(data), Release{mapping, mapped}};
     }
   }

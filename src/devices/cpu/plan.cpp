@@ -11,6 +11,7 @@
 #include "devices/cpu/step.h"
 #include "devices/cpu/steps/pipeline.h"
 #include "devices/cpu/steps/quantized_panels.h"
+#include "devices/cpu/tied_weights.h"
 #include "recipes/composites.h"
 
 namespace envoi::cpu {
@@ -79,6 +80,7 @@ class CpuPlan : public runtime::Plan {
     widen_half_temporaries(schedule_);
     const Planner fresh{schedule_, resources.kernels, resources.weights, resources.threads,
                         addresses_};
+    look_up_in_panels(schedule_, fresh);
     runs_ = find_runs(schedule_, fresh);
     temporaries_ = plan_temporaries(schedule_, runs_);
     std::size_t shared_bytes = 0;

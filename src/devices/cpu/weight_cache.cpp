@@ -1,5 +1,6 @@
 #include "devices/cpu/weight_cache.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace envoi::cpu {
@@ -10,6 +11,8 @@ namespace {
 constexpr std::size_t kSmallestInSlab = std::size_t{64} << 10U;
 constexpr std::size_t kLargestInSlab = std::size_t{16} << 20U;
 constexpr std::size_t kSlabBytes = std::size_t{64} << 20U;
+/// Reading a weight in a mapped file can make megabytes around it resident.
+constexpr std::size_t kSmallestKeptMapped = std::size_t{256} << 10U;
 
 }  // namespace
 
@@ -24,6 +27,11 @@ const std::byte* WeightCache::stored(const ir::WeightPtr& weight) {
   ir::Bytes bytes = find(key);
   if (!bytes) {
     bytes = weight->read();
+    if (const std::size_t size = weight->type.bytes(); size < kSmallestKeptMapped) {
+      const std::shared_ptr<std::byte> copy = allocate(size);
+      std::copy_n(bytes.get(), size, copy.get());
+      bytes = copy;
+    }
     entries_[key] = {weight, bytes};
   }
   return bytes.get();

@@ -61,6 +61,15 @@ Panels::Panels(fusion::View view, Use use, Planner& planner)
   }
 }
 
+PackedRows Panels::packed_rows() const {
+  const std::int64_t width = kernels_.panel_width;
+  const auto position = [width, depth = depth_](const fusion::Index& row,
+                                                const fusion::Index& column) {
+    return (divide(row, width) * depth + column) * width + modulo(row, width);
+  };
+  return {packed_, round_up(columns_, width) * depth_, depth_, position};
+}
+
 void Panels::reserve(const Box& largest, Planner& planner) {
   if (packed_ == nullptr || view_.dtype != DType::Float32) {
     const std::int64_t count = largest.rows * round_up(largest.columns, kernels_.panel_width);

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 
 #include "devices/cpu/step.h"
 #include "devices/cpu/tile/index_walk.h"
@@ -26,6 +27,15 @@ void pack_float_panels(const Kernels& kernels, float* to, const Matrix& matrix, 
 /// Where matrix `number` of a view [..., rows, columns] starts, in elements.
 std::int64_t matrix_offset(const fusion::View& view, std::int64_t number);
 
+/// The packed copy of a weight that is stored as [N, K], for steps that load from it. It counts in
+/// the weight's elements.
+struct PackedRows {
+  const std::byte* data;
+  std::int64_t count;
+  std::int64_t row_length;
+  std::function<fusion::Index(const fusion::Index& row, const fusion::Index& column)> position;
+};
+
 /// The right operand [..., K, N] of a product.
 class RightOperand {
  public:
@@ -48,6 +58,9 @@ class Panels final : public RightOperand {
   enum class Use : std::uint8_t { Regular, Rare };
 
   Panels(fusion::View view, Use use, Planner& planner);
+
+  /// For one constant matrix.
+  [[nodiscard]] PackedRows packed_rows() const;
 
   void reserve(const Box& largest, Planner& planner) override;
   void provide(Product& product, Call& call, int thread, std::int64_t number,

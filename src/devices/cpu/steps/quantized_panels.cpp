@@ -13,6 +13,8 @@ constexpr std::size_t kCodes = 1;
 constexpr std::size_t kScales = 2;
 constexpr std::size_t kZeros = 3;
 
+constexpr std::int64_t kWord = sizeof(std::uint32_t);
+
 QuantizedFormat format_of(const fusion::Step& step) {
   const fusion::View& scales = step.operands[kScales];
   return {.bits = anchor_of<ir::QuantizedMatmul>(step).bits,
@@ -42,19 +44,19 @@ QuantizedPanels::QuantizedPanels(const fusion::Step& step, Planner& planner)
     : kernels_(planner.kernels),
       format_(format_of(step)),
       groups_(step.operands[kScales].dims.back()),
-      panel_bytes_(groups_ * format_.group_bytes() * kernels_.panel_width) {
+      panel_bytes_(groups_ * format_.group_bytes() * kernels_.panel_width),
+      panels_(divide_up(step.body.columns, kernels_.panel_width)) {
   const auto weight = [&](std::size_t position) {
     return planner.weight(step.operands[position].buffer);
   };
   const std::int64_t width = kernels_.panel_width;
   const std::int64_t columns = step.body.columns;
-  const std::int64_t panels = divide_up(columns, width);
   const auto fill = [&](std::byte* to, const std::byte* codes) {
     const Stored stored{codes, weight(kScales)->read(),
                         format_.has_zeros ? weight(kZeros)->read() : nullptr};
-    std::memset(to + (panels - 1) * panel_bytes_, 0, panel_bytes_);
-    const int threads = planner.threads_for(0.5 * static_cast<double>(panels * panel_bytes_));
-    parallel(threads, panels, [&](Tasks& tasks) {
+    std::memset(to + (panels_ - 1) * panel_bytes_, 0, panel_bytes_);
+    const int threads = planner.threads_for(0.5 * static_cast<double>(panels_ * panel_bytes_));
+    parallel(threads, panels_, [&](Tasks& tasks) {
       while (const auto task = tasks.next()) {
         const std::int64_t end = std::min(columns, (*task + 1) * width);
         for (std::int64_t column = *task * width; column < end; ++column) {
@@ -69,12 +71,11 @@ QuantizedPanels::QuantizedPanels(const fusion::Step& step, Planner& planner)
     details.push_back(reinterpret_cast<std::intptr_t>(weight(position).get()));
   }
   packed_ = planner.weights.derived(weight(kCodes), WeightCache::Form::Quantized,
-                                    std::move(details), panels * panel_bytes_, fill);
+                                    std::move(details), panels_ * panel_bytes_, fill);
 }
 
 void QuantizedPanels::pack_column(const Stored& stored, std::int64_t column,
                                   std::byte* panel) const {
-  constexpr std::int64_t kWord = sizeof(std::uint32_t);
   const std::int64_t width = kernels_.panel_width;
   const std::int64_t lane = column % width;
   const std::int64_t words = format_.group / format_.codes_in_word();
@@ -90,6 +91,19 @@ void QuantizedPanels::pack_column(const Stored& stored, std::int64_t column,
       panel += width * kWord;
     }
   }
+}
+
+PackedRows QuantizedPanels::packed_rows() const {
+  const std::int64_t code_bytes = format_.group_bytes() - format_.header_bytes();
+  const auto position = [=, format = format_, width = kernels_.panel_width,
+                         panel_bytes = panel_bytes_](const fusion::Index& row,
+                                                     const fusion::Index& byte) {
+    const fusion::Index group = divide(row, width) * panel_bytes +
+                                divide(byte, code_bytes) * (format.group_bytes() * width);
+    const fusion::Index word = divide(modulo(byte, code_bytes), kWord) * width + modulo(row, width);
+    return group + format.header_bytes() * width + word * kWord + modulo(byte, kWord);
+  };
+  return {packed_, panels_ * panel_bytes_, groups_ * code_bytes, position};
 }
 
 void QuantizedPanels::reserve(const Box& largest, Planner& planner) {

@@ -22,6 +22,9 @@ class QuantizedPanels final : public RightOperand {
     return packed_ + column / kernels_.panel_width * panel_bytes_;
   }
 
+  /// Of the codes.
+  [[nodiscard]] PackedRows packed_rows() const;
+
   void reserve(const Box& largest, Planner& planner) override;
   /// Expands the block into the thread's scratch memory.
   void provide(Product& product, Call& call, int thread, std::int64_t number,
@@ -36,6 +39,7 @@ class QuantizedPanels final : public RightOperand {
   QuantizedFormat format_;
   std::int64_t groups_;
   std::int64_t panel_bytes_;
+  std::int64_t panels_;
   const std::byte* packed_ = nullptr;
   std::size_t floats_ = 0;
 };
