@@ -60,6 +60,7 @@ test: build
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n $(JOBS) --dist loadfile $(ARGS)
 
 test-slow: build
+	@scripts/system-packages.sh espeak-ng
 	$(PYTHON) -m pytest -m slow $(ARGS)
 
 test-install: build

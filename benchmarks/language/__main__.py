@@ -55,7 +55,9 @@ def compare(arguments: argparse.Namespace, folder: Path, shape: str, quantize: s
             statistics.median(getattr(rates, work) for rates in rounds) for rounds in (ours, theirs)
         )
         print(f"  {work}: {rate:.1f} tokens/s, llama.cpp {peer_rate:.1f}, {rate / peer_rate:.2f}x")
-    read = sizes[0] + files.cache_bytes(shape) * (runs.CACHED + runs.DECODED / 2) / files.CACHE_LENGTH
+    read = (
+        sizes[0] + files.cache_bytes(shape) * (runs.CACHED + runs.DECODED / 2) / files.CACHE_LENGTH
+    )
     print(f"  decoding reads {read * rate / 1e9:.1f} GB/s", flush=True)
 
 

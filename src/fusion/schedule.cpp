@@ -1,6 +1,7 @@
 #include "fusion/schedule.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "fusion/steps.h"
 #include "fusion/views.h"
@@ -88,6 +89,22 @@ bool can_fail(const Step& step) {
   return std::ranges::count(step.body.code, Kind::Check, &Instruction::kind) > 0;
 }
 
+/// Moves the checks, and the steps that they need, ahead of all others, which may then write in
+/// place.
+void check_first(Schedule& schedule) {
+  std::vector<bool> is_needed(schedule.buffers.size());
+  for (const Step& step : schedule.steps | std::views::reverse) {
+    if (can_fail(step) || is_needed[step.target()]) {
+      is_needed[step.target()] = true;
+      for (const BufferId source : step.sources()) {
+        is_needed[source] = true;
+      }
+    }
+  }
+  std::ranges::stable_partition(schedule.steps,
+                                [&](const Step& step) { return is_needed[step.target()]; });
+}
+
 /// Writes the output over the input, if nothing needs the input once that writing has begun.
 void reuse_input(Schedule& schedule, BufferId input, std::size_t output) {
   std::vector<Step>& steps = schedule.steps;
@@ -96,17 +113,18 @@ void reuse_input(Schedule& schedule, BufferId input, std::size_t output) {
   if (first == steps.end() || schedule.buffers[input].bytes() != schedule.buffers[fresh].bytes()) {
     return;
   }
-  const auto needs_input = [&](const Step& step) { return count_loads(step, input) > 0; };
   // A library's anchor may use the step's target as scratch space before the body loads from it.
   const int safe_loads = first->anchor ? 0 : count_aligned_loads(*first, input);
-  if (count_loads(*first, input) > safe_loads || std::any_of(first + 1, steps.end(), needs_input)) {
-    return;
-  }
+  const bool is_copy = safe_loads == 1 && first->body.code.size() == 2;
+  const bool is_unchanged = is_copy && std::ranges::count(steps, fresh, &Step::target) == 1;
+  const auto needs_input = [&](const Step& step) { return count_loads(step, input) > 0; };
+  const bool is_needed_later =
+      count_loads(*first, input) > safe_loads || std::any_of(first + 1, steps.end(), needs_input);
   // A call that fails must leave the input as it was.
-  if (std::any_of(first, steps.end(), can_fail)) {
+  if (!is_unchanged && (is_needed_later || std::any_of(first, steps.end(), can_fail))) {
     return;
   }
-  if (safe_loads == 1 && first->body.code.size() == 2) {
+  if (is_copy) {
     steps.erase(first);
   }
   const auto rename = [&](BufferId& buffer) { buffer = buffer == fresh ? input : buffer; };
@@ -148,6 +166,9 @@ Schedule make_schedule(const ir::Graph& graph, const Target& target,
   }
   for (const ir::ValueId output : graph.outputs()) {
     add_output(schedule, graph[output].type, buffers[skip_reshapes(graph, output)]);
+  }
+  if (!reuses.empty()) {
+    check_first(schedule);
   }
   for (const auto& [input, output] : reuses) {
     reuse_input(schedule, static_cast<BufferId>(input), output);

@@ -134,6 +134,13 @@ TEST_F(ScheduleTest, ACacheIsUpdatedInPlace) {
   EXPECT_EQ(fused.outputs, std::vector<BufferId>{0});
 }
 
+TEST_F(ScheduleTest, AStateThatDoesNotChangeIsNotCopied) {
+  const Value state = input({16});
+  const Schedule fused = schedule({state, state + state}, {{0, 0}});
+  EXPECT_EQ(summaries(fused), Lines{"map float32[16] + add"});
+  EXPECT_EQ(fused.outputs[0], 0);
+}
+
 TEST_F(ScheduleTest, AStateThatIsReadElsewhereIsNotOverwritten) {
   const Value state = input({16});
   const Schedule fused = schedule({emit(ir::Roll{0, 1}, {state}) + state}, {{0, 0}});

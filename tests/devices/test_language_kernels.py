@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from support.running import Stateful, export, load
 
 import envoi
 from envoi import _core
 from envoi._lowering.builder import Builder
 from envoi._lowering.weights import constant
+from support.running import Stateful, export, load
 
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 

@@ -1,5 +1,6 @@
 """Traces a transformers model as one step on a cache of fixed length."""
 
+import contextlib
 import inspect
 from collections.abc import Iterator
 from typing import Any
@@ -40,17 +41,12 @@ class _Layer(cache_utils.StaticLayer):  # type: ignore[misc]
         return self.keys, self.values
 
     def get_seq_length(self) -> torch.Tensor:
-        return self.positions[0]
+        """A mask adds this to each query's number. It is a vector, since positions may repeat."""
+        return self.positions - torch.arange(self.positions.shape[0])
 
 
-class _Cache(cache_utils.Cache):  # type: ignore[misc]
-    def __init__(self, memories: torch.nn.ModuleList, positions: torch.Tensor) -> None:
-        super().__init__(layers=[_Layer(memory, positions) for memory in memories])
-
-    def get_query_offset(self, layer_idx: int = 0) -> torch.Tensor:
-        """Masks add this to each query's number. It is a vector, since positions may repeat."""
-        positions = self.layers[layer_idx].positions
-        return positions - torch.arange(positions.shape[0])
+def _cache(memories: torch.nn.ModuleList, positions: torch.Tensor) -> Any:
+    return cache_utils.Cache(layers=[_Layer(memory, positions) for memory in memories])
 
 
 def _memories(shapes: list[LayerShape], length: int, dtype: torch.dtype) -> torch.nn.ModuleList:
@@ -64,7 +60,7 @@ class LanguageStep(torch.nn.Module):  # type: ignore[misc]
         self.cache = _memories(shapes, length, dtype)
 
     def forward(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        cache = _Cache(self.cache, positions[0])
+        cache = _cache(self.cache, positions[0])
         output = self.model(
             input_ids=tokens, position_ids=positions, cache=cache, use_cache=True, logits_to_keep=1
         )
@@ -96,11 +92,11 @@ class SpeechStep(LanguageStep):
     ) -> torch.Tensor:
         heard = self.model.model.encoder(features.to(self.dtype)).last_hidden_state
         heard = heard.flatten(0, 1)[None]
-        # Given an empty cache for the audio, it takes every layer to be in need of an update.
+        # The audio's cache is set afterwards, or its layers would count as filled, and stay so.
         cache = cache_utils.EncoderDecoderCache(
-            _Cache(self.cache, positions[0]), cache_utils.Cache(layers=[])
+            _cache(self.cache, positions[0]), cache_utils.Cache(layers=[])
         )
-        cache.cross_attention_cache = _Cache(self.audio, torch.arange(heard.shape[1]))
+        cache.cross_attention_cache = _cache(self.audio, torch.arange(heard.shape[1]))
         output = self.model.model.decoder(
             input_ids=tokens,
             position_ids=positions,
@@ -132,10 +128,22 @@ def cache_shapes(model: Any) -> list[LayerShape]:
     return [(tuple(x.keys.shape[1::2]), tuple(x.values.shape[1::2])) for x in layers]
 
 
+@contextlib.contextmanager
+def _without_stack_traces() -> Iterator[None]:
+    """They take much of the time of tracing, and would only name lines of transformers."""
+    config = torch.fx.config
+    before = getattr(config, "do_not_emit_stack_traces", False)
+    config.do_not_emit_stack_traces = True
+    try:
+        yield
+    finally:
+        config.do_not_emit_stack_traces = before
+
+
 def trace(step: LanguageStep) -> ExportedProgram:
     inputs, dynamic = zip(*step.examples(), strict=True)
     try:
-        with torch.no_grad():
+        with torch.no_grad(), _without_stack_traces():
             return torch.export.export(step, inputs, dynamic_shapes=dynamic)
     except MemoryError:
         raise

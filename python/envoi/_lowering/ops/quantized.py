@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from envoi._lowering.packing import FLOAT_TYPES, quantized_operands
-from envoi._lowering.registry import Site, lowers
+from envoi._lowering.registry import DType, Site, lowers
 from envoi._lowering.shapes import Dim
 from envoi._lowering.value import Value
 from envoi._lowering.weights import stored_tensor
@@ -29,18 +29,18 @@ def dequantize_affine(
     input_dtype: torch.dtype,
     quant_min: object,
     quant_max: object,
-    output_dtype: torch.dtype,
+    output_dtype: DType,
 ) -> Value:
     """torchao only validates the bounds, so the codes themselves tell how many bits they need."""
-    if (packed := _packed_matrix(x, block_size, scale, zero_point, output_dtype)) is not None:
+    if (packed := _packed_matrix(x, block_size, scale, zero_point, site.dtype)) is not None:
         return packed
     counts = [size // block for size, block in zip(x.shape, block_size, strict=True)]
     blocks = x.reshape([size for pair in zip(counts, block_size, strict=True) for size in pair])
     per_block = [size for count in counts for size in (count, 1)]
-    steps = blocks.to(output_dtype)
+    steps = blocks.to(site.dtype)
     if zero_point is not None:
         steps = steps - zero_point.reshape(per_block)
-    wide = torch.promote_types(output_dtype, scale.dtype)
+    wide = torch.promote_types(site.dtype, scale.dtype)
     return (steps.to(wide) * scale.reshape(per_block)).reshape(x.shape)
 
 

@@ -7,7 +7,7 @@ differences between dialects are gone by then. What it replaces is left unused, 
 from collections.abc import Callable
 
 from envoi._lowering.patterns.activations import gelu, silu
-from envoi._lowering.patterns.attention import attention
+from envoi._lowering.patterns.attention import attention, capped_scores, grouped_values
 from envoi._lowering.patterns.rms_norm import narrowed_rms_norm, rms_norm, weighted_rms_norm
 from envoi._lowering.patterns.rotary import rotary
 from envoi._lowering.quantized import quantized_rows
@@ -18,9 +18,10 @@ _PATTERNS: dict[str, list[Callable[[Value], Value | None]]] = {
     "cast": [narrowed_rms_norm],
     "divide": [rms_norm],
     "gather": [quantized_rows],
-    "matmul": [attention],
+    "matmul": [attention, grouped_values],
     "multiply": [silu, gelu, rms_norm, weighted_rms_norm, rotary],
     "scale_shift": [gelu],
+    "tanh": [capped_scores],
 }
 
 

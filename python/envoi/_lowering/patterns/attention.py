@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from envoi._lowering.matching import operand_orders, split_scale
-from envoi._lowering.ops.matmul import attend
+from envoi._lowering.ops.matmul import attend, unrepeated_heads
 from envoi._lowering.value import Value, compute_type
 
 _MAX_DEPTH = 8
@@ -84,3 +84,31 @@ def attention(value: Value) -> Value | None:
         queries, keys, values, _mask(scores), scale=scale, causal=False, zero_masked_rows=False
     )
     return attended.reshape(value.shape)
+
+
+def _by_groups(left: Value, right: Value) -> Value:
+    """left @ right, where each head of `right` serves several of `left` in a row."""
+    batch, heads, rows, depth = left.shape
+    groups = right.shape[1]
+    product = left.reshape((batch, groups, heads // groups * rows, depth)).then("matmul", right)
+    return product.reshape((batch, heads, rows, right.shape[-1]))
+
+
+def capped_scores(value: Value) -> Value | None:
+    """No device has attention with tanh(scores), but its keys still need not be repeated."""
+    scores = _scores(value.inputs[0], value.dtype)
+    if scores is None or scores.biases or scores.product.dtype != value.dtype:
+        return None
+    queries, keys = scores.product.inputs[0], scores.product.inputs[1].move(-1, -2)
+    if (plain := unrepeated_heads(keys)) is keys:
+        return None
+    product = _by_groups(queries, plain.move(-1, -2)).reshape(value.shape)
+    return product.scale_shift(scores.scale, -0.0).apply("tanh")
+
+
+def grouped_values(value: Value) -> Value | None:
+    """Nor need the values, in any attention that is not one node."""
+    weights, values = value.inputs
+    if (plain := unrepeated_heads(values)) is values:
+        return None
+    return _by_groups(weights, plain)
