@@ -6,10 +6,10 @@ CLANG_FORMAT ?= clang-format-19
 CLANG_TIDY ?= clang-tidy-19
 
 ifeq ($(shell uname),Darwin)
-BUILD_PACKAGES := ccache flatbuffers googletest highway xxhash
+BUILD_PACKAGES := ccache flatbuffers googletest graphviz highway xxhash
 else
 BUILD_PACKAGES := g++ ccache flatbuffers-compiler libflatbuffers-dev libgmock-dev libhwy-dev \
-  libxxhash-dev
+  libxxhash-dev graphviz
 endif
 LINT_PACKAGES := clang-format-19 clang-tidy-19
 
@@ -42,10 +42,12 @@ $(BIN)/uv:
 	$(SYSTEM_PYTHON) -m venv $(VENV)
 	$(PYTHON) -m pip install --quiet uv
 
-# The .pth file lets the environment's Python import the package from this checkout.
+# Only Envoi's metadata is installed, for its entry points. The .pth file finds this checkout's code.
 $(VENV)/installed: pyproject.toml | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --python $(PYTHON) -r pyproject.toml --group dev \
 	  --extra export --extra executorch --extra language --extra mlx
+	$(BIN)/uv pip install --quiet --python $(PYTHON) --no-deps --reinstall . \
+	  -C wheel.cmake=false -C 'wheel.exclude=envoi/*'
 	echo $(dir $(realpath $(VENV)))python \
 	  > $$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/envoi.pth
 	touch $@

@@ -12,6 +12,11 @@ class Program:
     def __init__(self, core: _core.Program) -> None:
         self._core = core
 
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> "Program":
+        """Maps and verifies a .envoi file. Raises FormatError."""
+        return cls(_core.Program.open(path))
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a .envoi file. If that fails, a file already at `path` stays as it was."""
         self._core.save(path)

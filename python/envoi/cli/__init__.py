@@ -5,17 +5,19 @@ the exit status. All are imported at each start, so they import torch and the li
 """
 
 import argparse
+import contextlib
 import importlib
 import io
 import os
 import signal
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 
 from envoi.cli._errors import FAILURE, Parser, UsageError, explain
-from envoi.cli._output import print_error
+from envoi.cli._output import print_error, warn
 
-_COMMANDS = ("devices", "generate", "transcribe")
+_COMMANDS = ("export", "run", "bench", "inspect", "verify", "generate", "transcribe", "devices")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,9 +25,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    arguments = _make_parser().parse_args(argv)
+    arguments = _parse(sys.argv[1:] if argv is None else argv)
     try:
-        status: int = arguments.run(arguments)
+        with _brief_warnings():
+            status: int = arguments.run(arguments)
         sys.stdout.flush()
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
@@ -42,10 +45,32 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
-def _make_parser() -> argparse.ArgumentParser:
+@contextlib.contextmanager
+def _brief_warnings() -> Iterator[None]:
+    """Without those that are meant for the authors of the libraries' callers."""
+    with warnings.catch_warnings():
+        for category in (DeprecationWarning, FutureWarning):
+            warnings.simplefilter("ignore", category)
+        warnings.filterwarnings("ignore", "This API is experimental")
+        warnings.showwarning = lambda message, *_: warn(message)
+        yield
+
+
+class _Version(argparse.Action):
+    """Looking the version up is slow, so it waits until it is asked for."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        print(f"envoi {version('envoi')}")
+        parser.exit()
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = Parser(
         prog="envoi", description="Runs a PyTorch model, exported once, on MLX, CUDA or the CPU."
     )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name in _COMMANDS:
         module = importlib.import_module(f"{__name__}.{name}")
@@ -58,5 +83,9 @@ def _make_parser() -> argparse.ArgumentParser:
         command.add_argument(
             "--traceback", action="store_true", help="show where an error was raised"
         )
-        command.set_defaults(run=module.run)
-    return parser
+        command.set_defaults(command=name, run=module.run)
+    if argv and argv[0] in _COMMANDS:
+        # This lets flags come between files, which argparse cannot do through subcommands.
+        arguments: argparse.Namespace = commands.choices[argv[0]].parse_intermixed_args(argv[1:])
+        return arguments
+    return parser.parse_args(argv)

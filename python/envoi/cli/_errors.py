@@ -18,6 +18,7 @@ _REQUIREMENTS = {
     "ml_dtypes": "ml_dtypes",
     "safetensors": "safetensors",
     "timm": "'envoi[export]'",
+    "tokenizers": "'envoi[language]'",
     "torch": "'envoi[export]'",
     "transformers": "'envoi[export]'",
 }

@@ -50,6 +50,14 @@ def print_error(arguments: argparse.Namespace, message: str) -> None:
         print_result(arguments, {"error": message}, ())
 
 
+def warn(message: object) -> None:
+    tqdm.write("envoi: warning: " + plain(str(message), keep="\n"), file=sys.stderr)
+
+
+def spell_bytes(count: int) -> str:
+    return f"{count} B" if count < 1000 else str(tqdm.format_sizeof(count, "B"))
+
+
 def progress(description: str, total: float | None = None, unit: str = "it", **options: Any) -> Any:
     """A tqdm bar, shown only on a terminal and cleared when it closes."""
     return tqdm(

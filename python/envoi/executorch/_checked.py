@@ -182,7 +182,7 @@ def _contents_of(data: Any) -> npt.NDArray[np.uint8]:
         return _contents_of(b"")
 
 
-def _require_whole(contents: npt.NDArray[np.uint8]) -> None:
+def require_whole(contents: npt.NDArray[np.uint8]) -> None:
     if contents.size < _PTE_HEADER.size:
         return
     file_id, header_id, program_size, offset, size = _PTE_HEADER.unpack_from(contents.data)
@@ -205,7 +205,7 @@ def install(backend: ctypes.CDLL) -> None:
         try:
             program = load_stock(self, data, **options)
         except RuntimeError:
-            _require_whole(contents)
+            require_whole(contents)
             raise
         dim_orders = {}
         for name in program.method_names:
@@ -216,7 +216,7 @@ def install(backend: ctypes.CDLL) -> None:
                 dim_orders[name] = orders
         if not dim_orders:
             return program
-        _require_whole(contents)
+        require_whole(contents)
         return _Program(program, dim_orders, backend)
 
     runtime.Runtime.load_program = load_program

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
 from executorch.exir.backend.utils import tag_constant_data
 from torch.export import ExportedProgram
@@ -21,6 +20,7 @@ from envoi._lowering.decompose import decompose
 from envoi._lowering.registry import find_handler
 from envoi._lowering.support import UnsupportedNode, why_unsupported
 from envoi.executorch._backend import EnvoiBackend
+from envoi.executorch._specs import write_specs
 from envoi.executorch._state import TAG, separate_updates, tag_state
 
 _DEVICES = ("auto", "cpu", "cuda", "mlx")
@@ -40,7 +40,7 @@ class EnvoiPartitioner(Partitioner):  # type: ignore[misc]
         super().__init__()
         if device not in _DEVICES:
             raise DeviceError(f"the device must be one of {', '.join(_DEVICES)}, not {device!r}")
-        self._spec = DelegationSpec(EnvoiBackend.__name__, [CompileSpec("device", device.encode())])
+        self._device = device
         #: The nodes left to ExecuTorch so far: each has an `operator`, a `reason` and a `source`.
         self.fallbacks: list[UnsupportedNode] = []
 
@@ -72,7 +72,14 @@ class EnvoiPartitioner(Partitioner):  # type: ignore[misc]
             lines = "".join(dict.fromkeys(f"\n  {fallback}" for fallback in fallbacks))
             message = f"ExecuTorch's CPU kernels will run what Envoi cannot:{lines}"
             warnings.warn(message, FallbackWarning, stacklevel=2)
-        return PartitionResult(exported_program, dict.fromkeys(tags, self._spec))
+        # One delegate keeps the fallbacks, for `envoi inspect` to tell.
+        specs = {
+            tag: DelegationSpec(
+                EnvoiBackend.__name__, write_specs(self._device, [] if number else fallbacks)
+            )
+            for number, tag in enumerate(tags)
+        }
+        return PartitionResult(exported_program, specs)
 
 
 def _can_stay_whole(node: Node) -> bool:

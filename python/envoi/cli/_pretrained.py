@@ -1,0 +1,232 @@
+"""Loads a model of timm or transformers, with what it takes to feed it and read its results."""
+
+import argparse
+import dataclasses
+import inspect
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.export import Dim, ExportedProgram
+
+from envoi.cli._errors import CommandError
+from envoi.cli._output import warn
+from envoi.cli._pictures import Preparation
+from envoi.cli._sources import refuse_flags
+from envoi.cli._task import TOKEN_FIELDS, Task
+
+_PILLOW_FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
+#: torch would take a size of 1 in an example for a fixed one.
+_EXAMPLE_BATCH = 2
+_EXAMPLE_LENGTH = 16
+#: Wide and tall, with margins that are odd and even.
+_TRIAL_SIZES = ((300, 400), (400, 301), (300, 397), (395, 300), (300, 394))
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    module: torch.nn.Module
+    examples: dict[str, torch.Tensor]
+    task: Task
+
+    def trace(self) -> tuple[ExportedProgram, Task]:
+        ranges = {"batch": self.task.batch, "length": self.task.length or [1, 1]}
+        axes = {
+            axis: Dim(name, min=low, max=high)
+            for axis, (name, (low, high)) in enumerate(ranges.items())
+            if low < high
+        }
+        # The first input goes by position too, since timm's models differ in its name.
+        (_, first), *others = self.examples.items()
+        shapes = torch.export.ShapesCollection()
+        for example in self.examples.values():
+            shapes[example] = axes
+        exported = torch.export.export(
+            self.module.eval().requires_grad_(False), (first,), dict(others), dynamic_shapes=shapes
+        )
+        keys = exported.call_spec.out_spec.context
+        count = len(exported.graph_signature.user_outputs)
+        results = keys if isinstance(keys, list) and len(keys) == count else []
+        inputs = list(exported.graph_signature.user_inputs)
+        return exported, dataclasses.replace(self.task, inputs=inputs, results=results)
+
+
+def from_timm(name: str, arguments: argparse.Namespace) -> Pretrained:
+    import timm
+
+    refuse_flags(arguments, ["length"], "a model of pictures")
+    module = timm.create_model(name, pretrained=True)
+    overrides = {}
+    if arguments.image_size:
+        overrides["input_size"] = (module.pretrained_cfg["input_size"][0], *arguments.image_size)
+        if hasattr(module, "set_input_size"):
+            module.set_input_size(img_size=tuple(arguments.image_size))
+    config = timm.data.resolve_model_data_config(module, overrides)
+    channels, *crop = config["input_size"]
+    scaled = [math.floor(side / config["crop_pct"]) for side in crop]
+    mean, std = (np.broadcast_to(config[key], channels).tolist() for key in ("mean", "std"))
+    candidates = [
+        Preparation(resize, config["interpolation"], crop, "even", mean, std)
+        for resize in (scaled[0], scaled)
+    ]
+    picture = _choose(candidates, timm.data.create_transform(**config))
+    task = Task([], [], arguments.batch or [1, 1], picture=picture, labels=_timm_labels(module))
+    return _of_pictures(module, "x", config["input_size"], task, arguments)
+
+
+def from_transformers(name: str, arguments: argparse.Namespace) -> Pretrained:
+    import transformers
+
+    transformers.utils.logging.set_verbosity_error()
+    transformers.utils.logging.disable_progress_bar()
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    config.use_cache = False
+    architecture = next(iter(config.architectures or ()), "AutoModel")
+    module, loading = getattr(transformers, architecture).from_pretrained(
+        name, config=config, dtype=torch.float32, output_loading_info=True
+    )
+    if missing := sorted(loading["missing_keys"]):
+        raise CommandError(f"'{name}' lacks {len(missing)} of its weights, such as {missing[0]}")
+
+    task = Task([], [], arguments.batch or [1, 1])
+    if "ForImageClassification" in architecture or "ForSequenceClassification" in architecture:
+        task = _with_labels(task, config)
+    if module.main_input_name == "pixel_values":
+        return _with_processor(name, module, task, arguments)
+    if module.main_input_name == "input_ids":
+        return _with_tokenizer(name, module, task, arguments)
+    raise CommandError(
+        f"'{name}' takes {module.main_input_name}, for which Envoi has no example; "
+        "export it in Python with envoi.export"
+    )
+
+
+def _timm_labels(module: Any) -> list[str] | None:
+    import timm
+
+    count, config = getattr(module, "num_classes", 0), module.pretrained_cfg
+    if names := config.get("label_names"):
+        info = timm.data.CustomDatasetInfo(names, config.get("label_descriptions"))
+    elif subset := timm.data.infer_imagenet_subset(module):
+        info = timm.data.ImageNetInfo(subset)
+    else:
+        return [str(index) for index in range(count)] or None
+    return [info.index_to_description(index) for index in range(count)] or None
+
+
+def _with_labels(task: Task, config: Any) -> Task:
+    problem = getattr(config, "problem_type", None)
+    if problem == "regression":
+        return task
+    is_exclusive = config.num_labels > 1 and problem != "multi_label_classification"
+    labels = [config.id2label[index] for index in range(config.num_labels)]
+    activation = "softmax" if is_exclusive else "sigmoid"
+    return dataclasses.replace(task, labels=labels, activation=activation)
+
+
+def _with_processor(
+    name: str, module: Any, task: Task, arguments: argparse.Namespace
+) -> Pretrained:
+    import transformers
+    from PIL import Image
+
+    refuse_flags(arguments, ["length"], "a model of pictures")
+    processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+
+    def prepare(picture: Any) -> Any:
+        return processor(picture, return_tensors="pt")["pixel_values"][0]
+
+    shape = list(prepare(Image.new("RGB", (400, 300))).shape)
+    if arguments.image_size not in (None, shape[1:]):
+        warn("the model's processor is for another size, so only arrays can go in, not pictures")
+        shape[1:] = arguments.image_size
+    else:
+        picture = _choose(_guess_preparations(processor.to_dict(), shape), prepare)
+        task = dataclasses.replace(task, picture=picture)
+    return _of_pictures(module, "pixel_values", shape, task, arguments)
+
+
+def _guess_preparations(settings: dict[str, Any], shape: list[int]) -> list[Preparation]:
+    """Each processor reads these settings in its own way."""
+    channels, *crop = shape
+    size = dict(settings.get("size") or {})
+    sides = [size.get(key) or size.get("shortest_edge") or crop[0] for key in ("height", "width")]
+    enlarged = [int(side / (settings.get("crop_pct") or 1)) for side in sides]
+    normalizes = settings.get("do_normalize")
+    mean, std = (settings["image_mean"], settings["image_std"]) if normalizes else (0.0, 1.0)
+    mean, std = (np.broadcast_to(values, channels).tolist() for values in (mean, std))
+    resample = _PILLOW_FILTERS[settings.get("resample", 2)]
+    return [
+        Preparation(resize, resample, crop, rounding, mean, std)
+        for resize in (sides, sides[0], enlarged[0], enlarged)
+        for rounding in ("down", "even")
+    ]
+
+
+def _choose(candidates: Iterable[Preparation], prepare: Callable[[Any], Any]) -> Preparation | None:
+    """The first that does what the library does. In noise, a shift by one pixel shows."""
+    from PIL import Image
+
+    noise = np.random.default_rng(0).integers(64, 192, (400, 400, 3), np.uint8)
+    pictures = [Image.fromarray(noise[:height, :width]) for height, width in _TRIAL_SIZES]
+
+    def agrees(candidate: Preparation, picture: Any) -> bool:
+        try:
+            ours = candidate.apply(picture)
+        except ValueError:
+            return False
+        theirs = np.asarray(prepare(picture.convert("L" if len(ours) == 1 else "RGB")))
+        # Pillow and torchvision round a resized pixel differently.
+        levels = 2.5 / 255 / min(candidate.std)
+        return ours.shape == theirs.shape and bool(np.abs(ours - theirs).max() < levels)
+
+    for candidate in candidates:
+        if all(agrees(candidate, picture) for picture in pictures):
+            return candidate
+    warn("Envoi cannot prepare a picture as this model's library does, so only arrays can go in")
+    return None
+
+
+def _of_pictures(
+    module: Any, name: str, shape: Iterable[int], task: Task, arguments: argparse.Namespace
+) -> Pretrained:
+    dtype = getattr(torch, arguments.dtype or "float32")
+    batch = _within(task.batch, _EXAMPLE_BATCH)
+    example = torch.randn(batch, *shape, generator=torch.Generator().manual_seed(0))
+    return Pretrained(module.to(dtype), {name: example.to(dtype)}, task)
+
+
+def _with_tokenizer(
+    name: str, module: Any, task: Task, arguments: argparse.Namespace
+) -> Pretrained:
+    import transformers
+
+    refuse_flags(arguments, ["image_size"], "a model of text")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    positions = getattr(module.config, "max_position_embeddings", None) or 2**31 - 1
+    longest = min(tokenizer.model_max_length, positions)
+    length = arguments.length or [1, longest]
+    if length[1] > longest:
+        raise CommandError(f"'{name}' takes at most {longest} tokens, not {length[1]}")
+
+    shape = (_within(task.batch, _EXAMPLE_BATCH), _within(length, _EXAMPLE_LENGTH))
+    vocabulary = min(len(tokenizer), module.config.vocab_size)
+    examples = {
+        "input_ids": torch.randint(vocabulary, shape, generator=torch.Generator().manual_seed(0)),
+        "attention_mask": torch.ones(shape, dtype=torch.int64),
+        "token_type_ids": torch.zeros(shape, dtype=torch.int64),
+    }
+    taken = set(tokenizer.model_input_names) & set(inspect.signature(module.forward).parameters)
+    examples = {key: examples[key] for key in TOKEN_FIELDS if key in taken}
+    task = dataclasses.replace(task, length=length, pad_id=tokenizer.pad_token_id or 0)
+    # Without the tokenizer's own files, transformers makes one that knows only its special tokens.
+    if len(tokenizer) > len(tokenizer.all_special_ids) and tokenizer.is_fast:
+        task = dataclasses.replace(task, tokenizer=tokenizer.backend_tokenizer.to_str())
+    return Pretrained(module.to(getattr(torch, arguments.dtype or "float32")), examples, task)
+
+
+def _within(bounds: list[int], wanted: int) -> int:
+    return min(max(wanted, bounds[0]), bounds[1])

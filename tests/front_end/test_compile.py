@@ -1,0 +1,143 @@
+"""torch.compile(model, backend="envoi"), against eager PyTorch."""
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.exc import BackendCompilerFailed
+
+from envoi import _compile
+from support.running import assert_matches
+from support.unlowerable import Unlowerable
+
+
+@pytest.fixture(autouse=True)
+def models(monkeypatch):
+    """Those that the backend has loaded."""
+    loaded = []
+
+    def load(*arguments, load=_compile.load, **options):
+        loaded.append(load(*arguments, **options))
+        return loaded[-1]
+
+    monkeypatch.setattr(_compile, "load", load)
+    torch._dynamo.reset()
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield loaded
+
+
+def compiled(function, **options):
+    return torch.compile(function, backend="envoi", **options)
+
+
+def network():
+    layers = [nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten(), nn.Linear(16, 2)]
+    return nn.Sequential(*layers).eval()
+
+
+def test_a_network_runs_on_the_device_asked_for(models, device):
+    module, x = network(), torch.randn(2, 3, 4, 4)
+    assert_matches(compiled(module, options={"device": device})(x), module(x))
+    (model,) = models
+    assert model.device == device
+    assert "convolution" in model._core.describe_last_run()
+
+
+def test_changed_parameters_are_never_stale(models):
+    module, x = network(), torch.randn(2, 3, 4, 4)
+    fast = compiled(module)
+    changes = [
+        lambda: None,
+        lambda: module[0].weight.mul_(2),
+        lambda: module[4].weight.data.add_(1),
+        lambda: module[1].running_var.numpy().fill(3),
+        lambda: setattr(module[4].weight, "data", torch.randn(2, 16)),
+        lambda: setattr(module[0], "weight", nn.Parameter(torch.randn(4, 3, 3, 3))),
+        lambda: module.load_state_dict(network().state_dict()),
+    ]
+    for change in changes:
+        change()
+        assert_matches(fast(x), module(x))
+    other = network()
+    assert_matches(compiled(other)(x), other(x))
+    assert len(models) == 1
+
+
+def test_dynamic_sizes_share_one_program(models):
+    module = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, activation=torch.tanh).eval()
+    fast = compiled(module, dynamic=True)
+    for shape in [(3, 5, 8), (4, 9, 8), (2, 2, 8)]:
+        x = torch.randn(shape)
+        assert_matches(fast(x), module(x))
+    assert len(models) == 1
+    assert "attention" in models[0]._core.describe_last_run()
+
+
+def test_numbers_go_in_and_come_out():
+    def function(x, count, scale):
+        return x[:count].repeat(count, 1) * scale, x.shape[0] * count, count, None
+
+    fast = compiled(function, dynamic=True)
+    for rows, count, scale in [(5, 2, 0.5), (7, 4, 1.5), (1, 1, -2.0), (6, 0, 3.0)]:
+        x = torch.randn(rows, 3)
+        assert_matches(fast(x, count, scale), function(x, count, scale))
+
+
+def test_graph_breaks_keep_eagers_strides(models):
+    def function(x):
+        y = x.permute(2, 0, 1).sin()
+        if y.sum() > 0:
+            y = y * 2
+        torch._dynamo.graph_break()
+        return y, y.permute(1, 2, 0).view(-1)
+
+    fast = compiled(function)
+    for x in (torch.rand(2, 3, 4), -torch.rand(2, 3, 4)):
+        actual, expected = fast(x), function(x)
+        assert_matches(actual, expected)
+        assert actual[0].stride() == expected[0].stride()
+    assert len(models) >= 2
+
+
+def test_inputs_and_buffers_change_as_in_eager():
+    def function(norm, x, window):
+        window.add_(1)
+        return norm(x), x[1]
+
+    outcomes = []
+    for call in (compiled(function), function):
+        norm, x = nn.BatchNorm1d(3), torch.arange(12.0).reshape(4, 3) ** 2
+        call(norm, x, x[:2])
+        y, row = call(norm, x, x[:2])
+        row.zero_()
+        outcomes.append([y, x, norm.running_mean, norm.running_var, norm.num_batches_tracked])
+    assert_matches(*outcomes)
+
+
+def test_constants_and_autocast():
+    def function(x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return x @ torch.tensor([[1.0, 2.0], [3.0, 4.0]])
+
+    x = torch.tensor([[0.5, -2.0]])
+    assert_matches(compiled(function)(x), function(x), exact=True)
+
+
+def test_gradients_are_refused():
+    module, x = network(), torch.randn(2, 3, 4, 4)
+    fast = compiled(module)
+    with torch.inference_mode():
+        assert_matches(fast(x), module(x))
+    with torch.enable_grad():
+        with pytest.raises(BackendCompilerFailed, match=r"inference only.*no_grad"):
+            fast(x)
+        module.requires_grad_(False)
+        assert_matches(fast(x), module(x))
+
+
+def test_an_unsupported_operator_or_option_is_named():
+    x = torch.randn(2, 2, 3, 4)
+    with pytest.raises(BackendCompilerFailed, match=Unlowerable.OPERATOR):
+        compiled(Unlowerable())(x)
+    with pytest.raises(BackendCompilerFailed, match="device and threads, not 'freeze'"):
+        compiled(torch.sin, options={"freeze": True})(x)
