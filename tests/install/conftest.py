@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import nanobind
 import pytest
 
 from support.manual import ROOT
@@ -24,9 +25,10 @@ def user_variables(workspace):
         variables |= {
             "CCACHE_BASEDIR": str(workspace),
             "CCACHE_DIR": cache.strip(),
-            "CMAKE_ARGS": "-DENVOI_WERROR=ON",
+            "CMAKE_ARGS": f"-DENVOI_WERROR=ON -Dnanobind_DIR={nanobind.cmake_dir()}",
             "CMAKE_CXX_COMPILER_LAUNCHER": ccache,
             "CMAKE_GENERATOR": "Ninja",
+            "CXX": "c++",
             "SKBUILD_BUILD_DIR": "build",
         }
     return variables
@@ -108,8 +110,12 @@ def checkout(repository, workspace, tmp_path):
 def dist(repository, workspace):
     """What `make dist` makes: an sdist, and a wheel built from it."""
     builder = Environment(workspace, "dist")
-    cuda = "ON" if sys.platform == "linux" else "OFF"
-    builder.run(UV, "build", "--out-dir", ".", "--cache-dir", "cache", repository, ENVOI_CUDA=cuda)
+    builder.run(
+        *(UV, "build", "--out-dir", ".", "--cache-dir", "cache", repository),
+        ENVOI_CUDA="ON" if sys.platform == "linux" else "OFF",
+        # This build takes nothing from the development environment.
+        CMAKE_ARGS="-DENVOI_WERROR=ON",
+    )
     return builder.folder
 
 
