@@ -85,7 +85,11 @@ struct ReductionOrder {
   ir::Dims axes;
 };
 
-ReductionOrder reduction_order(const ir::Dims& dims, const ir::Dims& reduced) {
+ReductionOrder reduction_order(const ir::Dims& dims, ir::Dims reduced) {
+  // Reducing a last axis of size 1 would keep the contiguous axis before it from being innermost.
+  while (reduced.size() > 1 && dims[reduced.back()] == 1) {
+    reduced.pop_back();
+  }
   const auto is_reduced = [&](std::int64_t axis) {
     return std::ranges::binary_search(reduced, axis);
   };

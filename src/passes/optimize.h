@@ -23,6 +23,9 @@ ir::Graph hoist_slices(const ir::Graph& graph);
 /// it.
 ir::Graph fold_scales(const ir::Graph& graph);
 
+/// Turns a transposed convolution into plain ones that skip the zeros between its inputs.
+ir::Graph split_phases(const ir::Graph& graph);
+
 /// Turns matmuls of one value by several constants, and their biases, into one matmul and slices.
 ir::Graph merge_projections(const ir::Graph& graph);
 
@@ -35,5 +38,9 @@ ir::Graph fold_scalars(const ir::Graph& graph, const Evaluator& evaluate);
 
 /// All of the above, in the order that suits a device that fuses.
 ir::Graph optimize(const ir::Graph& graph, const Evaluator& evaluate);
+
+/// Reduces a short last axis after the axes that lie apart from it, as in a group norm, so that the
+/// large reduction runs over contiguous memory. It suits the cpu, and is not part of `optimize`.
+ir::Graph split_reductions(const ir::Graph& graph);
 
 }  // namespace envoi::passes

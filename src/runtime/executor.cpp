@@ -63,7 +63,7 @@ std::vector<Array> Executor::run(const Stage& stage, std::vector<Array> inputs,
     buffers.push_back(to_device(std::move(input), *device_, stream).buffer);
   }
   for (const Donation& donation : stage.donations) {
-    // A loop of no turns hands on its operands, so a state can come in twice.
+    // A ReadSize hands on its operand, so a state can come in twice.
     BufferPtr& donated = buffers[donation.input];
     if (donated->bytes() > 0 && std::ranges::count(buffers, donated) > 1) {
       BufferPtr copy = device_->allocate(donated->bytes(), stream);

@@ -6,6 +6,7 @@
 #include <optional>
 #include <utility>
 
+#include "passes/capture_constants.h"
 #include "passes/constness.h"
 
 namespace envoi::runtime {
@@ -139,7 +140,7 @@ class Routine::Splitter {
       output_count = branch->if_true->outputs().size();
     } else if (const auto* loop = node.as<ir::Loop>()) {
       output_count = loop->body->outputs().size();
-      action.work = Loop{routine_of(*loop->condition), routine_of(*loop->body), output_count};
+      action.work = loop_of(*loop);
     } else {
       action.work = Result{node.type};
       action.inputs[0] += node.as<ir::Result>()->index;
@@ -155,6 +156,18 @@ class Routine::Splitter {
     return std::make_unique<Routine>(graph, executor_);
   }
 
+  Loop loop_of(const ir::Loop& loop) {
+    const ir::Graph& body = *loop.body;
+    ir::Graph copies;
+    std::vector<Donation> donations;
+    for (std::size_t carried = 0; carried < body.outputs().size(); ++carried) {
+      copies.add_output(copies.add(body[carried].op));
+      donations.push_back({carried, carried});
+    }
+    return {routine_of(copies), routine_of(*loop.condition),
+            std::make_unique<Routine>(body, executor_, donations), donations.size()};
+  }
+
   const ir::Graph& graph_;
   Executor& executor_;
   passes::Constness constness_;
@@ -166,7 +179,8 @@ class Routine::Splitter {
 
 Routine::Routine(const ir::Graph& graph, Executor& executor, const std::vector<Donation>& donations,
                  const std::vector<std::string>& input_names)
-    : executor_(&executor), actions_(Splitter(graph, executor).split(donations)) {
+    : executor_(&executor),
+      actions_(Splitter(passes::capture_constants(graph), executor).split(donations)) {
   for (ValueId input = 0; input < graph.input_count(); ++input) {
     input_types_.push_back(graph[input].type);
     input_names_.push_back(input < input_names.size() ? ir::text("input '", input_names[input], "'")
@@ -208,6 +222,9 @@ std::vector<Array> Routine::perform(const Work& work, std::vector<Array> operand
         return arm.run({operands.begin() + 1, operands.end()}, scope, stream);
       },
       [&](const Loop& loop) {
+        const auto carried_end = operands.begin() + static_cast<std::ptrdiff_t>(loop.carried);
+        std::ranges::move(loop.copy->run({operands.begin(), carried_end}, scope, stream),
+                          operands.begin());
         while (read(loop.condition->run(operands, scope, stream)[0]) != 0) {
           std::ranges::move(loop.body->run(operands, scope, stream), operands.begin());
         }

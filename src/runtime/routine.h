@@ -35,6 +35,8 @@ class Routine {
     std::unique_ptr<Routine> if_false;
   };
   struct Loop {
+    /// Gives the carried values memory of their own, in which the body then updates them.
+    std::unique_ptr<Routine> copy;
     std::unique_ptr<Routine> condition;
     std::unique_ptr<Routine> body;
     std::size_t carried;

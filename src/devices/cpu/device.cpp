@@ -18,7 +18,7 @@ class CpuDevice : public runtime::Device {
   [[nodiscard]] Space space() const override { return Space::Host; }
 
   ir::Graph optimize(ir::Graph graph, const passes::Evaluator& evaluate) override {
-    return passes::optimize(graph, evaluate);
+    return passes::split_reductions(passes::optimize(graph, evaluate));
   }
 
   std::unique_ptr<runtime::Plan> plan(const ir::Graph& graph,

@@ -84,6 +84,17 @@ struct Tile {
   }
 };
 
+template <int kRows>
+HWY_INLINE bool is_all_padding(const Product& product, std::int64_t row, std::int64_t tap) {
+  ENVOI_UNROLL
+  for (int i = 0; i < kRows; ++i) {
+    if (product.table[(row + i) * product.left_stride + tap] != product.padding) {
+      return false;
+    }
+  }
+  return true;
+}
+
 /// The part of the upcoming panels that one row of tiles fetches.
 struct Lookahead {
   std::uintptr_t address;
@@ -118,6 +129,10 @@ HWY_NOINLINE void multiply_rows(const Product& product, std::int64_t row, std::i
 
     Tile<kRows, kVectors> tile(whole && out.bias != nullptr ? out.bias + column : nullptr);
     for (std::int64_t tap = 0; tap < (kIndirect ? product.taps : 1); ++tap) {
+      if (kIndirect && is_all_padding<kRows>(product, row, tap)) {
+        right += depth * kPanelWidth;
+        continue;
+      }
       const float* left[kRows];
       ENVOI_UNROLL
       for (int i = 0; i < kRows; ++i) {

@@ -1,6 +1,7 @@
 #include "devices/cpu/step.h"
 #include "devices/cpu/steps/grid.h"
 #include "devices/cpu/thread_pool.h"
+#include "devices/cpu/tile/regrid.h"
 #include "devices/cpu/tile/runner.h"
 
 namespace envoi::cpu {
@@ -8,16 +9,17 @@ namespace {
 
 class ElementwiseStep : public Step {
  public:
-  ElementwiseStep(const fusion::Step& step, Planner& planner) : body_(step.body, planner) {
-    const std::int64_t rows = step.body.rows;
-    const std::int64_t columns = step.body.columns;
+  ElementwiseStep(const fusion::Kernel& body, bool scatters, Planner& planner)
+      : body_(body, planner) {
+    const std::int64_t rows = body.rows;
+    const std::int64_t columns = body.columns;
     const std::int64_t square =
         std::max(body_.capacity / std::min(rows, kBlock) / kBlock * kBlock, kBlock);
     tiles_ =
         Grid(rows, columns, body_.tile_for(body_.transposes ? std::min(columns, square) : columns));
     // The updates of a scatter may meet, so they go in order.
     const double cycles = body_.cycles_per_element * static_cast<double>(rows * columns);
-    threads_ = step.scatters ? 1 : planner.threads_for(cycles);
+    threads_ = scatters ? 1 : planner.threads_for(cycles);
   }
 
   void run(Call& call) const override {
@@ -40,7 +42,8 @@ class ElementwiseStep : public Step {
 }  // namespace
 
 StepPtr plan_elementwise(const fusion::Step& step, Planner& planner) {
-  return std::make_unique<ElementwiseStep>(step, planner);
+  const std::optional<fusion::Kernel> longer = with_longer_rows(step.body);
+  return std::make_unique<ElementwiseStep>(longer ? *longer : step.body, step.scatters, planner);
 }
 
 }  // namespace envoi::cpu

@@ -163,6 +163,7 @@ class ProductStep : public BandStep {
             table_->fill(worker.call, worker.thread, worker.input, block.row, block.rows);
       }
       product.table = worker.table;
+      product.padding = table_->padding();
       product.left_stride = shape_.taps;
       product.table_offset = number * shape_.depth;
     } else {

@@ -16,6 +16,8 @@ class WindowTable {
   WindowTable(Windows windows, std::int64_t channels, std::int64_t groups);
 
   [[nodiscard]] std::int64_t taps() const { return copies_ ? 1 : windows_.taps(); }
+  /// What the table holds for a tap outside the input.
+  [[nodiscard]] const float* padding() const { return zeros_.data(); }
 
   /// Makes room for blocks of up to so many pixels.
   void reserve(std::int64_t pixels, Planner& planner);

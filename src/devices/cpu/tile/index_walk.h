@@ -35,6 +35,12 @@ class Computations {
   ~Computations() = default;
 };
 
+/// For looking at an index before any value is known.
+class ZeroComputations : public Computations {
+ public:
+  std::int64_t value(int /*instruction*/, Box& /*box*/) const override { return 0; }
+};
+
 /// Shrinks `box` towards its first corner until `index` is linear on it.
 Linear linearize(const fusion::Index& index, const Computations& computations, Box& box);
 

@@ -81,6 +81,20 @@ void gather(std::size_t element_bytes, void* out, const void* source, const std:
   });
 }
 
+void gather_columns(std::size_t element_bytes, void* out, std::int64_t out_stride,
+                    const void* source, const Linear& rest, const std::int64_t* offsets,
+                    const Box& piece) {
+  visit_size(element_bytes, [=]<class T>(T /*zero*/) {
+    for (std::int64_t row = 0; row < piece.rows; ++row) {
+      T* line = static_cast<T*>(out) + row * out_stride;
+      std::int64_t start = rest.start + row * rest.strides.row;
+      for (std::int64_t i = 0; i < piece.columns; ++i, start += rest.strides.column) {
+        std::memcpy(line + i, static_cast<const T*>(source) + (start + offsets[i]), sizeof(T));
+      }
+    }
+  });
+}
+
 void scatter(const Kernels& kernels, ir::Combine combine, DType dtype, void* target,
              const std::int64_t* addresses, const void* values, std::int64_t count) {
   switch (combine) {

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "devices/cpu/dtypes.h"
+#include "devices/cpu/tile/regrid.h"
 #include "ir/text.h"
 
 namespace envoi::cpu {
@@ -263,11 +264,6 @@ void assign_registers(TileProgram& program, Level level, std::vector<int>& last_
   }
 }
 
-class ZeroComputations : public Computations {
- public:
-  std::int64_t value(int /*instruction*/, Box& /*box*/) const override { return 0; }
-};
-
 /// The divisions that evaluating `index` takes.
 int count_divisions(const fusion::Index& index) {
   int count = 0;
@@ -289,6 +285,22 @@ void tabulate_rows(Address& address, const fusion::Kernel& kernel) {
     const Linear at = linearize(address.index, ZeroComputations(), piece);
     for (std::int64_t row = 0; row < piece.rows; ++row) {
       address.row_starts.push_back(at.start + row * at.strides.row);
+    }
+  });
+}
+
+void tabulate_columns(Address& address, const fusion::Kernel& kernel) {
+  const fusion::Index part = column_part(address.index);
+  const bool table_is_small = kernel.rows > 1 && kernel.columns >= 16 && kernel.columns <= 4096;
+  if (!table_is_small || !address.lookups.empty() ||
+      mean_piece_size(part, kernel.rows, kernel.columns) >= kSmallPiece) {
+    return;
+  }
+  address.index = address.index + part * -1;
+  cover({.columns = kernel.columns}, [&](Box& piece) {
+    const Linear at = linearize(part, ZeroComputations(), piece);
+    for (std::int64_t column = 0; column < piece.columns; ++column) {
+      address.column_offsets.push_back(at.start + column * at.strides.column);
     }
   });
 }
@@ -340,6 +352,7 @@ TileProgram::TileProgram(const fusion::Kernel& kernel, Planner& planner)
     }
     if (operation.kind == Kind::Load) {
       planner.use(operation.address.buffer);
+      tabulate_columns(operation.address, kernel);
       tabulate_rows(operation.address, kernel);
       transposes = transposes || walks_across_rows(operation.address);
       may_compute_in_target &= !store || store->address.buffer != operation.address.buffer;

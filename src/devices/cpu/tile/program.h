@@ -35,6 +35,8 @@ struct Address {
   /// An index that takes many divisions to find a row has its start in each row worked out once.
   std::vector<std::int64_t> row_starts;
   std::int64_t column_stride = 0;
+  /// For a load: what an irregular pattern that is the same in every row adds in each column.
+  std::vector<std::int64_t> column_offsets;
 
   /// As for `index` alone.
   Linear linearize(const Computations& computations, Box& box) const;

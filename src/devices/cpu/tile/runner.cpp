@@ -209,6 +209,14 @@ const void* TileRunner::load(const Operation& operation, const Box& box, std::by
     gather(bytes, out, source, locate(address, box, addresses_), box.count());
     return out;
   }
+  if (!address.column_offsets.empty()) {
+    cover(box, [&](Box& piece) {
+      const Linear at = address.linearize(*this, piece);
+      gather_columns(bytes, out + position_in(box, piece, box.columns) * bytes, box.columns, source,
+                     at, &address.column_offsets[piece.column], piece);
+    });
+    return out;
+  }
   const void* values = out;
   cover(box, [&](Box& piece) {
     const Linear at = address.linearize(*this, piece);

@@ -1,0 +1,80 @@
+"""Layers that a pass or the cpu device computes in another way than they are written."""
+
+import pytest
+import torch
+from support.running import assert_matches, export, load
+from torch import nn
+from torch.export import Dim
+
+
+def run(module, x, device):
+    model = load(export(module, x), device)
+    with torch.no_grad():
+        assert_matches(model(x), module(x))
+    return model._core.describe_last_run()
+
+
+@pytest.mark.parametrize(
+    ("layer", "window", "stride", "padding", "extra"),
+    [
+        (nn.ConvTranspose1d, 7, 3, 0, 2),
+        (nn.ConvTranspose1d, 4, 4, 5, 0),
+        (nn.ConvTranspose2d, 4, 2, 1, 0),
+        (nn.ConvTranspose2d, (3, 1), 2, (1, 0), 1),
+        (nn.ConvTranspose3d, (2, 3, 5), (2, 1, 3), (0, 1, 4), (1, 0, 0)),
+    ],
+)
+def test_transposed_convolution_by_phases(device, layer, window, stride, padding, extra):
+    torch.manual_seed(0)
+    module = layer(3, 5, window, stride, padding, extra)
+    x = torch.randn(2, 3, *[6] * len(module.stride))
+    model = load(export(module, x, dynamic=({2: Dim.DYNAMIC},)), device)
+    # A tap of zero, added to even the phases out, would turn this into NaN.
+    x[1, 0, 2] = torch.inf if device == "cpu" else 1
+    with torch.no_grad():
+        assert_matches([model(x), model(x[:, :, :4])], [module(x), module(x[:, :, :4])])
+
+
+@pytest.mark.parametrize("channels", [6, 58])
+@pytest.mark.parametrize("groups", [2, 3])
+def test_channel_shuffle_between_convolutions(device, channels, groups):
+    torch.manual_seed(0)
+    first, last = nn.Conv2d(4, channels * groups, 1), nn.Conv2d(channels * groups, 4, 3)
+
+    class Shuffle(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.last = first, last
+
+        def forward(self, x):
+            left, right = self.first(x).chunk(2, 1)
+            joined = torch.cat([right.relu(), left], 1)
+            return self.last(joined.unflatten(1, (groups, -1)).transpose(1, 2).flatten(1, 2))
+
+    run(Shuffle(), torch.randn(2, 4, 7, 9), device)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32, torch.int64])
+def test_interleaving_a_short_axis(device, dtype):
+    x = torch.arange(2 * 18 * 5 * 20).reshape(2, 18, 5, 20).to(dtype)
+    run(nn.Sequential(nn.PixelShuffle(3), nn.ZeroPad2d(1)), x, device)
+
+
+@pytest.mark.parametrize("groups", [8, 32])
+def test_group_norm_over_few_channels(device, groups):
+    torch.manual_seed(0)
+    run(nn.Sequential(nn.Conv2d(3, 32, 1), nn.GroupNorm(groups, 32)), torch.randn(2, 3, 9, 9), device)
+
+
+def test_taps_that_lie_wholly_in_the_padding(device):
+    torch.manual_seed(0)
+    run(nn.Conv2d(16, 20, 3, padding=7, dilation=7), torch.randn(2, 16, 9, 13), device)
+
+
+def test_a_loop_neither_copies_its_weights_nor_its_results(device):
+    torch.manual_seed(0)
+    kernels = run(nn.GRU(8, 16), torch.randn(60, 1, 8), device)
+    if device == "cpu":
+        assert "map float32[768]" not in kernels
+        body = kernels[kernels.index("matmul float32[1, 48]") : kernels.index("scatter")]
+        assert "float32[60, 1, 16]" not in body
