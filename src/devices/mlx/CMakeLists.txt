@@ -17,6 +17,6 @@ endif()
 set_target_properties(mlx PROPERTIES INTERFACE_LINK_LIBRARIES "")
 
 envoi_device(mlx composites.cpp device.cpp elementwise.cpp operators.cpp plan.cpp quantized.cpp
-             storage.cpp worker.cpp)
+             scalars.cpp storage.cpp worker.cpp)
 target_link_libraries(envoi_mlx PRIVATE mlx)
 envoi_find_at_run_time(envoi_mlx mlx ${MLX_LIBRARY_DIRS})

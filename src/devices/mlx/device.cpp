@@ -17,9 +17,9 @@ class Device final : public runtime::Device {
   ir::Graph optimize(ir::Graph graph, const passes::Evaluator& evaluate) override {
     graph = passes::optimize(graph, evaluate);
     for (const ir::Node& node : graph) {
-      // Python's arithmetic on sizes gives 0-d values, which are folded before a plan is made.
+      // Python's arithmetic gives 0-d values, which are folded or left to MLX's CPU.
       if (node.type.dtype == DType::Float64 && (node.type.rank() > 0 || node.is<ir::Input>())) {
-        to_mlx(node.type.dtype);  // Throws, so the model fails to load and not at its first call.
+        refuse_float64();
       }
     }
     return graph;

@@ -1,5 +1,6 @@
 #include "devices/mlx/operators.h"
 
+#include <algorithm>
 #include <limits>
 #include <numeric>
 
@@ -221,6 +222,10 @@ mx::array compute_widely(const ir::Node& node, const Arrays& in) {
 }  // namespace
 
 mx::array compute(const ir::Node& node, const Arrays& operands) {
+  const auto is_float64 = [](const mx::array& x) { return x.dtype() == mx::float64; };
+  if (node.type.dtype == DType::Float64 || std::ranges::any_of(operands, is_float64)) {
+    return float64_scalar(node, operands);
+  }
   mx::array result = compute_widely(node, operands);
   if (result.shape() != to_mlx(node.type.shape)) {
     throw DeviceError(

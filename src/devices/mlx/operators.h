@@ -38,6 +38,10 @@ inline mx::array number(double value, const mx::array& like) {
 mx::array elementwise(ir::ElementOp op, const Arrays& operands);
 mx::array cast(const mx::array& x, mx::Dtype dtype);
 
+// scalars.cpp
+/// A 0-d node that takes or gives float64, as Python's arithmetic on a float does.
+mx::array float64_scalar(const ir::Node& node, const Arrays& operands);
+
 // composites.cpp
 bool has_kernel(const ir::Graph& graph, const ir::Node& node);
 mx::array matmul(const Arrays& operands);

@@ -81,8 +81,9 @@ Plan::Plan(const ir::Graph& graph, std::span<const runtime::Donation> donations,
     graph_ = recipes::expand_composites(graph, has_kernel);
     on_gpu_ = on_gpu();
     function_ = [this](const Arrays& sources) { return trace(sources); };
-    // On its CPU, MLX would call a C++ compiler at run time.
-    if (on_gpu_) {
+    // On its CPU, which also does any float64, MLX would call a C++ compiler at run time.
+    const auto is_float64 = [](const ir::Node& node) { return node.type.dtype == DType::Float64; };
+    if (on_gpu_ && std::none_of(graph_.begin(), graph_.end(), is_float64)) {
       function_ = mx::compile(function_);
     }
   });
@@ -188,7 +189,9 @@ Arrays Plan::trace(const Arrays& sources, Profile* profile) const {
   for (const ir::ValueId output : graph_.outputs()) {
     const ir::Type& type = graph_[output].type;
     require_fits({.type = type});
-    results.push_back(type.count() == 0 ? mx::zeros({0}) : mx::contiguous(values[output]));
+    const mx::Device device = type.dtype == DType::Float64 ? mx::Device::cpu : mx::default_device();
+    results.push_back(type.count() == 0 ? mx::zeros({0})
+                                        : mx::contiguous(values[output], false, device));
   }
   for (const ir::Node& node : graph_) {
     if (node.is<ir::Check>()) {

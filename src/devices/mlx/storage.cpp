@@ -25,6 +25,12 @@ mx::array allocate_array(std::size_t bytes, const mx::Shape& shape, mx::Dtype dt
 
 }  // namespace
 
+void refuse_float64() {
+  throw UnsupportedError(
+      "the mlx device has no float64, since Apple's GPUs have none; use the cpu device, or export "
+      "the model in float32");
+}
+
 mx::Dtype to_mlx(DType dtype) {
   switch (dtype) {
     case DType::Bool:
@@ -51,10 +57,10 @@ mx::Dtype to_mlx(DType dtype) {
       return mx::bfloat16;
     case DType::Float32:
       return mx::float32;
+    case DType::Float64:
+      return mx::float64;
     default:
-      throw UnsupportedError(ir::text("the mlx device has no ", dtype,
-                                      ", since Apple's GPUs have none; use the cpu device, or "
-                                      "export the model in float32"));
+      throw UnsupportedError(ir::text("the mlx device has no ", dtype));
   }
 }
 
