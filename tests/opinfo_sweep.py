@@ -27,7 +27,7 @@ ROUNDS = [slice(0, 40), slice(40, 160), slice(160, 640), slice(640, None)]
 def prepare_worker():
     logging.disable(logging.CRITICAL)
     torch.set_num_threads(1)
-    # Much of a small export's time goes to stack traces, and to collections that visit all of torch.
+    # Stack traces, and collections that visit all of torch, are much of a small export's time.
     torch.fx.config.do_not_emit_stack_traces = True
     gc.freeze()
 

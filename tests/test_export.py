@@ -1,7 +1,6 @@
 """What `envoi.export` makes of a module's inputs, outputs, weights and buffers."""
 
 import collections
-import io
 import pickle
 
 import pytest
@@ -10,7 +9,7 @@ from torch import nn
 from torch.export import Dim
 
 import envoi
-from support.running import Function, Stateful, assert_matches, export, load
+from support.running import Function, Stateful, assert_matches, export, load, saved_and_loaded
 from support.table import floats, ramp
 from support.unlowerable import Unlowerable
 
@@ -62,31 +61,6 @@ def test_a_lower_bound_holds_only_if_it_was_declared(device):
         model(ramp(1))
 
 
-def test_what_tracing_assumed_is_checked(device):
-    def by_parity(x):
-        return x + 1 if x.shape[0] % 3 == 0 else x - 1
-
-    model = load(export(by_parity, ramp(7), dynamic=({0: Dim.AUTO},)), device)
-    assert_matches(model(ramp(8)), ramp(8) - 1)
-    with pytest.raises(envoi.InputError, match="exported"):
-        model(ramp(9))
-
-
-@pytest.mark.parametrize(
-    "condition",
-    [lambda a, b: a - b != 0, lambda a, b: a - b > 1, lambda a, b: a // 4 != 1],
-    ids=["unequal", "difference", "quotient"],
-)
-def test_a_comparison_with_0_or_1_is_checked(condition):
-    def branch(x, y):
-        return x + 1 if condition(x.shape[0], y.shape[0]) else x - 1
-
-    model = load(export(branch, ramp(12), ramp(3), dynamic=({0: Dim.AUTO},) * 2), "cpu")
-    assert_matches(model(ramp(9), ramp(2)), ramp(9) + 1)
-    with pytest.raises(envoi.InputError):
-        model(ramp(4), ramp(4))
-
-
 def test_assertions_in_the_model_are_checked(device):
     def doubled(x):
         torch._assert_async(x.min() >= 0, "negative input")
@@ -124,13 +98,6 @@ class Cache(nn.Module):
         self.rows[0, 0] += 1
         self.position += 1
         return self.rows.sum(1)
-
-
-def saved_and_loaded(exported):
-    file = io.BytesIO()
-    torch.export.save(exported, file)
-    file.seek(0)
-    return torch.export.load(file)
 
 
 @pytest.mark.parametrize(

@@ -104,6 +104,14 @@ def _run_any(
     return results if importer is None else [importer(result) for result in results]
 
 
+def recast(value: Any, old: str, new: str) -> Any:
+    """Converts a torch tensor of one dtype. A graph takes and gives complex32 as complex64."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor) and value.dtype == getattr(torch, old):
+        return value.to(getattr(torch, new))
+    return value
+
+
 def _current_stream(torch: Any) -> int:
     # torch.cuda.current_stream() takes microseconds; this is what torch's own compiler calls.
     stream: int = torch._C._cuda_getCurrentRawStream(0)

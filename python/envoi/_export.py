@@ -14,21 +14,6 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
 
-def _without_repeats(examples: Any) -> Any:
-    """Given one tensor for two inputs, torch would trace a graph that reads only one of them."""
-    import torch
-    from torch.utils import _pytree as pytree
-
-    leaves, structure = pytree.tree_flatten(examples)
-    seen: set[int] = set()
-    repeats = False
-    for position, leaf in enumerate(leaves):
-        if isinstance(leaf, torch.Tensor) and id(leaf) in seen:
-            leaves[position], repeats = leaf.detach().clone(), True
-        seen.add(id(leaf))
-    return pytree.tree_unflatten(leaves, structure) if repeats else examples
-
-
 def export(
     module: torch.nn.Module | ExportedProgram | Mapping[str, ExportedProgram],
     args: tuple[Any, ...] | None = None,
@@ -48,16 +33,12 @@ def export(
     import torch
 
     from envoi._lowering.program import lower
+    from envoi._lowering.tracing import trace
 
     if isinstance(module, torch.nn.Module):
         if args is None and kwargs is None:
             raise InputError("export needs example inputs for a module")
-        if isinstance(dynamic_shapes, torch.export.ShapesCollection):
-            # It knows the examples by identity, which the next step may change.
-            dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args or (), kwargs)
-        args, kwargs = _without_repeats((args or (), kwargs))
-        exported = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
-        return Program(lower({"forward": exported}))
+        return Program(lower({"forward": trace(module, args or (), kwargs, dynamic_shapes)}))
     methods = module if isinstance(module, Mapping) else {"forward": module}
     if not methods or not all(
         isinstance(m, torch.export.ExportedProgram) for m in methods.values()

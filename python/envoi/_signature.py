@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from envoi._arrays import Parameter, Scalar
+from envoi._arrays import Parameter, Scalar, recast
 from envoi._core import FormatError, InputError
 
 Node = dict[str, Any]
@@ -119,6 +119,8 @@ class Signature:
             parameter = self._parameters[index]
 
             def place(value: Any, inputs: list[Any]) -> None:
+                if node.get("dtype") == "complex32":
+                    value = recast(value, "complex32", "complex64")
                 inputs[index] = _to_scalar(value, parameter) if kind == "scalar" else value
 
             return place
@@ -144,6 +146,9 @@ class Signature:
         if kind == "constant":
             constant = node["value"]
             return lambda _: constant
+        if kind == "tensor" and node.get("dtype") == "complex32":
+            index = _index_of(node, self._result_count)
+            return lambda results: recast(results[index], "complex64", "complex32")
         if kind == "tensor":
             return itemgetter(_index_of(node, self._result_count))
         if kind == "scalar":

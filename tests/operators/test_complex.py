@@ -33,6 +33,26 @@ test_complex = table_test(
     Case("rotary_embedding", rotate, floats(3, 4), floats(3, 2)),
 )
 
+
+def in_half_precision(x):
+    half = x.chalf()
+    return [half, half.cfloat(), half * half + 1, half.abs(), torch.view_as_real(half)]
+
+
+test_complex32 = table_test(
+    Case("made_inside", in_half_precision, complexes(2, 3)),
+    Case(
+        "rounds", lambda x: [(x.chalf().cfloat() - x), (x * 1e5).chalf()], complexes(9), exact=True
+    ),
+    Case("of_halves", lambda x: [torch.complex(x, -x), x * 1j, x.chalf()], floats(4).half()),
+    Case(
+        "given",
+        lambda x: [x.T + x, x.real * 2, x.cfloat()],
+        torch.view_as_complex(floats(2, 2, 2).half()),
+    ),
+    Case("compared", lambda x: x.chalf() == 0.1, torch.tensor([0.1, 0.2])),
+)
+
 test_fft = table_test(
     Case(
         "complex",

@@ -7,7 +7,7 @@ from torch._higher_order_ops import map as map_rows
 from torch._higher_order_ops import scan, while_loop
 
 import envoi
-from support.running import assert_matches, export, load
+from support.running import assert_matches, export, load, saved_and_loaded
 from support.table import Case, floats, ramp, table_test
 
 
@@ -86,3 +86,13 @@ def recurrent(request):
 def test_recurrent_layers(recurrent, device):
     exported, x, expected = recurrent
     assert_matches(load(exported, device)(x), expected)
+
+
+def test_a_branch_writes_through_a_view_in_a_saved_program():
+    def bump(x):
+        x = x.clone()
+        x[0].add_(1)
+        return x
+
+    exported = export(lambda x: torch.cond(x.sum() > 0, bump, torch.neg, (x,)), ramp(2, 2))
+    assert_matches(load(saved_and_loaded(exported), "cpu")(ramp(2, 2)), bump(ramp(2, 2)))

@@ -121,6 +121,12 @@ def head(x, count):
     return [x[:length].sum(0), x.new_ones(length), x * length, x[length - 1 :].sum()]
 
 
+def python_floats(x):
+    top = x.max().item()
+    numbers = [top / 3 + 1, -top * top, abs(top) ** 0.5, top // 0.75, top % -2, 1 - top]
+    return [x * number for number in numbers] + [x.bfloat16() + (top + 1)]
+
+
 test_sizes_from_data = table_test(
     Case("masks", selections, floats(3, 4), also=[(floats(3, 4),), (torch.zeros(3, 4),)]),
     Case(
@@ -137,6 +143,7 @@ test_sizes_from_data = table_test(
         also=[(integers(12, low=0, high=3),)],
     ),
     Case("item", head, floats(5, 2), torch.tensor(2), also=[(floats(5, 2), torch.tensor(5))]),
+    Case("float_arithmetic", python_floats, floats(4), also=[(floats(4),), (-ramp(4) - 0.5,)]),
     Case("float_item", lambda x: x * x.max().item(), floats(4), also=[(floats(4),)]),
     Case(
         "repeat_interleave",
@@ -148,7 +155,6 @@ test_sizes_from_data = table_test(
 )
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_python_floats_have_double_precision(device):
     def residue(x):
         return x * ((x.max().item() + 1e-9) - x.max().item())
@@ -209,6 +215,29 @@ def mask_assignment(x):
     return x
 
 
+def fresh_constant(x):
+    """Its example shares memory with the constant that it copies."""
+    total = torch.tensor([1.0, 2.0])
+    total[0] = x.sum()
+    total += 1
+    return total
+
+
+def copy_that_is_traced_as_a_view(x):
+    x = x[None] * 1
+    F.channel_shuffle(x, 1).add_(1)
+    return x
+
+
+def write_through_complex_views(x):
+    z, pairs = torch.complex(x, -x), x.view(-1, 2) * 1
+    z.real.mul_(2)
+    z.conj().imag[0].add_(1)
+    torch.view_as_real(z)[1, :, 1] = 0
+    torch.view_as_complex(pairs).mul_(2j)
+    return z, pairs
+
+
 test_in_place = table_test(
     *(
         Case(function.__name__, function, floats(3, 4))
@@ -219,8 +248,12 @@ test_in_place = table_test(
             parts_share_memory,
             inside_no_grad,
             mask_assignment,
+            copy_that_is_traced_as_a_view,
+            write_through_complex_views,
         )
     ),
+    Case("fresh_constant", fresh_constant, floats(3), also=[(floats(3),)]),
+    Case("fill_diagonal", lambda x: x.clone().fill_diagonal_(7), floats(5, 3)),
     Case("write_to_the_input", write_to_the_input, floats(3, 4), floats(3)),
     Case("keeps_its_dtype", lambda x, y: x.clone().mul_(y), floats(4).half(), floats(4) * 100),
     Case("changes_shape", lambda x: x.clone().unsqueeze_(0).transpose_(0, 2).add_(1), ramp(2, 3)),

@@ -200,11 +200,8 @@ def _refusals(samples, exported, error):
         is_core = [all(map(_is_core, nodes)) for nodes in decomposed]
     except Exception:
         is_core = [False] * len(samples)
-    # complex32 is the one dtype here that Envoi lacks, and no operator's fault.
     return {
-        sample: Verdict(
-            Outcome.REFUSED_CORE if core and "complex32" not in reason else Outcome.REFUSED, reason
-        )
+        sample: Verdict(Outcome.REFUSED_CORE if core else Outcome.REFUSED, reason)
         for sample, reason, core in zip(samples, reasons, is_core, strict=True)
         if reason
     }

@@ -1,5 +1,7 @@
 """Runs an exported program on a device, by itself or through a .pte."""
 
+import io
+
 import torch
 from torch.utils import _pytree as pytree
 
@@ -31,6 +33,13 @@ class Stateful(torch.nn.Module):
 def export(function, *inputs, dynamic=None):
     """An ExportedProgram of a function or a module. `dynamic` has an entry for each input."""
     return torch.export.export(Function(function), inputs, dynamic_shapes=dynamic and (dynamic,))
+
+
+def saved_and_loaded(exported):
+    file = io.BytesIO()
+    torch.export.save(exported, file)
+    file.seek(0)
+    return torch.export.load(file)
 
 
 def load(program, device):

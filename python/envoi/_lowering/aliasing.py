@@ -15,6 +15,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from envoi._lowering.builder import Unsupported
+from envoi._lowering.ops.complex_numbers import as_pairs, from_pairs
 from envoi._lowering.ops.scatter import write_slice, write_strided
 from envoi._lowering.registry import aten_op, named_arguments
 from envoi._lowering.value import Value
@@ -36,6 +37,14 @@ def _written_arguments(target: Any) -> list[int]:
     return [
         at for at, argument in arguments if argument.alias_info and argument.alias_info.is_write
     ]
+
+
+@functools.cache
+def _may_give_views(target: Any) -> bool:
+    """The examples of some other operators share memory, where their real results do not."""
+    if not isinstance(target, torch._ops.OpOverload) or "unsafe" in target._schema.name:
+        return True
+    return any(result.alias_info for result in target._schema.returns) or target._can_decompose()
 
 
 def is_in_place(node: Node) -> bool:
@@ -69,6 +78,13 @@ def _wrapped_graph(node: Node) -> tuple[GraphModule, list[Any]] | None:
     return operator.attrgetter(body.target)(node.graph.owning_module), operands
 
 
+def _bodies(node: Node) -> list[GraphModule]:
+    """The branches of a `cond`, or the like."""
+    names = (operand.target for operand in node.all_input_nodes if operand.op == "get_attr")
+    attributes = (operator.attrgetter(name)(node.graph.owning_module) for name in names)
+    return [attribute for attribute in attributes if isinstance(attribute, GraphModule)]
+
+
 class Aliases:
     """A graph's nodes in order, with blocks inlined, and the memory that they share."""
 
@@ -98,7 +114,9 @@ class Aliases:
     def _is_beyond_us(self, node: Node) -> bool:
         target = aten_op(node.target)
         if not isinstance(target, torch._ops.OpOverload):
-            return getattr(target, "__name__", None) == "wrap_with_autocast"
+            if getattr(target, "__name__", None) == "wrap_with_autocast":
+                return True
+            return any(Aliases(body.graph).needs_functionalizing() for body in _bodies(node))
         if flag := _HIDDEN_WRITERS.get(target._schema.name):
             arguments = named_arguments(node)
             return bool(arguments[flag]) and arguments["running_mean"] is not None
@@ -133,7 +151,7 @@ class Aliases:
             if isinstance(node.args[0], Node):
                 self.written.add(self.root(node.args[0]))
             return
-        if node.op == "call_function":
+        if node.op == "call_function" and _may_give_views(aten_op(node.target)):
             self._roots[node] = self._find_roots(node)
             if roots := [root for root in self._roots[node] if root is not None]:
                 self.sources[node] = roots
@@ -179,6 +197,16 @@ def write_through(root: Value, view: Value, new: Value) -> Value:
                 new = new.unpermute(attributes["axes"])
             case "bitcast":
                 new = new.then("bitcast", dtype=source.dtype)
+            case "conj" | "negate":
+                new = new.apply(view.op)
+            case "real":
+                new = new.apply("complex", source.apply("imag"))
+            case "imag":
+                new = source.apply("real").apply("complex", new)
+            case "as_pairs":
+                new = from_pairs(new)
+            case "from_pairs":
+                new = as_pairs(new)
             case "slice":
                 where = (attributes[name] for name in ("axis", "start", "step"))
                 new = write_slice(source, new, *where)

@@ -10,7 +10,7 @@ import torch
 
 from envoi import _core
 from envoi._lowering.shapes import Dim
-from envoi._lowering.value import Number, Operand, Value, elementwise, is_integral
+from envoi._lowering.value import Number, Operand, Value, elementwise, held_type, is_integral
 
 _DTYPE_NAMES = {
     getattr(torch, name): name
@@ -54,12 +54,12 @@ class Builder:
         return Value(self, node, dtype, shape, name, inputs, attributes)
 
     def input(self, dtype: torch.dtype, shape: Sequence[Dim]) -> Value:
-        return self.emit("input", dtype=dtype, shape=shape)
+        return self.emit("input", dtype=held_type(dtype), shape=shape)
 
     def literal(self, number: Number, dtype: torch.dtype) -> Value:
         if dtype.is_complex:
             parts = (self.literal(part, dtype.to_real()) for part in (number.real, number.imag))
-            return elementwise("complex", *parts)
+            return elementwise("complex", *(part.widened() for part in parts))
         real: float = number.real
         if dtype == torch.bool:
             real = bool(number)

@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, TensorArgument
 from torch.utils import _pytree as pytree
@@ -14,14 +15,17 @@ from envoi._core import UnsupportedError
 Json = dict[str, Any]
 
 
-def _leaves(arguments: Sequence[Any]) -> Iterator[Json]:
+def _leaves(program: ExportedProgram, arguments: Sequence[Any]) -> Iterator[Json]:
+    examples = {node.name: node.meta.get("val") for node in program.graph.nodes}
     positions = itertools.count()
     for argument in arguments:
         if isinstance(argument, ConstantArgument):
             yield {"kind": "constant", "value": argument.value}
         else:
             kind = "tensor" if isinstance(argument, TensorArgument) else "scalar"
-            yield {"kind": kind, "index": next(positions)}
+            leaf = {"kind": kind, "index": next(positions)}
+            is_half = getattr(examples[argument.name], "dtype", None) == torch.complex32
+            yield {**leaf, "dtype": "complex32"} if is_half else leaf
 
 
 def _nest(spec: pytree.TreeSpec, leaves: Iterator[Json]) -> Json:
@@ -60,14 +64,14 @@ def call_spec(program: ExportedProgram, inputs: Sequence[Any], results: Sequence
     """`inputs` and `results` are the user's, as the program's signature lists them."""
     in_spec, out_spec = program.call_spec
     if in_spec is None or out_spec is None:
-        args = list(_leaves(inputs))
-        result = {"kind": "tuple", "items": list(_leaves(results))}
+        args = list(_leaves(program, inputs))
+        result = {"kind": "tuple", "items": list(_leaves(program, results))}
         return json.dumps({"args": args, "kwargs": {}, "result": result})
-    positional, keywords = _nest(in_spec, _leaves(inputs))["items"]
+    positional, keywords = _nest(in_spec, _leaves(program, inputs))["items"]
     spec = {
         "args": positional["items"],
         "kwargs": dict(zip(keywords["keys"], keywords["items"], strict=True)),
-        "result": _nest(out_spec, _leaves(results)),
+        "result": _nest(out_spec, _leaves(program, results)),
     }
     if names := getattr(program.module_call_graph[0].signature, "forward_arg_names", None):
         spec["parameters"] = names[: len(positional["items"])]

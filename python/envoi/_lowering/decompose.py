@@ -18,6 +18,7 @@ from torch.fx.node import map_arg
 
 from envoi._lowering.aliasing import is_in_place
 from envoi._lowering.builder import Unsupported
+from envoi._lowering.guards import dynamic_sizes, only_excludes_tiny_sizes
 from envoi._lowering.registry import aten_op, functional_name
 from envoi._lowering.symbolic import expression_of
 
@@ -164,4 +165,6 @@ def _trace(call: _Call, definition: Callable[..., Any]) -> Decomposition:
     with mode, enable_python_dispatcher(), torch.no_grad():
         examples = [example_of(*entry) for entry in enumerate(call.operands)]
         module = make_fx(run)(*examples)
-    return Decomposition(module, symbols, [guard.expr for guard in environment.guards])
+    shapes, guards = dynamic_sizes(module.graph.nodes), (guard.expr for guard in environment.guards)
+    needed = [guard for guard in guards if not only_excludes_tiny_sizes(guard, shapes)]
+    return Decomposition(module, symbols, needed)

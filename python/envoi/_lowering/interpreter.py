@@ -11,8 +11,9 @@ from torch.fx import GraphModule, Node
 from envoi._core import GraphError, Size
 from envoi._lowering import ops  # noqa: F401  (registers the handlers)
 from envoi._lowering.aliasing import Aliases, is_in_place, sealed, write_through
-from envoi._lowering.builder import Builder, Unsupported, as_tensor
+from envoi._lowering.builder import Builder, Unsupported, as_number, as_tensor
 from envoi._lowering.decompose import decompose
+from envoi._lowering.guards import assume, expect
 from envoi._lowering.patterns import rewrite
 from envoi._lowering.registry import UNKNOWN, Site, aten_op, bind, find_handler, named_arguments
 from envoi._lowering.shapes import Dim
@@ -21,6 +22,7 @@ from envoi._lowering.value import Value, is_integral
 from envoi._lowering.weights import constant
 
 _MAX_DECOMPOSITION_DEPTH = 12
+_ITEMS = (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default)
 
 
 class NodeError(Unsupported):
@@ -86,6 +88,11 @@ class Interpreter:
         if target is operator.getitem:
             result = self.read(node.args[0])[node.args[1]]
             return result if isinstance(example, torch.Tensor) else self._conform(result, example)
+        if isinstance(example, torch.SymInt) and target in _ITEMS:
+            number = as_number(self.read(node.args[0]).reshape([]))
+            self._name_number(example, number)
+            expect(self.sizes, number, example, "the result of item()")
+            return number
         if isinstance(example, torch.SymInt) and (size := self._size_of(example)) is not None:
             return size
         if any(self._values.get(x) is UNKNOWN for x in node.all_input_nodes):
@@ -152,7 +159,7 @@ class Interpreter:
             operand = operands[position]
             sizes.define(symbol, operand if axis is None else operand.shape[axis])
         for guard in traced.guards:
-            sizes.assume(guard, str(aten_op(node.target)))
+            assume(sizes, guard, str(aten_op(node.target)))
         return self._lower_graph(traced.module.graph, sizes, operands)
 
     def _run_node(self, node: Node) -> None:

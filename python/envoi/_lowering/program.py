@@ -1,7 +1,8 @@
 """Lowers whole exported programs: their inputs, weights, state and outputs."""
 
 import contextlib
-from collections.abc import Mapping
+import gc
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 import torch
@@ -12,15 +13,16 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from envoi import _core
 from envoi._lowering.aliasing import Aliases
-from envoi._lowering.builder import Builder, Unsupported
+from envoi._lowering.builder import Builder, Unsupported, as_number
 from envoi._lowering.call_spec import call_spec
+from envoi._lowering.inputs import check_inputs, require_distinct_examples
 from envoi._lowering.interpreter import Interpreter, NodeError
 from envoi._lowering.ops.random import NeedsRandomState, declare_random_state, new_random_state
 from envoi._lowering.overlap import require_separate
 from envoi._lowering.promotion import result_type
 from envoi._lowering.registry import UNKNOWN
 from envoi._lowering.support import declare_input, describe, why_unsupported
-from envoi._lowering.symbolic import Sizes, UnknownSize
+from envoi._lowering.symbolic import Sizes
 from envoi._lowering.value import Value
 from envoi._lowering.weights import constant, weight_of
 
@@ -34,6 +36,8 @@ class _Method:
     """An exported program, with its placeholders and outputs sorted by what they are."""
 
     def __init__(self, program: ExportedProgram) -> None:
+        require_distinct_examples(program)
+        self.exported = program
         self.aliases = Aliases(program.graph)
         if self.aliases.needs_functionalizing() or _has_wrapped_tensors(program):
             program = program.run_decompositions({})
@@ -86,15 +90,24 @@ class _States:
     def __init__(self, writer: _core.ProgramWriter) -> None:
         self._writer = writer
         self._positions: dict[Any, int] = {}
+        self._first_values: dict[int, torch.Tensor] = {}
 
     def find(self, name: str, tensor: torch.Tensor) -> int | None:
-        found = (self._positions.get(key) for key in self._keys(name, tensor))
-        return next((position for position in found if position is not None), None)
+        by_memory, by_name = (self._positions.get(key) for key in self._keys(name, tensor))
+        if by_memory is not None or by_name is None:
+            return by_memory
+        if not torch.allclose(tensor, self._first_values[by_name], 0, 0, equal_nan=True):
+            raise _core.UnsupportedError(
+                f"methods share the state {name} by its name, but start it from different values; "
+                "export them from one module, or rename one of the buffers"
+            )
+        return by_name
 
     def add(self, name: str, tensor: torch.Tensor) -> int:
         position = self.find(name, tensor)
         if position is None:
             position = self._writer.add_state(name, weight_of(tensor))
+            self._first_values[position] = tensor
         self._positions.update(dict.fromkeys(self._keys(name, tensor), position))
         return position
 
@@ -104,6 +117,19 @@ class _States:
         return [(identity, tensor.dtype, tensor.shape) for identity in (memory, name)]
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Values live until the end. A full collection, which visits all of torch, would free none."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collections()
 def lower(
     programs: Mapping[str, ExportedProgram], attachments: Mapping[str, bytes] | None = None
 ) -> _core.Program:
@@ -178,10 +204,7 @@ def _write_method(
             values[node] = constant(builder, tensor)
     for node, value in values.items():
         interpreter.define(node, value)
-    for guard in _guards(method):
-        # Guards may also speak of sizes outside this graph, if it is one part of a model.
-        with contextlib.suppress(UnknownSize):
-            sizes.assume(guard, "the model")
+    check_inputs(sizes, method.exported, {node: values[node] for node in method.inputs})
     interpreter.run()
 
     outputs: list[tuple[Value, Role]] = []
@@ -193,6 +216,8 @@ def _write_method(
             dtype = result.dtype if isinstance(result, Value) else result_type(result)
             outputs.append((builder.lift(result, dtype), ("result", 0)))
     for node, output in method.updates.items():
+        if node in method.inputs and node.meta["val"].dtype == torch.complex32:
+            raise Unsupported(f"it changes the complex32 input {node.name} in place")
         target_value = values[node]
         new = interpreter.read(output).to(target_value.dtype).broadcast(target_value.shape)
         outputs.append((new, ("write_input", target_value.id)))
@@ -214,20 +239,10 @@ def _write_method(
     )
 
 
-def _guards(method: _Method) -> list[Any]:
-    """What torch assumed, beyond their bounds, about the sizes that it was free to choose."""
-    for node in method.inputs:
-        example = node.meta.get("val")
-        for size in getattr(example, "shape", [example]):
-            if isinstance(size, torch.SymInt):
-                environment = size.node.shape_env
-                return list(
-                    dict.fromkeys(environment.replace(guard.expr) for guard in environment.guards)
-                )
-    return []
-
-
 def _declare_argument(sizes: Sizes, example: Any) -> Value:
+    if type(example) is int:
+        # Tracing found that it needs this very number.
+        return as_number(sizes.builder.input(torch.int64, []))
     value = declare_input(sizes, example)
     if not isinstance(value, Value):
         raise Unsupported(f"an input of type {type(example).__name__} is not supported")

@@ -7,7 +7,6 @@ from fractions import Fraction
 from typing import Any
 
 import sympy
-import torch
 
 from envoi._core import maximum, minimum
 from envoi._lowering.builder import Builder, Unsupported
@@ -23,14 +22,6 @@ _FOLDS: dict[str, Callable[[Any, Any], Any]] = {
     "PythonMod": operator.mod,
     "Max": maximum,
     "Min": minimum,
-}
-_RELATIONS: dict[str, Callable[[Value, Value], Value]] = {
-    "==": Value.equal,
-    "!=": Value.not_equal,
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
 }
 # A float with no larger denominator than this multiplies any size exactly.
 EXACT_DENOMINATOR = 2**16
@@ -56,28 +47,6 @@ def _declared_name(environment: Any, symbol: sympy.Expr) -> str | None:
         if name.isidentifier():
             return str(name)
     return None
-
-
-def _is_product_of_symbols(size: sympy.Basic) -> bool:
-    if isinstance(size, sympy.Mul | sympy.Pow):
-        return all(
-            _is_product_of_symbols(part) or (part.is_Integer and part > 0) for part in size.args
-        )
-    return bool(size.is_Symbol)
-
-
-def _only_excludes_tiny_sizes(guard: sympy.Basic) -> bool:
-    """torch asks whether sizes are 0 or 1 to choose strides. The graph holds for those too.
-
-    A difference or a quotient is 0 or 1 for large sizes as well, where a model may branch on it.
-    """
-    if isinstance(guard, sympy.Ne):
-        return guard.rhs in (0, 1) and _is_product_of_symbols(guard.lhs)
-    if isinstance(guard, sympy.Gt | sympy.Lt):
-        return guard.lts == 1 and _is_product_of_symbols(guard.gts)
-    if isinstance(guard, sympy.Ge | sympy.Le):
-        return guard.lts == 2 and _is_product_of_symbols(guard.gts)
-    return False
 
 
 class Sizes:
@@ -141,26 +110,14 @@ class Sizes:
         except UnknownSize:
             return None
 
-    def assume(self, guard: sympy.Basic, subject: str) -> None:
-        """Checks on each call what tracing took for granted about the sizes."""
-        if guard is not sympy.true and not _only_excludes_tiny_sizes(guard):
-            message = f"{subject} was exported for other sizes: it assumes {guard}"
-            self.builder.require(self._condition(guard), message)
+    def unread(self, expression: Any) -> Value | None:
+        """The 0-d integer that an expression stands for."""
+        return self._unread.get(expression)
 
-    def _condition(self, expression: sympy.Basic) -> Value:
-        """A statement about sizes, as a 0-d bool."""
-        if isinstance(expression, sympy.logic.boolalg.BooleanAtom):
-            return self.builder.literal(bool(expression), torch.bool)
-        if isinstance(expression, sympy.Rel):
-            sides = (self._translate(side, True) for side in expression.args)
-            left, right = (self.builder.lift(side, torch.int64) for side in sides)
-            return _RELATIONS[expression.rel_op](left, right)
-        if isinstance(expression, sympy.Not):
-            return ~self._condition(expression.args[0])
-        if isinstance(expression, sympy.And | sympy.Or):
-            combine = operator.and_ if isinstance(expression, sympy.And) else operator.or_
-            return functools.reduce(combine, map(self._condition, expression.args))
-        raise UnknownSize(expression)
+    def declared_bounds(self, number: Any) -> tuple[int | None, int | None]:
+        """Those of an integer input. Where the user declared no lower one, torch reports 0."""
+        low, high = self._bounds(expression_of(number))
+        return (low or None) if self._ranges_are_declared else None, high
 
     def _bounds(self, expression: sympy.Expr) -> tuple[int | None, int | None]:
         if expression not in self._ranges:

@@ -23,6 +23,11 @@ def compute_type(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in HALF_TYPES else dtype
 
 
+def held_type(dtype: torch.dtype) -> torch.dtype:
+    """The graph has no complex32. It holds such values exactly, in complex64."""
+    return torch.complex64 if dtype == torch.complex32 else dtype
+
+
 def is_integral(dtype: torch.dtype) -> bool:
     """Integers and bool."""
     return not (dtype.is_floating_point or dtype.is_complex)
@@ -59,6 +64,9 @@ class Value:
         return self.builder.emit(name, self, *others, **attributes)
 
     def to(self, dtype: torch.dtype) -> Value:
+        if dtype == torch.complex32:
+            parts = (self.to(torch.complex64).apply(part) for part in ("real", "imag"))
+            return elementwise("complex", *(part.to(torch.float16).widened() for part in parts))
         return self if dtype == self.dtype else self.then("cast", dtype=dtype)
 
     def widened(self) -> Value:

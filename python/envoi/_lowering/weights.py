@@ -4,10 +4,11 @@ import torch
 
 from envoi._core import Weight
 from envoi._lowering.builder import Builder, dtype_name
-from envoi._lowering.value import Value
+from envoi._lowering.value import Value, held_type
 
 
 def weight_of(tensor: torch.Tensor) -> Weight:
+    tensor = tensor.to(held_type(tensor.dtype))
     dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     # An axis of size 1 may have any stride, which a view as bytes would refuse.
     flat = dense.as_strided([dense.numel()], [1])

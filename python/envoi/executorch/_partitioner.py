@@ -17,6 +17,7 @@ from torch.fx.passes.operator_support import create_op_support
 from envoi._core import DeviceError
 from envoi._lowering.builder import Unsupported
 from envoi._lowering.decompose import decompose
+from envoi._lowering.inputs import require_distinct_examples
 from envoi._lowering.registry import find_handler
 from envoi._lowering.support import UnsupportedNode, why_unsupported
 from envoi.executorch._backend import EnvoiBackend
@@ -46,6 +47,7 @@ class EnvoiPartitioner(Partitioner):  # type: ignore[misc]
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
         """Prepares mutable buffers to become the delegate's own state."""
+        require_distinct_examples(exported_program)
         return separate_updates(exported_program)
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], None]:

@@ -1,22 +1,41 @@
 """Comparisons, logic and selection."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable
 
 import torch
+from torch.fx.node import map_arg
 
 from envoi._lowering.ops.arithmetic import binary
 from envoi._lowering.promotion import promote
 from envoi._lowering.registry import Site, lowers
 from envoi._lowering.value import Operand, Value, is_integral
 
-binary(Value.equal, "eq")
-binary(Value.not_equal, "ne", "not_equal")
 binary(operator.lt, "lt", "less")
 binary(operator.le, "le", "less_equal")
 binary(operator.gt, "gt", "greater")
 binary(operator.ge, "ge", "greater_equal")
+
+
+@lowers("eq")
+def equal(site: Site, x: Operand, other: Operand) -> Value:
+    left, right = promote(site.builder, x, other)
+    return _rounded(site, left).equal(_rounded(site, right))
+
+
+@lowers("ne", "not_equal")
+def not_equal(site: Site, x: Operand, other: Operand) -> Value:
+    left, right = promote(site.builder, x, other)
+    return _rounded(site, left).not_equal(_rounded(site, right))
+
+
+def _rounded(site: Site, operand: Value) -> Value:
+    """Promotion sees a complex32 as the complex64 that holds it, and so has not rounded to it."""
+    if not operand.dtype.is_complex:
+        return operand
+    return operand.to(torch.result_type(*map_arg(site.node.args, lambda node: node.meta["val"])))
 
 
 def _logical(name: str, combine: Callable[[Value, Value], Value]) -> None:
@@ -82,6 +101,12 @@ def lower_triangle(site: Site, x: Value, diagonal: Operand) -> Value:
 @lowers("triu")
 def upper_triangle(site: Site, x: Value, diagonal: Operand) -> Value:
     return (_diagonal_numbers(x) >= diagonal).select(x, 0)
+
+
+@lowers("fill_diagonal")
+def fill_diagonal(site: Site, x: Value, fill_value: Operand) -> Value:
+    first, *others = (site.builder.coordinates(x.shape, axis) for axis in range(x.rank))
+    return functools.reduce(operator.and_, map(first.equal, others)).select(fill_value, x)
 
 
 def _diagonal_numbers(x: Value) -> Value:

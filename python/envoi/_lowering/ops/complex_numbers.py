@@ -1,5 +1,6 @@
 """Between complex numbers and their parts."""
 
+import dataclasses
 import math
 
 from envoi._lowering.promotion import float_type
@@ -29,11 +30,12 @@ def negated_view(site: Site, x: Value) -> Value:
 
 @lowers("complex")
 def from_parts(site: Site, real: Value, imag: Value) -> Value:
-    return real.apply("complex", imag)
+    return real.widened().apply("complex", imag)
 
 
 @lowers("polar")
 def from_polar(site: Site, radius: Value, angle: Value) -> Value:
+    radius, angle = radius.widened(), angle.widened()
     return (radius * angle.apply("cos")).apply("complex", radius * angle.apply("sin"))
 
 
@@ -45,11 +47,20 @@ def argument(site: Site, x: Value) -> Value:
     return x.is_nan().select(x, (x < 0).select(x.filled(math.pi), 0))
 
 
+def as_pairs(x: Value) -> Value:
+    return stack([x.apply("real"), x.apply("imag")], x.rank)
+
+
+def from_pairs(x: Value) -> Value:
+    return x.pick(x.rank - 1, 0).widened().apply("complex", x.pick(x.rank - 1, 1))
+
+
 @lowers("view_as_real")
 def view_as_real(site: Site, x: Value) -> Value:
-    return stack([x.apply("real"), x.apply("imag")], x.rank)
+    """Several nodes go by one name here, so that a write through the view can be undone."""
+    return dataclasses.replace(as_pairs(x), op="as_pairs", inputs=[x])
 
 
 @lowers("view_as_complex")
 def view_as_complex(site: Site, x: Value) -> Value:
-    return x.pick(x.rank - 1, 0).apply("complex", x.pick(x.rank - 1, 1))
+    return dataclasses.replace(from_pairs(x), op="from_pairs", inputs=[x])

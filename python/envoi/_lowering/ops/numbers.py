@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from envoi._core import Size, maximum, minimum
-from envoi._lowering.builder import Unsupported, as_number
+from envoi._lowering.builder import Builder, Unsupported, as_number
 from envoi._lowering.ops.arithmetic import nonzero_divisor
 from envoi._lowering.registry import UNKNOWN, Site, lowers
 from envoi._lowering.shapes import Dim
-from envoi._lowering.value import Operand, Value, is_integral
+from envoi._lowering.value import Operand, Value, held_type, is_integral
 
 _ON_SIZES: dict[str, Callable[..., Dim]] = {
     "add": operator.add,
@@ -59,9 +59,15 @@ def _python_type(number: Operand) -> torch.dtype:
     return torch.float64 if isinstance(number, float) else torch.int64
 
 
-def _common(site: Site, *numbers: Operand) -> list[Value]:
+def _common(builder: Builder, *numbers: Operand) -> list[Value]:
     dtype = max(map(_python_type, numbers), key=[torch.bool, torch.int64, torch.float64].index)
-    return [site.builder.lift(number, dtype) for number in numbers]
+    return [builder.lift(number, dtype) for number in numbers]
+
+
+def apply_python(builder: Builder, name: str, *numbers: Operand) -> Value:
+    if name == "round" and len(numbers) > 1:
+        raise Unsupported("rounding a Python number to some digits is not supported")
+    return as_number(_ON_VALUES[name](*_common(builder, *numbers)))
 
 
 def _python_operator(name: str) -> None:
@@ -71,7 +77,7 @@ def _python_operator(name: str) -> None:
             raise Unsupported("a Python operator on tensors is not supported")
         if name in _ON_SIZES and all(isinstance(number, int | Size) for number in numbers):
             return _ON_SIZES[name](*numbers)
-        return as_number(_ON_VALUES[name](*_common(site, *numbers)))
+        return apply_python(site.builder, name, *numbers)
 
 
 for _name in _ON_VALUES:
@@ -81,13 +87,13 @@ for _name in _ON_VALUES:
 @lowers("python::sym_ite")
 def if_then_else(site: Site, condition: Operand, if_true: Operand, if_false: Operand) -> Value:
     return as_number(
-        site.builder.lift(condition, torch.bool).select(*_common(site, if_true, if_false))
+        site.builder.lift(condition, torch.bool).select(*_common(site.builder, if_true, if_false))
     )
 
 
 @lowers("python::sym_sum")
 def sum_of_numbers(site: Site, numbers: list[Operand]) -> Value:
-    first, *rest = _common(site, *numbers)
+    first, *rest = _common(site.builder, *numbers)
     return as_number(sum(rest, first))
 
 
@@ -140,5 +146,5 @@ def assert_metadata(
     site: Site, x: Value, size: object, stride: object, dtype: torch.dtype | None
 ) -> None:
     """Tracing has compared the sizes, and a call's inputs are checked against the example's."""
-    if dtype is not None and dtype != x.dtype:
+    if dtype is not None and held_type(dtype) != x.dtype:
         raise Unsupported(f"it expects {dtype}, but the tensor is {x.dtype}")

@@ -81,6 +81,9 @@ def searchsorted(
     last, length = edges.rank - 1, edges.shape[-1]
     if sorter is not None:
         edges = take_along(edges, last, sorter)
+    if not isinstance(length, int):
+        # The extra element gives an empty sequence something to clamp to.
+        edges = edges.pad([0] * edges.rank, [0] * last + [1])
     passed = site.builder.full(values.shape, 0, torch.int64)
     for bit in reversed(range(length.bit_length() if isinstance(length, int) else 32)):
         trial = passed + (1 << bit)

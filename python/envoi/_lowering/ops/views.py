@@ -42,11 +42,11 @@ def reshape_as(site: Site, x: Value, other: Value) -> Value:
 
 @lowers("view.dtype", "view_copy.dtype")
 def view_bits(site: Site, x: Value, dtype: torch.dtype) -> Value:
-    if dtype == x.dtype:
+    pair = (dtype, site.node.args[0].meta["val"].dtype)
+    if dtype == pair[1]:
         return x
-    pair = (dtype, x.dtype)
     if dtype.itemsize != x.dtype.itemsize or any(t.is_complex or t == torch.bool for t in pair):
-        raise Unsupported(f"{x.dtype} cannot be viewed as {dtype}")
+        raise Unsupported(f"{pair[1]} cannot be viewed as {dtype}")
     return x.then("bitcast", dtype=dtype)
 
 
@@ -76,6 +76,11 @@ def squeeze(site: Site, x: Value, dim: int | Sequence[int] | None = None) -> Val
         # torch may know that a size is 1 where our expression for it does not say so.
         example = site.node.args[0].meta["val"]
         dropped = [axis for axis in axes if str(example.shape[axis]) == "1"]
+    for axis in axes:
+        if axis not in dropped and not isinstance(x.shape[axis], int):
+            is_kept = site.builder.lift(x.shape[axis], torch.int64).not_equal(1)
+            message = f"squeeze: axis {axis} has size 1, but was exported as an axis that stays"
+            site.builder.require(is_kept, message)
     return x.squeeze(*dropped)
 
 
