@@ -24,7 +24,7 @@ CPP_FILES = $(shell git ls-files '*.h' '*.cpp' '*.cuh')
 FLATC = $(shell sed -n 's/^FLATC:FILEPATH=//p' $(BUILD)/CMakeCache.txt)
 
 .PHONY: system-packages build test test-slow lint format demo bench opinfo architectures \
-  operator-docs conformance bench-array-api dist test-install check-macos
+  operator-docs conformance bench-array-api bench-language dist test-install check-macos
 
 build: $(BUILD)/build.ninja
 	$(BIN)/cmake --build $(BUILD) -j $(JOBS)
@@ -110,6 +110,10 @@ operator-docs: build
 conformance: build
 	@test -n "$(SUITE)" || { echo "usage: make conformance SUITE=path/to/array-api-tests"; exit 2; }
 	$(PYTHON) tests/array_api/conformance.py $(SUITE) $(ARGS)
+
+bench-language: build $(VENV)/peers-installed
+	@test -n "$(LLAMA_CPP)" || { echo "usage: make bench-language LLAMA_CPP=path/to/bin"; exit 2; }
+	$(PYTHON) -m benchmarks.language $(LLAMA_CPP) $(ARGS)
 
 bench-array-api: build
 	$(PYTHON) -m benchmarks.array_api $(ARGS)

@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from support.running import assert_matches, export, load
 from torch import nn
 from torch.export import Dim
+
+from support.running import assert_matches, export, load
 
 
 def run(module, x, device):
@@ -63,7 +64,11 @@ def test_interleaving_a_short_axis(device, dtype):
 @pytest.mark.parametrize("groups", [8, 32])
 def test_group_norm_over_few_channels(device, groups):
     torch.manual_seed(0)
-    run(nn.Sequential(nn.Conv2d(3, 32, 1), nn.GroupNorm(groups, 32)), torch.randn(2, 3, 9, 9), device)
+    run(
+        nn.Sequential(nn.Conv2d(3, 32, 1), nn.GroupNorm(groups, 32)),
+        torch.randn(2, 3, 9, 9),
+        device,
+    )
 
 
 def test_taps_that_lie_wholly_in_the_padding(device):

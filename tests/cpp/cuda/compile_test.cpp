@@ -170,6 +170,18 @@ TEST_P(CompileTest, Attention) {
   expect_compiles({Route::HalfAttention, Route::FloatAttention});
 }
 
+TEST_P(CompileTest, RecipesOfLanguageModels) {
+  const Value x = input(DType::BFloat16, {1, 64});
+  const Value codes = input(DType::UInt8, {128, 32});
+  const Value scales = input(DType::Float16, {128, 2});
+  const Value cache = input(DType::BFloat16, {1, 100, 2, 32});
+  const Value positions = input(DType::Int64, {1, 1});
+  const Value query =
+      ir::reshape(ir::emit(ir::QuantizedMatmul{4}, {x, codes, scales}), {1, 1, 4, 32});
+  output(ir::emit(ir::CachedAttention{0.1, 50}, {query, cache, cache, positions}));
+  expect_compiles({Route::Pointwise, Route::Product, Route::HalfAttention});
+}
+
 TEST_P(CompileTest, LibraryWorksOnCopiesOfThePorts) {
   const Value x = input(DType::Float32, {8, 8});
   output(-ir::emit(ir::Matmul{}, {x, x}));
