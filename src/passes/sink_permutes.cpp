@@ -72,9 +72,29 @@ std::optional<ir::Op> before_permute(const ir::Node& node, const ir::Dims& axes)
   return std::nullopt;
 }
 
+/// Gathers slices that keep the order of their axes in memory, and permutes them afterwards.
+Value gather_before_permute(Values inputs) {
+  const auto indexed = std::ssize(inputs) - 1;
+  const std::int64_t index_rank = inputs[1].rank();
+  const ir::Dims wanted = inputs[0].node().as<ir::Permute>()->axes;
+  ir::Dims kept = wanted;
+  std::sort(kept.begin() + indexed, kept.end());
+  inputs[0] = permute(inputs[0].input(0), kept);
+
+  const ir::Dims places = ir::inverse_axes(kept);
+  ir::Dims axes = ir::identity_axes(index_rank);
+  for (auto axis = wanted.begin() + indexed; axis != wanted.end(); ++axis) {
+    axes.push_back(places[*axis] - indexed + index_rank);
+  }
+  return permute(emit(ir::Gather{}, inputs), axes);
+}
+
 std::optional<Value> sink(const ir::Node& node, Values inputs) {
   if (const auto* permute = node.as<ir::Permute>()) {
     return permute_once(merge_before_permute(inputs[0]).value_or(inputs[0]), permute->axes);
+  }
+  if (node.is<ir::Gather>() && inputs[0].node().is<ir::Permute>()) {
+    return gather_before_permute(std::move(inputs));
   }
   const auto leader =
       std::ranges::find_if(inputs, [](Value input) { return input.node().is<ir::Permute>(); });

@@ -71,6 +71,16 @@ def test_group_norm_over_few_channels(device, groups):
     )
 
 
+def test_reflection_between_convolutions_stays_channels_last(device):
+    torch.manual_seed(0)
+    module = nn.Sequential(
+        nn.Conv2d(3, 20, 1), nn.ReflectionPad2d((1, 2, 3, 0)), nn.Conv2d(20, 4, 3)
+    )
+    kernels = run(module, torch.randn(2, 3, 7, 9), device)
+    assert ", 20, 7]" not in kernels
+    assert ", 20, 9]" not in kernels
+
+
 def test_taps_that_lie_wholly_in_the_padding(device):
     torch.manual_seed(0)
     run(nn.Conv2d(16, 20, 3, padding=7, dilation=7), torch.randn(2, 16, 9, 13), device)
