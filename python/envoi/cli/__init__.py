@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import importlib
 import io
+import logging
 import os
 import signal
 import sys
@@ -48,6 +49,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 @contextlib.contextmanager
 def _brief_warnings() -> Iterator[None]:
     """Without those that are meant for the authors of the libraries' callers."""
+    # torchao, which transformers imports if it can, makes this one complain.
+    logging.getLogger("torch.utils._pytree").disabled = True
     with warnings.catch_warnings():
         for category in (DeprecationWarning, FutureWarning):
             warnings.simplefilter("ignore", category)

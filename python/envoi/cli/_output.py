@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import json
 import math
+import re
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Mapping
@@ -55,7 +56,7 @@ def warn(message: object) -> None:
 
 
 def spell_bytes(count: int) -> str:
-    return f"{count} B" if count < 1000 else str(tqdm.format_sizeof(count, "B"))
+    return f"{count} B" if count < 1000 else re.sub(r"(?<=\d)(?=[A-Za-z])", " ", tqdm.format_sizeof(count, "B"))
 
 
 def progress(description: str, total: float | None = None, unit: str = "it", **options: Any) -> Any:
