@@ -4,7 +4,7 @@ import contextlib
 import operator
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 from envoi import _arrays, _core
 from envoi._libraries import prepare_device
@@ -63,6 +63,9 @@ class Model:
             yield Profile(self.device, records)
         finally:
             self._core.record_into(None)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Model belongs to its device; pickle its Program, and load that")
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{p.name}: {p.dtype}" for p in self._parameters)

@@ -156,6 +156,13 @@ def test_bench_times_calls_and_kernels(cli, model, device):
     assert traced[0] in cli("bench", model, *flags, "--profile").out
 
 
+def test_a_size_whose_name_a_pt2_forgot_is_called_after_its_axis(cli, exported):
+    torch.export.save(exported, "pick.pt2")
+    cli("export", "pick.pt2")
+    report = cli("bench", "pick.envoi", "--runs", 1, "--size", "x.0=6", "--json").json
+    assert report["inputs"]["x"] == [6, 3]
+
+
 def test_bench_refuses_sizes_that_the_model_lacks(cli, model):
     assert "no dynamic size 'n'; it has rows" in cli("bench", model, "--size", "n=2", status=2).err
     assert "rows" in cli("bench", model, "--size", "rows=10", status=1).err

@@ -79,6 +79,19 @@ def test_magnified_rounding_is_told_apart(cli, x):
     assert "agrees with PyTorch within 5" in cli("verify", model, "--tolerance", 5).out
 
 
+def test_dynamic_sizes_with_guards(cli, x):
+    class Pairs(nn.Module):
+        def forward(self, x):
+            rows = x.reshape(x.shape[0] // 2, -1).cumsum(0)
+            return (rows * torch.rand_like(rows)).sum() / x.shape[0]
+
+    sizes = ({0: torch.export.Dim.AUTO},)
+    torch.export.save(torch.export.export(Pairs(), (x,), dynamic_shapes=sizes), "model.pt2")
+    np.save("x.npy", x[:6].numpy())
+    report = cli("verify", "model.pt2", "x.npy", "--json", status=1).json
+    assert report["divergence"]["operator"] == "aten.rand_like.default"
+
+
 def test_a_line_is_found_inside_nested_blocks(cli, x):
     class Blocks(nn.Module):
         def forward(self, x):

@@ -142,6 +142,8 @@ def test_threads_load_and_run_their_own_models(device, stem, stem_program, image
 def test_a_program_prints_and_pickles(stem, stem_program, image):
     assert "convolution" in str(stem_program)
     assert_close(envoi.load(pickle.loads(pickle.dumps(stem_program)))(image), stem(image))
+    with pytest.raises(TypeError, match="pickle its Program"):
+        pickle.dumps(envoi.load(stem_program))
 
 
 RUN_ALONE = """

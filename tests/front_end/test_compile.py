@@ -64,13 +64,56 @@ def test_changed_parameters_are_never_stale(models):
 
 
 def test_dynamic_sizes_share_one_program(models):
-    module = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, activation=torch.tanh).eval()
+    module = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
     fast = compiled(module, dynamic=True)
     for shape in [(3, 5, 8), (4, 9, 8), (2, 2, 8)]:
         x = torch.randn(shape)
         assert_matches(fast(x), module(x))
     assert len(models) == 1
     assert "attention" in models[0]._core.describe_last_run()
+
+
+def test_the_fast_path_of_a_stock_encoder_with_masks():
+    options = {"batch_first": True, "norm_first": True, "activation": "gelu"}
+    module, x = nn.TransformerEncoderLayer(8, 2, 16, **options).eval(), torch.randn(3, 3, 8)
+    padding = torch.tensor([[0, 0, 1], [0, 1, 1], [0, 0, 0]]).bool()
+    causal = torch.ones(3, 3).triu(1).bool()
+
+    def both(x):
+        return module(x, src_key_padding_mask=padding), module(x, causal, padding)
+
+    assert_matches(compiled(both)(x), both(x))
+
+
+def test_the_attention_kernels_that_torch_chooses_on_cuda():
+    """Tracing does not run them, so no GPU is needed."""
+    aten, attend = torch.ops.aten, nn.functional.scaled_dot_product_attention
+
+    def chosen(q, k, bias):
+        return [
+            aten._scaled_dot_product_flash_attention(q, q, q, is_causal=True)[0],
+            aten._scaled_dot_product_efficient_attention(q, k, k, bias, False, scale=0.5)[0],
+            aten._scaled_dot_product_cudnn_attention(q, k, k, None, False, is_causal=True)[0],
+        ]
+
+    q, k, bias = torch.randn(1, 2, 3, 8), torch.randn(1, 2, 5, 8), torch.randn(1, 2, 3, 5)
+    expected = [
+        attend(q, q, q, is_causal=True),
+        attend(q, k, k, bias, scale=0.5),
+        attend(q, k, k, is_causal=True),
+    ]
+    assert_matches(compiled(chosen)(q, k, bias), expected)
+    with pytest.raises(BackendCompilerFailed, match="flash_attention"):
+        compiled(lambda: aten._scaled_dot_product_flash_attention(q, k, k, is_causal=True)[0])()
+
+
+@pytest.mark.parametrize("device", ["cuda"])
+def test_cuda_tensors_stay_on_the_gpu(models, device):
+    module = nn.TransformerEncoderLayer(16, 2, 16, activation=torch.tanh).eval()
+    x = torch.randn(5, 3, 16)
+    expected = module(x)
+    assert_matches(compiled(module.cuda())(x.cuda()), expected.cuda())
+    assert [model.device for model in models] == [device]
 
 
 def test_numbers_go_in_and_come_out():

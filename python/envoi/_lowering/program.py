@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
@@ -190,6 +191,7 @@ def _write_method(
         else:
             values[node] = _declare_argument(sizes, node.meta["val"])
             input_names.append(node.name)
+            _name_sizes(builder, node.name, values[node])
     state_inputs: dict[int, Value] = {}
     for node, (target, tensor) in method.stored.items():
         if (position := states.find(target, tensor)) is not None:
@@ -247,6 +249,14 @@ def _declare_argument(sizes: Sizes, example: Any) -> Value:
     if not isinstance(value, Value):
         raise Unsupported(f"an input of type {type(example).__name__} is not supported")
     return value
+
+
+def _name_sizes(builder: Builder, name: str, value: Value) -> None:
+    """A size that the user did not name, or a .pt2 forgot, is called after its first axis."""
+    for position, (current, low, high) in enumerate(builder.symbols):
+        if re.fullmatch(r"s\d+", current) and _core.symbol(position) in value.shape:
+            axis = value.shape.index(_core.symbol(position))
+            builder.symbols[position] = (f"{name}.{axis}", low, high)
 
 
 def _report(methods: list[_Method], first: Unsupported) -> str:

@@ -40,6 +40,15 @@ def _label(*lines: str) -> str:
     return 'label="' + "\\n".join(escaped) + '"'
 
 
+def _constants(graph: Graph) -> set[int]:
+    """Weights, literals, and what is computed from them alone."""
+    found: set[int] = set()
+    for at, node in enumerate(graph.nodes):
+        if node.is_constant or (node.inputs and not node.graphs and found.issuperset(node.inputs)):
+            found.add(at)
+    return found
+
+
 class _Writer:
     """Only labels hold a model's names. The ids are numbers."""
 
@@ -64,9 +73,8 @@ class _Writer:
         uses: Sequence[tuple[int, str]],
     ) -> Iterator[str]:
         yield f"subgraph cluster_{number} {{ {_label(title)};"
-        outputs = {output for output, _ in uses}
-        # Weights and literals would be most of the boxes, so their users list them.
-        hidden = {at for at, node in enumerate(graph.nodes) if node.is_constant} - outputs
+        # Constants would be most of the boxes, so their users list them.
+        hidden = _constants(graph) - {output for output, _ in uses}
         for at, node in enumerate(graph.nodes):
             if at in hidden:
                 continue
@@ -74,7 +82,7 @@ class _Writer:
                 yield f"n{number}_{at} [{_label(input_names[at], node.type)}{_PORT}];"
                 continue
             constants = [graph.nodes[operand] for operand in node.inputs if operand in hidden]
-            listed = [f"with {constant.text} {constant.type}" for constant in constants]
+            listed = [f"with constant {constant.type}" for constant in constants]
             yield f"n{number}_{at} [{_label(f'%{at} {node.text}', *listed, node.type)}];"
             for operand in node.inputs:
                 if operand not in hidden:

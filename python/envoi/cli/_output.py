@@ -56,7 +56,11 @@ def warn(message: object) -> None:
 
 
 def spell_bytes(count: int) -> str:
-    return f"{count} B" if count < 1000 else re.sub(r"(?<=\d)(?=[A-Za-z])", " ", tqdm.format_sizeof(count, "B"))
+    return (
+        f"{count} B"
+        if count < 1000
+        else re.sub(r"(?<=\d)(?=[A-Za-z])", " ", tqdm.format_sizeof(count, "B"))
+    )
 
 
 def progress(description: str, total: float | None = None, unit: str = "it", **options: Any) -> Any:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch.export import Dim, ExportedProgram
 
+from envoi._lowering import tracing
 from envoi.cli._errors import CommandError
 from envoi.cli._output import warn
 from envoi.cli._pictures import Preparation
@@ -44,9 +45,8 @@ class Pretrained:
         shapes = torch.export.ShapesCollection()
         for example in self.examples.values():
             shapes[example] = axes
-        exported = torch.export.export(
-            self.module.eval().requires_grad_(False), (first,), dict(others), dynamic_shapes=shapes
-        )
+        module = self.module.eval().requires_grad_(False)
+        exported = tracing.trace(module, (first,), dict(others), shapes)
         keys = exported.call_spec.out_spec.context
         count = len(exported.graph_signature.user_outputs)
         results = keys if isinstance(keys, list) and len(keys) == count else []

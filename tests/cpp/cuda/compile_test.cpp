@@ -97,6 +97,24 @@ TEST_P(CompileTest, ViewsAndIndexing) {
   expect_compiles({Route::Pointwise});
 }
 
+TEST(KernelSource, HoldsNoTextOfTheModel) {
+  // Of a program's strings, only a check's message reaches a device.
+  const auto sources_with = [](const std::string& message) {
+    ir::Graph graph;
+    const Value x = ir::emit(graph, ir::Input{DType::Int64, {6}});
+    graph.add_output(ir::emit(ir::Check{message}, {x, x < ir::full_like(x, 6)}).id());
+    PackedWeights weights;
+    const Blueprint blueprint = make_blueprint(graph, {}, Gpu{.capability = 90}, {}, weights);
+    std::string sources;
+    for (const Task& task : blueprint.tasks) {
+      sources += task.choices.at(0).source;
+    }
+    return sources;
+  };
+  EXPECT_NE(sources_with("too large"), "");
+  EXPECT_EQ(sources_with("*/\"\n#error injected\n"), sources_with("too large"));
+}
+
 TEST_P(CompileTest, AlongAxes) {
   const Value x = input(DType::Float16, {3, 96});
   const Value weight = input(DType::Float16, {96});

@@ -13,6 +13,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, GraphModule, Node
 
+from envoi._compile.fused import DECOMPOSITIONS, restore_attention
 from envoi._core import InputError, UnsupportedError
 from envoi._extras import require
 from envoi._lowering.flat import flat_program
@@ -41,9 +42,12 @@ def backend(
         raise InputError(f"Envoi's options are {' and '.join(_OPTIONS)}, not {unknown[0]!r}")
     # AOTAutograd takes care of inputs that are changed or alias each other, and of views of them.
     compile_graph = functools.partial(_compile, options=options or {})
-    return aot_autograd(fw_compiler=_refuse_gradients, inference_compiler=compile_graph)(
-        module, example_inputs
+    compiler = aot_autograd(
+        fw_compiler=_refuse_gradients,
+        inference_compiler=compile_graph,
+        decompositions=DECOMPOSITIONS,
     )
+    return compiler(module, example_inputs)
 
 
 def _refuse_gradients(module: GraphModule, example_inputs: Sequence[Any]) -> NoReturn:
@@ -92,6 +96,7 @@ def _rewrite(original: Graph) -> tuple[Graph, list[int], list[Finisher]]:
             finishers.append(functools.partial(_number, len(results)))
             results.append(output)
     graph.output(tuple(results))
+    restore_attention(graph)
 
     sources = []
     for position, node in enumerate(placeholders):
