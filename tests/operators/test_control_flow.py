@@ -80,12 +80,12 @@ def recurrent(request):
     name, steps = request.param
     torch.manual_seed(0)
     layer, x = LAYERS[name]().eval().requires_grad_(False), floats(steps, 2, 3)
-    return export(layer, x), x, layer(x)
+    return envoi.export(layer, (x,)), x, layer(x)
 
 
 def test_recurrent_layers(recurrent, device):
-    exported, x, expected = recurrent
-    assert_matches(load(exported, device)(x), expected)
+    program, x, expected = recurrent
+    assert_matches(load(program, device)(x), expected)
 
 
 def test_a_branch_writes_through_a_view_in_a_saved_program():

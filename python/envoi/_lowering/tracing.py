@@ -1,10 +1,12 @@
 """Calls `torch.export` on a module, and makes up for what it would silently get wrong."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from torch._decomp import decompositions
 from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.utils import _pytree as pytree
@@ -30,10 +32,27 @@ def trace(
     with (
         module.register_forward_pre_hook(assignments.before, prepend=True),
         module.register_forward_hook(assignments.after),
+        _with_lstm_mended(),
     ):
         program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
     assignments.add_to(program)
     return program
+
+
+@contextlib.contextmanager
+def _with_lstm_mended() -> Iterator[None]:
+    """Before 2.14, torch may trace an LSTM's final state with an axis too many."""
+    original = decompositions.one_layer_lstm
+
+    def mended(x: Any, first: Any, *args: Any, **kwargs: Any) -> Any:
+        outputs, last = original(x, first, *args, **kwargs)
+        return outputs, tuple(new.view_as(old) for new, old in zip(last, first, strict=True))
+
+    decompositions.one_layer_lstm = mended if torch.__version__ < "2.14" else original
+    try:
+        yield
+    finally:
+        decompositions.one_layer_lstm = original
 
 
 def _own_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
