@@ -53,10 +53,9 @@ def test_guards_find_nested_and_keyword_inputs_in_a_saved_program(device):
     def len_of(x):
         return x.shape[0]
 
-    dynamic = {"parts": {"a": [{0: Dim.AUTO}]}, "y": {0: Dim.AUTO}}
-    exported = torch.export.export(
-        Nested(), ({"a": [ramp(4)]},), {"y": ramp(3)}, dynamic_shapes=dynamic
-    )
+    x, y, dynamic = ramp(4), ramp(3), torch.export.ShapesCollection()
+    dynamic[x] = dynamic[y] = {0: Dim.AUTO}
+    exported = torch.export.export(Nested(), ({"a": [x]},), {"y": y}, dynamic_shapes=dynamic)
     model = load(saved_and_loaded(exported), device)
     assert_matches(model({"a": [ramp(5)]}, y=ramp(3)), ramp(5) * 2)
     with pytest.raises(envoi.InputError, match="exported for other sizes"):
@@ -86,6 +85,7 @@ def test_a_dynamic_axis_is_not_squeezed_silently(device):
         model(ramp(1, 2))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="torch 2.11 assumes more about such sizes")
 def test_a_strided_feature_map_may_shrink_to_one(device):
     def features(x, weight):
         maps = F.max_pool2d(F.conv2d(x, weight, stride=2, padding=1), 3, 2, 1)
@@ -172,6 +172,18 @@ def test_one_example_for_two_tensors():
         with pytest.raises(envoi.UnsupportedError, match="one tensor as the example for both"):
             envoi.export(exported)
     assert_matches(load(envoi.export(holder, (x,)), "cpu")(y), x - y)
+
+
+def test_a_changed_input_may_not_overlap_another(device):
+    def bump(x, y):
+        return x.add_(1) + y
+
+    model, memory = load(export(bump, ramp(3), ramp(3)), device), ramp(6)
+    for x, y in ((memory[:3], memory[:3]), (memory[:3], memory[2:5]), (memory[::2], memory[::2])):
+        with pytest.raises(envoi.InputError, match="cannot share memory with 'inputs_1'"):
+            model(x, y)
+    for split in (lambda x: x.chunk(2), lambda x: (x[::2], x[1::2])):
+        assert_matches(model(*split(ramp(6))), bump(*split(ramp(6))))
 
 
 @pytest.mark.executorch

@@ -123,8 +123,9 @@ def head(x, count):
 
 def python_floats(x):
     top = x.max().item()
+    half = top / 2
     numbers = [top / 3 + 1, -top * top, abs(top) ** 0.5, top // 0.75, top % -2, 1 - top]
-    return [x * number for number in numbers] + [x.bfloat16() + (top + 1)]
+    return [x * number for number in numbers] + [x.bfloat16() + (top + 1), x[x > half] * (half + 1)]
 
 
 test_sizes_from_data = table_test(
@@ -268,8 +269,9 @@ test_in_place = table_test(
         (lambda x, i: F.embedding(i, x), -1, "embedding: an index is out of range"),
         (lambda x, i: x.index_put((i,), x[0]), 4, "index_put: an index is out of range"),
         (lambda x, i: x.long() // i, 0, "integer division by zero"),
+        (lambda x, i: i[i > 1].max(), 0, "an empty axis has no maximum"),
     ],
-    ids=["index", "embedding", "index_put", "division"],
+    ids=["index", "embedding", "index_put", "division", "maximum_of_nothing"],
 )
 def test_bad_data_is_an_error(function, bad, message, device):
     x, good = ramp(4, 2), torch.tensor([1, 3])

@@ -18,7 +18,7 @@ class Device final : public runtime::Device {
     graph = passes::optimize(graph, evaluate);
     for (const ir::Node& node : graph) {
       // Python's arithmetic gives 0-d values, which are folded or left to MLX's CPU.
-      if (node.type.dtype == DType::Float64 && (node.type.rank() > 0 || node.is<ir::Input>())) {
+      if (node.type.dtype == DType::Float64 && node.type.rank() > 0) {
         refuse_float64();
       }
     }

@@ -62,13 +62,21 @@ _truth("any", "sum")
 _truth("all", "product")
 
 
+def _extreme(x: Value, kind: str, axes: Sequence[int]) -> Value:
+    """The graph would give an infinity for an empty axis, where PyTorch raises."""
+    count = product(x.shape[axis] for axis in axes)
+    if not isinstance(count, int):
+        x.builder.require(x.builder.lift(count, torch.int64) > 0, f"an empty axis has no {kind}")
+    return x.reduce(kind, axes)
+
+
 def _extremes(word: str, kind: str) -> None:
     """Registers `amax`, `max`, `argmax` and `cummax`, or their opposites."""
 
     @lowers(f"a{word}", f"{word}.default")
     def extreme(site: Site, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
         axes = axes_of(dim, x.rank)
-        return _finish(x.reduce(kind, axes), axes, keepdim)
+        return _finish(_extreme(x, kind, axes), axes, keepdim)
 
     @lowers(f"arg{word}")
     def position(site: Site, x: Value, dim: int | None, keepdim: bool) -> Value:
@@ -99,7 +107,7 @@ _extremes("min", "minimum")
 @lowers("aminmax")
 def both_extremes(site: Site, x: Value, dim: int | None, keepdim: bool) -> list[Value]:
     axes = axes_of(dim, x.rank)
-    return [_finish(x.reduce(kind, axes), axes, keepdim) for kind in ("minimum", "maximum")]
+    return [_finish(_extreme(x, kind, axes), axes, keepdim) for kind in ("minimum", "maximum")]
 
 
 def moments(x: Value, axes: Sequence[int], correction: Operand = 0) -> tuple[Value, Value]:
