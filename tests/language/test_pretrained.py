@@ -20,7 +20,7 @@ CHAT, GPT2, WHISPER = (
     "openai/whisper-tiny",
 )
 QUESTION = "Why is the sky blue?"
-SENTENCE = "The quick brown fox jumps over the lazy dog."
+SENTENCE = "Early in the morning we went to the market."
 PLACES = ["market", "station", "hospital", "library", "airport", "restaurant", "museum", "office"]
 
 
@@ -43,17 +43,17 @@ def greedy_tokens(name):
     return tokens, tokenizer.decode(tokens[-64:], skip_special_tokens=True)
 
 
-class TestGreedy:
-    @pytest.fixture(scope="class", params=[CHAT, GPT2])
-    def name(self, request):
-        return request.param
+@pytest.fixture(scope="module", params=[CHAT, GPT2])
+def name(request):
+    return request.param
 
-    def test_64_tokens(self, name, device):
-        tokens, text = greedy_tokens(name)
-        model = language.load(exported(name), device)
-        chat = model.conversation()
-        assert "".join(chat.generate(QUESTION, max_tokens=64)) == text
-        assert (model.device, chat._cache.tokens) == (device, tokens[:-1])
+
+def test_64_greedy_tokens(name, device):
+    tokens, text = greedy_tokens(name)
+    model = language.load(exported(name), device)
+    chat = model.conversation()
+    assert "".join(chat.generate(QUESTION, max_tokens=64)) == text
+    assert (model.device, chat._cache.tokens) == (device, tokens[:-1])
 
 
 def test_int4_still_answers():
@@ -84,7 +84,8 @@ def test_a_spoken_sentence(device, tmp_path):
     stereo = np.stack([soxr.resample(samples, 16000, 44100)] * 2, 1)
     soundfile.write(tmp_path / "stereo.wav", stereo, 44100, "PCM_24")
     expected = expected_transcript(samples)
-    assert (model.device, "lazy dog" in expected) == (device, True)
+    assert model.device == device
+    assert "morning" in expected
     assert "".join(model.transcribe(samples, sample_rate=16000)) == expected
     assert "".join(model.transcribe(tmp_path / "stereo.wav")) == expected
 

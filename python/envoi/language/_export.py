@@ -12,7 +12,8 @@ from envoi._extras import require
 from envoi._lowering.program import lower
 from envoi._program import Program
 from envoi.language import _loading, _tracing
-from envoi.language._quantize import FORMATS, converted
+from envoi.language._converting import converted
+from envoi.language._quantize import FORMATS
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _DEFAULT_CACHE_LENGTH = 2048

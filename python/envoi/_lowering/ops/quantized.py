@@ -12,11 +12,8 @@ from envoi._lowering.weights import stored_tensor
 
 
 @lowers("envoi::dequantize")
-def dequantize(
-    site: Site, codes: Value, scales: Value, zeros: Value | None, bits: int, dtype: torch.dtype
-) -> Value:
-    others = [scales] if zeros is None else [scales, zeros]
-    return codes.then("dequantize", *others, bits=bits, dtype=dtype)
+def dequantize(site: Site, codes: Value, scales: Value, bits: int, dtype: torch.dtype) -> Value:
+    return codes.then("dequantize", scales, bits=bits, dtype=dtype)
 
 
 @lowers("torchao::dequantize_affine")

@@ -1,0 +1,36 @@
+"""Measures the perplexity of a model in each format, with PyTorch running the stored weights."""
+
+import argparse
+import math
+from pathlib import Path
+
+import torch
+import transformers
+
+from envoi.language._converting import converted
+
+WINDOW = 512
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="a Hugging Face name or a folder")
+    parser.add_argument("text", type=Path, help="a file, whose beginning is used")
+    parser.add_argument("--windows", type=int, default=8, help=f"of {WINDOW} tokens each")
+    arguments = parser.parse_args()
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
+    count = arguments.windows * WINDOW
+    tokens = tokenizer(arguments.text.read_text()[: 16 * count], verbose=False).input_ids[:count]
+    windows = torch.tensor(tokens).view(-1, 1, WINDOW)
+    source = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype="auto")
+    for name in (None, "int8", "int4"):
+        model = converted(source, torch.float32, name)
+        # Each weight is then dequantized only once.
+        with torch.no_grad(), torch.nn.utils.parametrize.cached():
+            losses = [model(window, labels=window, use_cache=False).loss for window in windows]
+        print(f"{name or 'float32'}: {math.exp(torch.stack(losses).mean()):.2f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
