@@ -107,6 +107,19 @@ def test_labels_come_out_for_each_picture(cli, classifier, photo):
     assert shape == ["batch", 3, 160, 160]
 
 
+def test_another_image_size(cli, classifier, photo):
+    import timm
+
+    folder = classifier[0].parent
+    module = timm.create_model(f"local-dir:{folder}", pretrained=True, img_size=(48, 96)).eval()
+    config = timm.data.resolve_model_data_config(module, {"input_size": (3, 48, 96)})
+    expected = module(timm.data.create_transform(**config)(photo)[None]).detach()
+    photo.save("photo.png")
+    cli("export", folder, "--image-size", "48x96", "-o", "wide.envoi")
+    cli("run", "wide.envoi", "photo.png", "-o", "logits.npy")
+    np.testing.assert_allclose(np.load("logits.npy"), expected, atol=1e-4)
+
+
 def test_a_picture_that_cannot_be_used_is_named(cli, classifier, photo):
     photo.save("whole.jpg")
     Path("cut.jpg").write_bytes(Path("whole.jpg").read_bytes()[:2000])

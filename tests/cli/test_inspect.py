@@ -89,6 +89,7 @@ def test_what_is_not_a_model_is_refused(cli, model, command):
     Path("notes.txt").write_text("not a model at all")
     for name in ("cut.envoi", "empty.envoi", "notes.txt", "gone.envoi", "."):
         assert f"'{name}'" in cli(command, name, status=1).err
+    assert "envoi export" in cli(command, "model.pt2", status=2).err
 
 
 @pytest.fixture

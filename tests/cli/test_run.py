@@ -94,7 +94,7 @@ MISTAKES = {
     "18446744073709551615 does not fit": lambda: [save("in.npz", x=X, index=~np.zeros(2, "u8"))],
     "input 'x'": lambda: [save("in.npz", x=X.T, index=INDEX)],
     "out of": lambda: [save("in.npz", x=X, index=INDEX + 5)],
-    "no tokenizer": lambda: ["--text", "hello"],
+    "--text needs an encoder": lambda: ["--text", "hello"],
     "no method 'fly'; it has forward": lambda: ["--method", "fly"],
     "no folder 'gone'": lambda: [*FORMS["npz"](), "-o", "gone/out.npz"],
     "there are 2; use .npz": lambda: [*FORMS["npz"](), "-o", "out.npy"],

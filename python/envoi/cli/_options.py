@@ -1,6 +1,7 @@
 """Flags that several commands share."""
 
 import argparse
+from pathlib import Path
 
 
 def positive(text: str) -> int:
@@ -8,6 +9,15 @@ def positive(text: str) -> int:
     if not (text.isascii() and text.isdigit() and 0 < int(text) < 2**31):
         raise argparse.ArgumentTypeError(f"expected a positive whole number, not {text!r}")
     return int(text)
+
+
+def add_model_argument(parser: argparse.ArgumentParser) -> None:
+    def model_path(text: str) -> Path:
+        if text.lower().endswith(".pt2"):
+            raise argparse.ArgumentTypeError("a .pt2 must go through `envoi export` first")
+        return Path(text)
+
+    parser.add_argument("model", type=model_path, metavar="MODEL", help="a .envoi or .pte file")
 
 
 def add_device_options(parser: argparse.ArgumentParser) -> None:

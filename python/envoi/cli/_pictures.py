@@ -67,6 +67,8 @@ class Preparation:
     #: For each channel, of values from 0 to 1. One channel is grey.
     mean: list[float]
     std: list[float]
+    #: The picture keeps its proportions, and is just large enough to cover `resize`.
+    covers: bool = False
 
     def apply(self, picture: Image) -> Array:
         """As float32 [channels, height, width]."""
@@ -74,6 +76,9 @@ class Preparation:
 
         if isinstance(self.resize, int):
             height, width = (self.resize * side // min(picture.size) for side in picture.size[::-1])
+        elif self.covers:
+            ratio = min(picture.height / self.resize[0], picture.width / self.resize[1])
+            height, width = round(picture.height / ratio), round(picture.width / ratio)
         else:
             height, width = self.resize
         if not (height >= self.crop[0] and width >= self.crop[1]):

@@ -19,6 +19,7 @@ from envoi.cli._pictures import Preparation
 from envoi.cli._sources import refuse_flags
 from envoi.cli._task import TOKEN_FIELDS, Task
 
+_USE_PYTHON = "export it in Python, where envoi.export can be given an example"
 _PILLOW_FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 #: torch would take a size of 1 in an example for a fixed one.
 _EXAMPLE_BATCH = 2
@@ -69,8 +70,8 @@ def from_timm(name: str, arguments: argparse.Namespace) -> Pretrained:
     scaled = [math.floor(side / config["crop_pct"]) for side in crop]
     mean, std = (np.broadcast_to(config[key], channels).tolist() for key in ("mean", "std"))
     candidates = [
-        Preparation(resize, config["interpolation"], crop, "even", mean, std)
-        for resize in (scaled[0], scaled)
+        Preparation(resize, config["interpolation"], crop, "even", mean, std, covers)
+        for resize, covers in ((scaled[0], False), (scaled, False), (scaled, True))
     ]
     picture = _choose(candidates, timm.data.create_transform(**config))
     task = Task([], [], arguments.batch or [1, 1], picture=picture, labels=_timm_labels(module))
@@ -85,6 +86,15 @@ def from_transformers(name: str, arguments: argparse.Namespace) -> Pretrained:
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     config.use_cache = False
     architecture = next(iter(config.architectures or ()), "AutoModel")
+    is_classifier = any(
+        f"For{kind}Classification" in architecture for kind in ("Image", "Sequence")
+    )
+    if (
+        config.is_encoder_decoder
+        and hasattr(config, "decoder_start_token_id")
+        and not is_classifier
+    ):
+        raise CommandError(f"'{name}' has a decoder that takes tokens of its own; {_USE_PYTHON}")
     module, loading = getattr(transformers, architecture).from_pretrained(
         name, config=config, dtype=torch.float32, output_loading_info=True
     )
@@ -92,16 +102,13 @@ def from_transformers(name: str, arguments: argparse.Namespace) -> Pretrained:
         raise CommandError(f"'{name}' lacks {len(missing)} of its weights, such as {missing[0]}")
 
     task = Task([], [], arguments.batch or [1, 1])
-    if "ForImageClassification" in architecture or "ForSequenceClassification" in architecture:
+    if is_classifier:
         task = _with_labels(task, config)
     if module.main_input_name == "pixel_values":
         return _with_processor(name, module, task, arguments)
     if module.main_input_name == "input_ids":
         return _with_tokenizer(name, module, task, arguments)
-    raise CommandError(
-        f"'{name}' takes {module.main_input_name}, for which Envoi has no example; "
-        "export it in Python with envoi.export"
-    )
+    raise CommandError(f"'{name}' takes {module.main_input_name}; {_USE_PYTHON}")
 
 
 def _timm_labels(module: Any) -> list[str] | None:

@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,7 +13,7 @@ from envoi import _arrays, _core
 from envoi.cli import _description, _pte
 from envoi.cli._errors import CommandError, UsageError, blame
 from envoi.cli._files import Array, numpy_dtype
-from envoi.cli._options import add_device_options
+from envoi.cli._options import add_device_options, add_model_argument
 from envoi.cli._task import Task
 
 MethodT = TypeVar("MethodT", _description.Method, _pte.Method)
@@ -97,7 +96,7 @@ Runner = EnvoiRunner | PteRunner
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, metavar="MODEL", help="a .envoi or .pte file")
+    add_model_argument(parser)
     parser.add_argument("--method", metavar="NAME", help="which to call (default: the first)")
     add_device_options(parser)
 

@@ -62,7 +62,8 @@ class Task:
                 fields["picture"] = Preparation(**_known_fields(Preparation, fields["picture"]))
             fields["tokenizer"] = (attachment(_TOKENIZER) or b"").decode() or None
             task = Task(**fields)
-            if not all(isinstance(name, str) for name in (*task.inputs, *task.results)):
+            names = (*task.inputs, *task.results, *(task.labels or ()))
+            if not all(isinstance(name, str) for name in names):
                 raise ValueError("a name is not a string")
             if not all(isinstance(size, int) for size in (*task.batch, *(task.length or ()))):
                 raise ValueError("a size is not an integer")
@@ -93,7 +94,7 @@ class Task:
 
     def best_labels(self, logits: Array, count: int) -> list[dict[str, Any]]:
         """For one row of the first result."""
-        labels = self.labels or []
+        labels = list(self.labels or ())
         if logits.shape != (len(labels),):
             raise CommandError(f"the model has {len(labels)} labels for {logits.shape} scores")
         values = widened(logits).astype(np.float64)
@@ -102,7 +103,7 @@ class Task:
         else:
             scores = np.exp(values - np.logaddexp.reduce(values))
         return [
-            {"label": str(labels[index]), "index": int(index), "score": float(scores[index])}
+            {"label": labels[index], "index": int(index), "score": float(scores[index])}
             for index in np.argsort(-values, kind="stable")[:count]
         ]
 
@@ -115,8 +116,8 @@ NO_PICTURES = (
     "exported by name does; give it the prepared array instead"
 )
 NO_TEXT = (
-    "the model carries no tokenizer for --text, as an encoder that was exported by name does; "
-    "give it the arrays of tokens instead"
+    "--text needs an encoder that was exported by name, with its tokenizer; "
+    "give this model arrays of tokens, or if it generates text use `envoi generate`"
 )
 
 

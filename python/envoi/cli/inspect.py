@@ -16,7 +16,7 @@ from envoi.cli._errors import SUCCESS, CommandError, UsageError
 from envoi.cli._files import require_target
 from envoi.cli._inputs import Port, make_up
 from envoi.cli._listing import list_file
-from envoi.cli._options import add_device_options
+from envoi.cli._options import add_device_options, add_model_argument
 from envoi.cli._output import print_result, working
 from envoi.cli._runners import run_flat
 
@@ -24,7 +24,7 @@ Report = dict[str, Any]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, metavar="MODEL", help="a .envoi or .pte file")
+    add_model_argument(parser)
     parser.add_argument("--nodes", action="store_true", help="list every node")
     parser.add_argument("--weights", action="store_true", help="list every weight")
     parser.add_argument(

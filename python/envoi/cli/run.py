@@ -46,7 +46,9 @@ def run(arguments: argparse.Namespace) -> int:
         for call in read_calls(arguments, runner.inputs, task):
             results = runner.run(call.inputs)
             subjects.append(call.subject)
-            outputs.append(results if call.subject is None else [x[:1].copy() for x in results])
+            if call.subject is not None:
+                results = [np.atleast_1d(result)[:1].copy() for result in results]
+            outputs.append(results)
             bar.update()
 
     report: dict[str, Any] = {"device": runner.device}
