@@ -59,20 +59,30 @@ def _copy(model: Any, dtype: torch.dtype, stand_ins: Mapping[str, torch.nn.Modul
     for name, stand_in in stand_ins.items():
         layer = result.get_submodule(name)
         parametrize.register_parametrization(layer, "weight", stand_in, unsafe=True)
+    result.set_attn_implementation("sdpa" if result._supports_sdpa else "eager")
     return result.eval()
 
 
-def _layers_to_quantize(model: Any) -> dict[str, Any]:
+def _large_layers(model: Any) -> dict[str, Any]:
     embedding = model.get_input_embeddings()
-    layers = {
+    return {
         name: layer
         for name, layer in model.named_modules()
         if isinstance(layer, torch.nn.Linear | Conv1D) or layer is embedding
     }
-    for name, layer in layers.items():
-        if is_traceable_wrapper_subclass(layer.weight) or not layer.weight.is_floating_point():
-            raise InputError(f"{name} is already quantized, so leave `quantize` out")
-    return layers
+
+
+def _is_quantized(weight: torch.Tensor) -> bool:
+    return is_traceable_wrapper_subclass(weight) or not weight.is_floating_point()
+
+
+def widened(model: Any) -> Any:
+    """A copy that computes in float32, and takes little more memory."""
+    plain = {name: x for name, x in _large_layers(model).items() if not _is_quantized(x.weight)}
+    result = _copy(model, torch.float32, {name: _Widened(layer) for name, layer in plain.items()})
+    # Unless it is being traced, the other kind asks whether a cache's offset, here a vector, is 0.
+    result.set_attn_implementation("eager")
+    return result
 
 
 def _importances(model: Any, layers: Mapping[str, Any]) -> dict[str, torch.Tensor]:
@@ -89,7 +99,7 @@ def _importances(model: Any, layers: Mapping[str, Any]) -> dict[str, torch.Tenso
         if squares.isfinite().all() and squares.min() > 0:
             found[name] = squares / squares.mean()
 
-    probe = _copy(model, torch.float32, {name: _Widened(x) for name, x in layers.items()})
+    probe = widened(model)
     for name, layer in layers.items():
         if not isinstance(layer, torch.nn.Embedding):
             probe.get_submodule(name).register_forward_pre_hook(functools.partial(record, name))
@@ -107,7 +117,10 @@ def converted(model: Any, dtype: torch.dtype, format_name: str | None) -> Any:
     """`model` stays as it is, and shares the weights that need no change."""
     if format_name is None:
         return _copy(model, dtype, {})
-    layers, form = _layers_to_quantize(model), FORMATS[format_name]
+    layers, form = _large_layers(model), FORMATS[format_name]
+    for name, layer in layers.items():
+        if _is_quantized(layer.weight):
+            raise InputError(f"{name} is already quantized, so leave `quantize` out")
     is_probed = form is INT4 and not model.config.is_encoder_decoder
     importances = _importances(model, layers) if is_probed else {}
     # With 4 bits, the layer that gives the logits costs about as much accuracy as all the others.

@@ -12,7 +12,7 @@ from envoi._extras import require
 from envoi._lowering.program import lower
 from envoi._program import Program
 from envoi.language import _loading, _tracing
-from envoi.language._converting import converted
+from envoi.language._converting import converted, widened
 from envoi.language._quantize import FORMATS
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -76,12 +76,10 @@ def export(
 
 def make_step(model: Any, length: int, dtype: Any, quantize: str | None) -> _tracing.LanguageStep:
     """The module that is traced. PyTorch can run it too."""
-    shapes = None if _loading.is_speech(model.config) else _tracing.cache_shapes(model)
-    model = converted(model, dtype, quantize)
-    model.set_attn_implementation("sdpa" if model._supports_sdpa else "eager")
-    if shapes is None:
-        return _tracing.SpeechStep(model, length, dtype)
-    return _tracing.LanguageStep(model, shapes, length, dtype)
+    if _loading.is_speech(model.config):
+        return _tracing.SpeechStep(converted(model, dtype, quantize), length, dtype)
+    shapes = _tracing.cache_shapes(widened(model), length)
+    return _tracing.LanguageStep(converted(model, dtype, quantize), shapes, length, dtype)
 
 
 def _require_choice(name: str, value: object, choices: list[str | None]) -> None:

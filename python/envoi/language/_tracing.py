@@ -1,7 +1,6 @@
 """Traces a transformers model as one step on a cache of fixed length."""
 
 import contextlib
-import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,12 +8,13 @@ import torch
 from torch.export import Dim, ExportedProgram
 from transformers import cache_utils
 
-from envoi._core import UnsupportedError
+from envoi._core import Error, UnsupportedError
 
 #: The heads and the width of a layer's keys, and of its values.
 LayerShape = tuple[tuple[int, int], tuple[int, int]]
 
 _PLAIN_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
+_TOLERANCE = 1e-3
 
 
 class _Memory(torch.nn.Module):  # type: ignore[misc]
@@ -114,18 +114,37 @@ class SpeechStep(LanguageStep):
         yield torch.zeros(2, config.num_mel_bins, frames), {0: Dim("clips", min=0, max=2)}
 
 
-def cache_shapes(model: Any) -> list[LayerShape]:
-    """Runs one token, since configurations name these sizes in many ways."""
+@contextlib.contextmanager
+def _unsupported(problem: str) -> Iterator[None]:
+    """Around a model's own code, which may raise anything."""
+    try:
+        yield
+    except (Error, MemoryError):
+        raise
+    except Exception as error:
+        reason = str(error).partition("\n")[0]
+        raise UnsupportedError(f"{problem}: {reason}") from error
+
+
+def cache_shapes(model: Any, length: int) -> list[LayerShape]:
+    """Runs a float32 model on a few tokens, since configurations name these sizes in many ways.
+
+    It runs them as a step too, which must agree: a model may assume that its cache is always full.
+    """
     name = type(model).__name__
-    if "position_ids" not in inspect.signature(model.forward).parameters:
-        raise UnsupportedError(f"{name} does not take the positions of its tokens")
-    with torch.no_grad():
-        token = torch.zeros(1, 1, dtype=torch.int64, device=model.device)
-        cache = getattr(model(input_ids=token, use_cache=True), "cache", None)
-    layers = getattr(cache, "layers", None)
-    if not layers or any(type(x) not in _PLAIN_LAYERS or x.keys is None for x in layers):
-        raise UnsupportedError(f"{name} has layers that cache something else than keys and values")
-    return [(tuple(x.keys.shape[1::2]), tuple(x.values.shape[1::2])) for x in layers]
+    tokens = torch.arange(1, 4)[None]
+    with torch.no_grad(), _unsupported(f"{name} does not run with a cache of fixed length"):
+        output = model(input_ids=tokens, use_cache=True)
+        layers = getattr(getattr(output, "cache", None), "layers", None)
+        if not layers or any(type(x) not in _PLAIN_LAYERS or x.keys is None for x in layers):
+            raise UnsupportedError(f"{name} has layers that do not cache plain keys and values")
+        shapes = [(tuple(x.keys.shape[1::2]), tuple(x.values.shape[1::2])) for x in layers]
+        positions = torch.tensor([[0, 1, 2, 2]])
+        step = LanguageStep(model, shapes, length, torch.float32)
+        expected, actual = output.logits[:, -1], step(tokens[0, positions], positions)
+    if (actual - expected).abs().max() > _TOLERANCE * expected.abs().max():
+        raise UnsupportedError(f"{name} gives other logits with a cache of fixed length")
+    return shapes
 
 
 @contextlib.contextmanager
@@ -142,12 +161,6 @@ def _without_stack_traces() -> Iterator[None]:
 
 def trace(step: LanguageStep) -> ExportedProgram:
     inputs, dynamic = zip(*step.examples(), strict=True)
-    try:
-        with torch.no_grad(), _without_stack_traces():
-            return torch.export.export(step, inputs, dynamic_shapes=dynamic)
-    except MemoryError:
-        raise
-    except Exception as error:
-        reason = str(error).partition("\n")[0]
-        name = type(step.model).__name__
-        raise UnsupportedError(f"torch cannot export {name} with a cache: {reason}") from error
+    problem = f"torch cannot export {type(step.model).__name__} with a cache"
+    with torch.no_grad(), _without_stack_traces(), _unsupported(problem):
+        return torch.export.export(step, inputs, dynamic_shapes=dynamic)
