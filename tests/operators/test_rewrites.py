@@ -83,7 +83,13 @@ def test_reflection_between_convolutions_stays_channels_last(device):
 
 def test_taps_that_lie_wholly_in_the_padding(device):
     torch.manual_seed(0)
-    run(nn.Conv2d(16, 20, 3, padding=7, dilation=7), torch.randn(2, 16, 9, 13), device)
+    module, x = nn.Conv2d(16, 20, 3, padding=7, dilation=7), torch.randn(2, 16, 9, 13)
+    run(module, x, device)
+    if device == "cpu":
+        module.weight.data[0, 0, 0, 0] = torch.inf
+        padded = nn.functional.pad(x, (7,) * 4)
+        expected = nn.functional.conv2d(padded, module.weight, module.bias, dilation=7)
+        assert_matches(load(export(module, x), device)(x), expected)
 
 
 def test_a_loop_neither_copies_its_weights_nor_its_results(device):

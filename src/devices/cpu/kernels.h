@@ -107,7 +107,7 @@ struct Product {
   const float* const* table = nullptr;
   std::int64_t left_stride = 0;
   std::int64_t table_offset = 0;
-  /// The table's entry for a tap that is all zeros.
+  /// The table's entry for a tap that may be skipped, or null.
   const float* padding = nullptr;
   /// Panels of [taps * depth, Kernels::panel_width].
   const float* right = nullptr;

@@ -14,7 +14,15 @@ namespace envoi::cpu {
 /// The weights that a device's plans share, each in the forms that kernels want.
 class WeightCache {
  public:
-  enum class Form : std::uint8_t { Stored, Float, Panels, Depthwise, Winograd, Quantized };
+  enum class Form : std::uint8_t {
+    Stored,
+    Float,
+    Panels,
+    Depthwise,
+    Winograd,
+    Quantized,
+    IsFinite
+  };
   using Fill = std::function<void(std::byte* to, const std::byte* stored)>;
 
   /// The weight as it is. Like every result here, it is valid as long as the weight lives.

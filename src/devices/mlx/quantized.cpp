@@ -28,9 +28,12 @@ bool has_quantized_kernel(const ir::Graph& graph, const ir::Node& node) {
 
 AffineForm affine_form(const ir::Graph& graph, const ir::Node& node) {
   const std::int64_t group = group_size(graph, node);
+  // A bias that is rounded to a half type errs alike for a whole group, and so adds up. Without
+  // zeros it is a power of two times the scale, and exact.
+  const bool keeps_type = on_gpu() && node.inputs.size() == 3;
   return {.bits = node.as<ir::QuantizedMatmul>()->bits,
           .repeats = group / std::gcd(group, kLargestGroup),
-          .dtype = on_gpu() ? node.type.dtype : DType::Float32};
+          .dtype = keeps_type ? node.type.dtype : DType::Float32};
 }
 
 Arrays scales_and_biases(const AffineForm& form, const Arrays& scales_and_zeros) {

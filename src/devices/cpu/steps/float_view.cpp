@@ -1,5 +1,9 @@
 #include "devices/cpu/steps/float_view.h"
 
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
 #include "devices/cpu/thread_pool.h"
 
 namespace envoi::cpu {
@@ -14,6 +18,18 @@ const float* constant_floats(const ir::WeightPtr& weight, Planner& planner) {
           ? planner.weights.stored(weight)
           : planner.weights.derived(weight, WeightCache::Form::Float, {},
                                     type.count() * sizeof(float), convert));
+}
+
+bool is_finite(const ir::WeightPtr& weight, Planner& planner) {
+  const ir::Type& type = weight->type;
+  const auto inspect = [&](std::byte* verdict, const std::byte* stored) {
+    std::vector<float> values(type.count());
+    widen(planner.kernels, values.data(), stored, type.dtype, type.count());
+    const bool finite = std::ranges::all_of(values, [](float x) { return std::isfinite(x); });
+    *verdict = static_cast<std::byte>(finite);
+  };
+  return *planner.weights.derived(weight, WeightCache::Form::IsFinite, {}, 1, inspect) !=
+         std::byte{0};
 }
 
 FloatView::FloatView(const fusion::View& view, Planner& planner)

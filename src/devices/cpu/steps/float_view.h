@@ -10,6 +10,9 @@ namespace envoi::cpu {
 /// The whole of a constant of float32 or a half type, as float32.
 const float* constant_floats(const ir::WeightPtr& weight, Planner& planner);
 
+/// Whether no element of such a constant is infinite or NaN.
+bool is_finite(const ir::WeightPtr& weight, Planner& planner);
+
 /// An operand as float32, with the strides of its view. Halves are converted before the step runs.
 class FloatView {
  public:

@@ -266,6 +266,7 @@ StepPtr plan_convolution(const fusion::Step& step, Planner& planner) {
     left.strides = {depth, windows.last().pitch, 1};
   } else {
     table.emplace(std::move(windows), channels, groups);
+    table->skip_wide_padding(planner.weight(right.buffer), planner);
     shape.taps = table->taps();
     shape.depth = depth / shape.taps;
   }

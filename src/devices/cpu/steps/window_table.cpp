@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "devices/cpu/steps/float_view.h"
+
 namespace envoi::cpu {
 
 WindowTable::WindowTable(Windows windows, std::int64_t channels, std::int64_t groups)
@@ -11,6 +13,12 @@ WindowTable::WindowTable(Windows windows, std::int64_t channels, std::int64_t gr
   copies_ = groups == 1 && channels < 16 && axis.pitch == channels && axis.dilation == 1 &&
             axis.input_dilation == 1;
   zeros_.resize(channels * (copies_ ? axis.taps : 1));
+}
+
+void WindowTable::skip_wide_padding(const ir::WeightPtr& weight, Planner& planner) {
+  const auto is_wide = [](const Windows::Axis& axis) { return axis.before > (axis.size - 1) / 4; };
+  skips_ = weight && !copies_ && std::ranges::any_of(windows_.axes(), is_wide) &&
+           is_finite(weight, planner);
 }
 
 void WindowTable::reserve(std::int64_t pixels, Planner& planner) {

@@ -16,8 +16,11 @@ class WindowTable {
   WindowTable(Windows windows, std::int64_t channels, std::int64_t groups);
 
   [[nodiscard]] std::int64_t taps() const { return copies_ ? 1 : windows_.taps(); }
-  /// What the table holds for a tap outside the input.
-  [[nodiscard]] const float* padding() const { return zeros_.data(); }
+  /// Lets a product skip the padding, if there is much of it. Zero times a weight is zero only if
+  /// that is finite.
+  void skip_wide_padding(const ir::WeightPtr& weight, Planner& planner);
+  /// What the table holds for a tap that may be skipped, or null.
+  [[nodiscard]] const float* padding() const { return skips_ ? zeros_.data() : nullptr; }
 
   /// Makes room for blocks of up to so many pixels.
   void reserve(std::int64_t pixels, Planner& planner);
@@ -36,6 +39,7 @@ class WindowTable {
   std::int64_t channels_;
   /// With few channels, taps are too short to pay. Each window is then copied to be a single tap.
   bool copies_;
+  bool skips_ = false;
   Copy copy_ = nullptr;
   /// What the padding points at.
   std::vector<float> zeros_;
