@@ -11,6 +11,7 @@
 #include <mutex>
 
 #include "envoi/model.h"
+#include "runtime/turns.h"
 
 namespace envoi::runtime {
 namespace {
@@ -61,9 +62,9 @@ Loaded find_driver(const std::string& name) {
   if (std::ranges::find(kGpuOrder, name) == kGpuOrder.end()) {
     throw DeviceError(ir::text("unknown device '", name, "': expected auto, cpu, cuda or mlx"));
   }
-  static std::mutex mutex;
+  static Turns turns;
   static std::map<std::string, Loaded> drivers;
-  const std::scoped_lock lock(mutex);
+  const std::scoped_lock lock(turns);
   if (!drivers.contains(name)) {
     try {
       drivers.emplace(name, load(name));

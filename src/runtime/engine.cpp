@@ -14,11 +14,11 @@ Engine::Engine(const std::string& device)
       space_(eager_.device().space()) {}
 
 Engine& Engine::of(const std::string& device) {
-  static std::mutex mutex;
+  static Turns turns;
   // Never destroyed, since arrays and functions may be dropped after static objects are.
   static auto& engines = *new std::map<std::string, Engine*>();
   const std::string name = resolve_device(device);
-  const std::scoped_lock lock(mutex);
+  const std::scoped_lock lock(turns);
   if (!engines.contains(name)) {
     engines.emplace(name, new Engine(name));
   }
@@ -28,7 +28,7 @@ Engine& Engine::of(const std::string& device) {
 Tensor Engine::copy_to(const Tensor& source, Space space) {
   const Array original = borrow(source);
   Device& device = eager_.device();
-  const std::scoped_lock lock(mutex_);
+  const std::scoped_lock lock(turns_);
   if (space != space_) {
     return to_tensor(original, space, device, nullptr);
   }
@@ -39,7 +39,7 @@ Tensor Engine::copy_to(const Tensor& source, Space space) {
 }
 
 void Engine::copy(const Tensor& target, const Tensor& source) {
-  const std::scoped_lock lock(mutex_);
+  const std::scoped_lock lock(turns_);
   write_back(borrow(target), borrow(source), eager_.device(), nullptr);
 }
 
@@ -48,12 +48,15 @@ Function::Function(Engine& engine, const ir::Graph& graph, Kind kind)
   for (ir::ValueId input = 0; input < graph.input_count(); ++input) {
     input_dtypes_.push_back(graph[input].type.dtype);
   }
-  const std::scoped_lock lock(engine_.mutex_);
+  const std::scoped_lock lock(engine_.turns_);
   stage_ = executor_.prepare(graph, std::vector<Donation>(kind == Kind::InPlace ? 1 : 0, {0, 0}));
 }
 
 Function::~Function() {
-  const std::scoped_lock lock(engine_.mutex_);
+  if (engine_.turns_.is_abandoned()) {
+    return;
+  }
+  const std::scoped_lock lock(engine_.turns_);
   executor_.forget(stage_);
   maps_.clear();
 }
@@ -65,7 +68,7 @@ std::vector<Tensor> Function::run(std::span<const Tensor* const> inputs,
   for (const Tensor* input : inputs) {
     arrays.push_back(borrow(*input));
   }
-  const std::scoped_lock lock(engine_.mutex_);
+  const std::scoped_lock lock(engine_.turns_);
   executor_.begin_call();
   const std::vector<Array> outputs = executor_.run(stage_, std::move(arrays), sizes, nullptr);
   // A device is free to turn a donation down.
@@ -84,7 +87,7 @@ std::vector<Tensor> Function::run(std::span<const Tensor* const> inputs,
 
 BufferPtr Function::run_map(std::span<const void* const> inputs, unsigned singles,
                             std::int64_t length) {
-  const std::scoped_lock lock(engine_.mutex_);
+  const std::scoped_lock lock(engine_.turns_);
   maps_.resize(std::size_t{1} << inputs.size());
   std::optional<std::unique_ptr<Map>>& map = maps_[singles];
   if (!map) {
@@ -103,7 +106,7 @@ std::unique_ptr<Map> Function::plan_map(unsigned singles) {
 }
 
 std::string Function::describe_last_run() const {
-  const std::scoped_lock lock(engine_.mutex_);
+  const std::scoped_lock lock(engine_.turns_);
   return executor_.describe_call();
 }
 

@@ -1,12 +1,12 @@
 #pragma once
 
-#include <mutex>
 #include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "runtime/executor.h"
+#include "runtime/turns.h"
 
 /// Computing on arrays outside any model, for the Array API. CUDA work goes on the default stream.
 namespace envoi::runtime {
@@ -34,7 +34,7 @@ class Engine {
   Executor eager_;
   Executor traced_;
   Space space_;
-  std::mutex mutex_;
+  Turns turns_;
 };
 
 /// A graph without host operators, prepared on an engine. Its errors are InputErrors.

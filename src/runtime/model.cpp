@@ -5,11 +5,14 @@
 #include <cstdint>
 #include <mutex>
 #include <new>
+#include <stdexcept>
+#include <tuple>
 #include <utility>
 
 #include "runtime/contents.h"
 #include "runtime/drivers.h"
 #include "runtime/routine.h"
+#include "runtime/turns.h"
 
 namespace envoi {
 namespace {
@@ -70,6 +73,18 @@ void require_written_inputs_apart(const ir::Method& method, const std::vector<Ar
   }
 }
 
+/// Turns a failure of the heap into a DeviceError.
+template <class Action>
+auto needing_memory(std::string_view purpose, const Action& action) {
+  try {
+    return action();
+  } catch (const std::bad_alloc&) {
+    throw DeviceError(ir::text("out of host memory while ", purpose, " the model"));
+  } catch (const std::length_error&) {
+    throw DeviceError(ir::text("out of host memory while ", purpose, " the model"));
+  }
+}
+
 /// What a model shares with its forks.
 struct Loaded {
   Loaded(Program source, const LoadOptions& options)
@@ -85,14 +100,23 @@ struct Loaded {
   std::string device_name;
   runtime::Executor executor;
   std::vector<runtime::Routine> routines;
-  std::mutex mutex;
+  runtime::Turns turns;
 };
 
 }  // namespace
 
 class Model::Implementation {
  public:
-  explicit Implementation(std::shared_ptr<Loaded> loaded) : loaded_(std::move(loaded)) { reset(); }
+  explicit Implementation(std::shared_ptr<Loaded> loaded) : loaded_(std::move(loaded)) {
+    const std::scoped_lock lock(loaded_->turns);
+    // Nothing is written until all is allocated, so too much state is refused at once.
+    while (states_.size() < loaded_->program.contents().program.states.size()) {
+      states_.push_back(allocate_state(states_.size()));
+    }
+    for (std::size_t position = 0; position < states_.size(); ++position) {
+      initialize_state(position, states_[position]);
+    }
+  }
 
   [[nodiscard]] const std::shared_ptr<Loaded>& loaded() const { return loaded_; }
 
@@ -102,7 +126,7 @@ class Model::Implementation {
     require_reachable(options.output_space, "the outputs are wanted");
     std::vector<Array> inputs = borrow_inputs(method, tensors);
 
-    const std::scoped_lock lock(loaded_->mutex);
+    const std::scoped_lock lock(loaded_->turns);
     loaded_->executor.begin_call(options.profile);
     for (const std::uint32_t state : method.states) {
       inputs.push_back(states_[state]);
@@ -130,20 +154,11 @@ class Model::Implementation {
   }
 
   void reset() {
-    const std::scoped_lock lock(loaded_->mutex);
-    const std::vector<ir::State>& declared = loaded_->program.contents().program.states;
-    states_.resize(declared.size());
+    const std::scoped_lock lock(loaded_->turns);
     // One at a time, so that a large cache is never there twice.
-    for (std::size_t position = 0; position < declared.size(); ++position) {
-      const ir::State& state = declared[position];
-      const ir::Type& type = state.initial->type;
-      Array fresh{type.dtype, {type.dims()}, device().allocate(type.bytes(), nullptr)};
-      if (type.bytes() > 0) {
-        const ir::Bytes bytes = state.initial->read();
-        const runtime::Buffer initial(const_cast<std::byte*>(bytes.get()), type.bytes(),
-                                      Space::Host);
-        device().copy(*fresh.buffer, initial, nullptr);
-      }
+    for (std::size_t position = 0; position < states_.size(); ++position) {
+      Array fresh = allocate_state(position);
+      initialize_state(position, fresh);
       states_[position] = std::move(fresh);
     }
   }
@@ -151,12 +166,29 @@ class Model::Implementation {
   [[nodiscard]] const std::string& device_name() const { return loaded_->device_name; }
 
   [[nodiscard]] std::string describe_last_run() const {
-    const std::scoped_lock lock(loaded_->mutex);
+    const std::scoped_lock lock(loaded_->turns);
     return loaded_->executor.describe_call();
   }
 
  private:
   [[nodiscard]] runtime::Device& device() const { return loaded_->executor.device(); }
+
+  [[nodiscard]] const ir::Weight& initial_state(std::size_t position) const {
+    return *loaded_->program.contents().program.states[position].initial;
+  }
+
+  [[nodiscard]] Array allocate_state(std::size_t position) const {
+    const ir::Type& type = initial_state(position).type;
+    return {type.dtype, {type.dims()}, device().allocate(type.bytes(), nullptr)};
+  }
+
+  void initialize_state(std::size_t position, const Array& state) const {
+    if (const std::size_t size = state.buffer->bytes(); size > 0) {
+      const ir::Bytes bytes = initial_state(position).read();
+      const runtime::Buffer initial(const_cast<std::byte*>(bytes.get()), size, Space::Host);
+      device().copy(*state.buffer, initial, nullptr);
+    }
+  }
 
   template <class... Parts>
   void require_reachable(Space space, const Parts&... what) const {
@@ -193,11 +225,11 @@ Model::Model(const Program& program, const LoadOptions& options) {
     throw InputError(ir::text("threads: expected 0 or more, got ", options.threads));
   }
   try {
-    implementation_ = std::make_unique<Implementation>(std::make_shared<Loaded>(program, options));
+    implementation_ = needing_memory("loading", [&] {
+      return std::make_unique<Implementation>(std::make_shared<Loaded>(program, options));
+    });
   } catch (const ir::GraphError& error) {
     throw FormatError(ir::text("the program is not valid: ", error.what()));
-  } catch (const std::bad_alloc&) {
-    throw DeviceError("out of host memory while loading the model");
   }
 }
 
@@ -205,29 +237,35 @@ Model::Model(std::unique_ptr<Implementation> implementation)
     : implementation_(std::move(implementation)) {}
 
 Model::Model(Model&&) noexcept = default;
-Model& Model::operator=(Model&&) noexcept = default;
-Model::~Model() = default;
+
+Model& Model::operator=(Model&& other) noexcept {
+  const Model old(std::exchange(implementation_, std::move(other.implementation_)));
+  return *this;
+}
+
+Model::~Model() {
+  // What a call left half changed when the process was forked cannot even be freed.
+  if (implementation_ && implementation_->loaded()->turns.is_abandoned()) {
+    std::ignore = implementation_.release();
+  }
+}
 
 std::vector<Tensor> Model::run(std::span<const Tensor> inputs, const RunOptions& options) {
   try {
-    return implementation_->run(inputs, options);
+    return needing_memory("running", [&] { return implementation_->run(inputs, options); });
   } catch (const ir::GraphError& error) {
     throw InputError(ir::text("the model cannot run with the sizes of this call: ", error.what()));
-  } catch (const std::bad_alloc&) {
-    throw DeviceError("out of host memory while running the model");
   }
 }
 
 void Model::reset() {
-  implementation_->reset();
+  needing_memory("resetting", [&] { implementation_->reset(); });
 }
 
 Model Model::fork() const {
-  try {
+  return needing_memory("forking", [&] {
     return Model(std::make_unique<Implementation>(implementation_->loaded()));
-  } catch (const std::bad_alloc&) {
-    throw DeviceError("out of host memory while forking the model");
-  }
+  });
 }
 
 const std::string& Model::device() const {

@@ -1,6 +1,7 @@
 """A file that is damaged, crafted, too new or over a limit is a FormatError that says which."""
 
 import json
+import os
 import subprocess
 from pathlib import Path
 
@@ -198,6 +199,17 @@ def test_too_many_nodes(craft):
     file = craft(lambda p, m: m["graphs"][-1]["nodes"].extend([node("Literal")] * 2**20))
     with pytest.raises(envoi.FormatError, match="more than 1048576 nodes"):
         _core.Program.from_bytes(file)
+
+
+def test_state_that_is_larger_than_the_machine_is_refused_before_it_is_written(craft):
+    def add_states(program, method):
+        machine_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
+        half = add_weight(program, [machine_bytes // 8], zeros=True)
+        program["states"] = [{"name": "cache", "initial": half}] * 3
+
+    program = envoi.Program(_core.Program.from_bytes(craft(add_states)))
+    with pytest.raises(envoi.DeviceError, match="out of memory"):
+        envoi.load(program, "cpu")
 
 
 def test_a_name_that_is_not_utf8(whole):

@@ -28,12 +28,15 @@ const char* answer(std::string text) {
   return held.c_str();
 }
 
-et::Error report(std::string_view kind, std::string_view message, et::Error code) {
+et::Error report(std::string_view kind, std::string_view message, et::Error code) try {
   latest_error = ir::text(kind, "\n", message);
   for (std::size_t start = 0; start < message.size(); start += kLogLineLength) {
     const std::string line(message.substr(start, kLogLineLength));
     ET_LOG(Error, "%s: %s", kBackendId, line.c_str());
   }
+  return code;
+} catch (const std::bad_alloc&) {
+  // With no memory even for the message, the code must do.
   return code;
 }
 

@@ -1,5 +1,6 @@
 #include "runtime/device.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 
@@ -50,7 +51,8 @@ class CpuDriver : public runtime::Driver {
   bool probe() override { return false; }
 
   std::unique_ptr<runtime::Device> open(const runtime::DeviceOptions& options) override {
-    return std::make_unique<CpuDevice>(options.threads > 0 ? options.threads : available_cores());
+    const int threads = options.threads > 0 ? options.threads : available_cores();
+    return std::make_unique<CpuDevice>(std::min(threads, kMaxThreads));
   }
 };
 

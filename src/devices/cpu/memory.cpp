@@ -1,10 +1,11 @@
 #include "devices/cpu/memory.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdlib>
-#include <limits>
 #include <utility>
 
 #include "devices/cpu/kernels.h"
@@ -32,6 +33,26 @@ void* take_huge_pages(void* mapping, std::size_t mapped, std::size_t bytes) {
   return data;
 }
 
+/// Linux grants more memory than it has, and kills the process that goes on to use it.
+std::atomic<std::size_t> mapped_in_all = 0;
+
+std::size_t machine_bytes() {
+  static const std::size_t kBytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  return kBytes;
+}
+
+/// Null if that would be more than the machine has.
+void* map_pages(std::size_t bytes) {
+  if ((mapped_in_all += bytes) <= machine_bytes()) {
+    void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (pages != MAP_FAILED) {
+      return pages;
+    }
+  }
+  mapped_in_all -= bytes;
+  return nullptr;
+}
+
 class PooledBuffer : public runtime::Buffer {
  public:
   PooledBuffer(Memory memory, std::size_t bytes, std::weak_ptr<BufferPool> pool)
@@ -52,16 +73,22 @@ class PooledBuffer : public runtime::Buffer {
 
 }  // namespace
 
+void require_room(std::size_t bytes) {
+  if (bytes > machine_bytes()) {
+    throw DeviceError(ir::text("cpu: out of memory: ", bytes,
+                               " bytes are needed, and the machine has ", machine_bytes()));
+  }
+}
+
 Memory::Memory(std::size_t bytes) : bytes_(bytes) {
   if (bytes < kSmallestMapped) {
     void* data = std::aligned_alloc(kAlignment, round_up(bytes + kSlack, kAlignment));
     data_ = {static_cast<std::byte*>(data), Release{nullptr, 0}};
-  } else if (bytes < std::numeric_limits<std::size_t>::max() / 4) {
+  } else {
+    require_room(bytes);
     const std::size_t padding = bytes < kHugePage ? 0 : kHugePage;
     const std::size_t mapped = bytes + kSlack + padding;
-    void* mapping =
-        mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (mapping != MAP_FAILED) {
+    if (void* mapping = map_pages(mapped)) {
       void* data = padding == 0 ? mapping : take_huge_pages(mapping, mapped, bytes);
       data_ = {static_cast<std::byte*>(data), Release{mapping, mapped}};
     }
@@ -74,12 +101,14 @@ Memory::Memory(std::size_t bytes) : bytes_(bytes) {
 void Memory::Release::operator()(std::byte* data) const {
   if (mapping != nullptr) {
     munmap(mapping, mapped_bytes);
+    mapped_in_all -= mapped_bytes;
   } else {
     std::free(data);
   }
 }
 
 std::size_t Layout::reserve(std::size_t bytes) {
+  require_room(bytes);
   const std::size_t offset = bytes_;
   bytes_ += round_up(bytes, kAlignment);
   return offset;
@@ -92,8 +121,12 @@ runtime::BufferPtr BufferPool::allocate(std::size_t bytes) {
   return std::make_shared<PooledBuffer>(take(bytes), bytes, weak_from_this());
 }
 
+// Neither of these waits: in a forked child, the thread that holds the lock may be gone.
 Memory BufferPool::take(std::size_t bytes) {
-  const std::lock_guard lock(mutex_);
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock) {
+    return Memory(bytes);
+  }
   const auto fits = [bytes](const Memory& memory) {
     return memory.bytes() >= bytes && memory.bytes() / 2 < bytes;
   };
@@ -112,7 +145,10 @@ Memory BufferPool::take(std::size_t bytes) {
 }
 
 void BufferPool::give_back(Memory memory) {
-  const std::lock_guard lock(mutex_);
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock) {
+    return;
+  }
   idle_bytes_ += memory.bytes();
   idle_.push_back(std::move(memory));
   while (idle_bytes_ > kMostIdleBytes || idle_.size() > kMostIdleBuffers) {

@@ -11,6 +11,9 @@ namespace envoi::cpu {
 
 inline constexpr std::size_t kAlignment = 64;
 
+/// Throws DeviceError if the machine has less memory than that.
+void require_room(std::size_t bytes);
+
 /// Aligned memory, in huge pages if it is large. A whole elementwise block may be read at any place
 /// in it, even if that goes past the end.
 class Memory {

@@ -77,6 +77,12 @@ class CpuPlan : public runtime::Plan {
       : resources_(resources),
         schedule_(std::move(schedule)),
         addresses_(schedule_.buffers.size()) {
+    // Planning takes time in proportion to some sizes, so those that can never run go first.
+    for (const fusion::Buffer& buffer : schedule_.buffers) {
+      const bool is_ours =
+          buffer.kind == BufferKind::Temporary || buffer.kind == BufferKind::Output;
+      require_room(is_ours ? buffer.bytes() : 0);
+    }
     widen_half_temporaries(schedule_);
     const Planner fresh{schedule_, resources.kernels, resources.weights, resources.threads,
                         addresses_};

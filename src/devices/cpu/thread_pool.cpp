@@ -17,7 +17,6 @@
 namespace envoi::cpu {
 namespace {
 
-constexpr int kMaxThreads = 1023;
 /// Long enough to bridge the serial steps of a model, and the gap between two calls in a loop.
 constexpr auto kSpinTime = std::chrono::microseconds(500);
 

@@ -5,6 +5,8 @@
 
 namespace envoi::cpu {
 
+inline constexpr int kMaxThreads = 1023;
+
 /// The cores that this process may use, given its affinity and its cgroup's quota.
 int available_cores();
 

@@ -1,0 +1,168 @@
+"""What test_processes.py runs in a process of its own: python scenarios.py NAME DEVICE."""
+
+import contextlib
+import gc
+import os
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+import envoi
+from envoi import _core
+from support import graphs
+
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "format1"
+
+
+def waiting_program():
+    """It counts the turns of a loop, which goes on for as long as its caller's flag is true."""
+
+    def inner(outputs):
+        graph = _core.Graph()
+        count = graph.add("input", [], dtype="int32", shape=[])
+        flag = graph.add("input", [], dtype="bool", shape=[])
+        following = graph.add("elementwise", [count, graph.add_literal("int32", 1)], op="add")
+        graph.add_output({"flag": flag, "following": following}[outputs])
+        return graph
+
+    def build(graph, flag):
+        operands = [graph.add_literal("int32", 0), flag]
+        loop = graph.add("loop", operands, condition=inner("flag"), body=inner("following"))
+        return [graph.add("result", [loop], index=0, shape=[])]
+
+    return graphs.program([("bool", [])], build)
+
+
+@contextlib.contextmanager
+def another_thread_calling(model):
+    flag = np.array(True)
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(model, flag)
+        try:
+            yield call
+        finally:
+            flag[...] = False
+
+
+def python_runs_during_a_call(device):
+    model = envoi.load(waiting_program(), device)
+    turns = 0
+    while turns == 0:
+        with another_thread_calling(model) as call:
+            time.sleep(0.01)
+        (turns,) = call.result()
+
+
+def in_child(action):
+    """What a forked child's `action` returns or raises, as text."""
+    reading, writing = os.pipe()
+    if (child := os.fork()) == 0:
+        try:
+            outcome = action()
+        except BaseException as error:
+            outcome = f"{type(error).__name__}: {error}"
+        os.write(writing, str(outcome).encode())
+        os._exit(0)
+    os.close(writing)
+    assert os.waitpid(child, 0)[1] == 0
+    with open(reading) as pipe:
+        return pipe.read()
+
+
+def assert_works_or_refuses(outcome, expected, device):
+    if device == "cpu":
+        assert outcome == expected, outcome
+    else:
+        assert outcome.startswith("DeviceError"), outcome
+        assert "spawn" in outcome, outcome
+
+
+def fork_while_idle(device):
+    models = [envoi.load(waiting_program(), device)]
+    assert models[0](np.array(False)) == (0,)
+    assert_works_or_refuses(in_child(lambda: models[0](np.array(False))[0]), "0", device)
+    assert in_child(lambda: models.clear() or "dropped") == "dropped"
+    assert models[0](np.array(False)) == (0,)
+
+
+def fork_during_a_call(device):
+    program = waiting_program()
+    model = envoi.load(program, device)
+    with another_thread_calling(model) as call:
+        while "another thread was inside a call" not in in_child(lambda: model(np.array(False))):
+            assert not call.done()
+        assert in_child(model.reset).startswith("DeviceError")
+        outcome = in_child(lambda: envoi.load(program, device)(np.array(False))[0])
+        assert_works_or_refuses(outcome, "0", device)
+    assert model(np.array(False)) == (0,)
+
+
+def fork_during_an_array_call(device):
+    import envoi.array_api as xp
+
+    x = xp.ones((600, 600), dtype=xp.float32, device=device)
+    done = threading.Event()
+
+    def multiply():
+        while not done.is_set():
+            x @ x
+
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(multiply)
+        try:
+            while not (outcome := in_child(lambda: float(xp.sum(x)))).startswith("DeviceError"):
+                assert outcome == "360000.0"
+                assert not call.done()
+        finally:
+            done.set()
+    assert "spawn" in outcome
+    assert float(xp.sum(x)) == 360000
+
+
+def usage():
+    """Resident bytes, open files and threads."""
+    gc.collect()
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    counts = [len(os.listdir(f"/proc/self/{name}")) for name in ("fd", "task")]
+    return np.array([pages * os.sysconf("SC_PAGESIZE"), *counts])
+
+
+def assert_flat(action, times):
+    for _ in range(times // 10):
+        action()
+    before = usage()
+    for _ in range(times):
+        action()
+    growth = usage() - before
+    print("growth in bytes, files and threads:", growth)
+    assert (growth <= [2**19, 0, 0]).all()
+
+
+def memory_over_calls(device):
+    model = envoi.load(FIXTURES / "state.envoi", device)
+    row, good, bad = np.ones((1, 3), np.float32), np.array([1]), np.array([9])
+
+    def ten_calls():
+        for _ in range(9):
+            model(good, row)
+        try:
+            model(bad, row)
+        except envoi.InputError:
+            return
+        raise AssertionError("the index is out of range")
+
+    assert_flat(ten_calls, 10_000)
+    assert model(good, row) == 10 + 9 * 11_000 + 1
+
+
+def memory_over_loads(device):
+    x = np.ones((1, 16, 12, 12), np.float32)
+    assert_flat(lambda: envoi.load(FIXTURES / "wide_convolution.envoi", device)(x), 1000)
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](sys.argv[2])
