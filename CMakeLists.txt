@@ -27,6 +27,7 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 
 include(cmake/targets.cmake)
 include(cmake/packages.cmake)
+include(cmake/sanitizers.cmake)
 include(cmake/flatbuffers.cmake)
 include(cmake/xxhash.cmake)
 
@@ -62,4 +63,5 @@ include(cmake/install.cmake)
 if(ENVOI_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
+  add_subdirectory(tests/fuzz)
 endif()

@@ -2,6 +2,8 @@ VENV ?= .venv
 BUILD ?= build
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 SYSTEM_PYTHON ?= python3
+CLANG ?= clang++-19
+FUZZ_SECONDS ?= 1800
 CLANG_FORMAT ?= clang-format-19
 CLANG_TIDY ?= clang-tidy-19
 
@@ -12,6 +14,7 @@ BUILD_PACKAGES := g++ ccache flatbuffers-compiler libflatbuffers-dev libgmock-de
   libxxhash-dev graphviz
 endif
 LINT_PACKAGES := clang-format-19 clang-tidy-19
+SANITIZER_PACKAGES := clang-19 libclang-rt-19-dev llvm-19
 
 BIN := $(abspath $(VENV))/bin
 PYTHON := $(BIN)/python
@@ -24,7 +27,7 @@ CPP_FILES = $(shell git ls-files '*.h' '*.cpp' '*.cuh')
 FLATC = $(shell sed -n 's/^FLATC:FILEPATH=//p' $(BUILD)/CMakeCache.txt)
 
 .PHONY: system-packages build test test-slow lint format demo bench opinfo architectures \
-  operator-docs conformance bench-array-api bench-language dist test-install check-macos
+  operator-docs conformance bench-array-api bench-language dist test-install check-macos fuzz tsan
 
 build: $(BUILD)/build.ninja
 	$(BIN)/cmake --build $(BUILD) -j $(JOBS)
@@ -67,6 +70,27 @@ test-slow: build
 
 test-install: build
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(PYTHON) -m pytest -m install tests/install $(ARGS)
+
+# The core and the cpu device alone.
+$(BUILD)/fuzz/build.ninja: SANITIZERS := address,undefined,fuzzer-no-link
+$(BUILD)/tsan/build.ninja: SANITIZERS := thread
+$(BUILD)/fuzz/build.ninja $(BUILD)/tsan/build.ninja: | system-packages $(VENV)/installed
+	@scripts/system-packages.sh $(SANITIZER_PACKAGES)
+	$(BIN)/cmake -S . -B $(@D) -G Ninja -DCMAKE_CXX_COMPILER=$(CLANG) -DENVOI_SANITIZE=$(SANITIZERS) \
+	  -DENVOI_TESTS=ON -DENVOI_CUDA=OFF -DENVOI_MLX=OFF -DENVOI_EXECUTORCH=OFF \
+	  -DCMAKE_CXX_COMPILER_LAUNCHER=$$(command -v ccache)
+
+fuzz: $(BUILD)/fuzz/build.ninja
+	$(BIN)/cmake --build $(BUILD)/fuzz -j $(JOBS) --target envoi_fuzz
+	mkdir -p $(BUILD)/fuzz/corpus
+	cp tests/fixtures/*/*.envoi $(BUILD)/fuzz/corpus
+	$(BUILD)/fuzz/tests/fuzz/envoi_fuzz $(BUILD)/fuzz/corpus -artifact_prefix=$(BUILD)/fuzz/ \
+	  -max_total_time=$(FUZZ_SECONDS) -max_len=32768 -len_control=0 -timeout=120 \
+	  -entropic_scale_per_exec_time=1 -print_final_stats=1 $(ARGS)
+
+tsan: $(BUILD)/tsan/build.ninja
+	$(BIN)/cmake --build $(BUILD)/tsan -j $(JOBS) --target envoi_tests envoi_cpu
+	$(BUILD)/tsan/tests/cpp/envoi_tests $(ARGS)
 
 check-macos: | system-packages $(VENV)/installed
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) scripts/check-macos.sh $(BUILD)/macos

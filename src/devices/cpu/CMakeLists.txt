@@ -18,6 +18,16 @@ target_link_libraries(envoi_cpu PRIVATE Threads::Threads)
 set_target_properties(envoi_cpu PROPERTIES CXX_VISIBILITY_PRESET hidden
                                            VISIBILITY_INLINES_HIDDEN ON)
 
+if(ENVOI_SANITIZE)
+  # Checking each pointer keeps vectors out of registers, and the compiler then takes minutes.
+  target_compile_options(envoi_cpu PRIVATE -fno-sanitize=null,alignment,object-size,vptr)
+  set(simd_options -O1 -fno-sanitize=null,alignment,object-size,vptr,pointer-overflow,return
+                   -fno-sanitize-address-use-after-scope -fsanitize-address-outline-instrumentation
+                   -Wno-unused-command-line-argument)
+else()
+  set(simd_options -O3)
+endif()
+
 # Compiles simd/ into the namespace `name`. Highway enables the instructions for our functions
 # alone. With -m flags the linker could pick such a copy of an inline function for everyone.
 file(GLOB simd_sources CONFIGURE_DEPENDS simd/*.cpp)
@@ -25,7 +35,7 @@ function(envoi_instruction_set name)
   set(target envoi_cpu_${name})
   add_library(${target} OBJECT ${simd_sources})
   envoi_compile_options(${target})
-  target_compile_options(${target} PRIVATE -O3 -fno-math-errno -fno-trapping-math)
+  target_compile_options(${target} PRIVATE ${simd_options} -fno-math-errno -fno-trapping-math)
   target_compile_definitions(${target} PRIVATE ENVOI_ISA=${name} HWY_COMPILE_ONLY_STATIC
                                                HWY_IS_DEBUG_BUILD=0 ${ARGN})
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/include)
