@@ -75,15 +75,6 @@ def test_an_instruction_set_that_the_processor_lacks_is_an_error(network, monkey
         envoi.load(network[0], device="cpu")
 
 
-def test_the_profile_times_each_step(network, monkeypatch):
-    program, x, _ = network
-    monkeypatch.setenv("ENVOI_CPU_PROFILE", "1")
-    model = envoi.load(program, device="cpu")
-    model(x)
-    lines = model._core.describe_last_run().splitlines()
-    assert [line.split()[-1] for line in lines] == ["us"] * 3
-
-
 class LastLayer(nn.Module):
     def __init__(self, rows, causal):
         super().__init__()

@@ -1,7 +1,6 @@
 #include "runtime/device.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <cstring>
 
 #include "devices/cpu/map.h"
@@ -13,8 +12,7 @@ namespace {
 
 class CpuDevice : public runtime::Device {
  public:
-  explicit CpuDevice(int threads)
-      : resources_{select_kernels(), threads, std::getenv("ENVOI_CPU_PROFILE") != nullptr} {}
+  explicit CpuDevice(int threads) : resources_{select_kernels(), threads} {}
 
   [[nodiscard]] Space space() const override { return Space::Host; }
 

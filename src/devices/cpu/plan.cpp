@@ -1,7 +1,6 @@
 #include "devices/cpu/plan.h"
 
 #include <algorithm>
-#include <chrono>
 #include <iterator>
 #include <string>
 #include <utility>
@@ -103,9 +102,7 @@ class CpuPlan : public runtime::Plan {
 
   std::vector<runtime::BufferPtr> run(std::span<const runtime::BufferPtr> inputs,
                                       runtime::Stream /*stream*/) override {
-    return run_steps(inputs, [&](std::size_t i, Call& call) {
-      resources_.profiles ? keep_best_time(i, call) : steps_[i]->run(call);
-    });
+    return run_steps(inputs, [&](std::size_t i, Call& call) { steps_[i]->run(call); });
   }
 
   std::vector<runtime::BufferPtr> run_timed(std::span<const runtime::BufferPtr> inputs,
@@ -130,15 +127,12 @@ class CpuPlan : public runtime::Plan {
   [[nodiscard]] std::string describe() const override {
     std::string lines;
     for (std::size_t i = 0; i < steps_.size(); ++i) {
-      lines += name_of(i);
-      lines += i < times_.size() ? ir::text(" ", times_[i].count(), " us\n") : "\n";
+      lines += name_of(i) + "\n";
     }
     return lines;
   }
 
  private:
-  using Time = std::chrono::duration<double, std::micro>;
-
   template <class RunStep>
   std::vector<runtime::BufferPtr> run_steps(std::span<const runtime::BufferPtr> inputs,
                                             const RunStep& run_step) {
@@ -179,13 +173,6 @@ class CpuPlan : public runtime::Plan {
     return ir::text(name, " (", steps_[i]->method(), ", ", resources_.kernels.name, ")");
   }
 
-  void keep_best_time(std::size_t step, Call& call) {
-    times_.resize(steps_.size(), Time::max());
-    const auto start = std::chrono::steady_clock::now();
-    steps_[step]->run(call);
-    times_[step] = std::min<Time>(times_[step], std::chrono::steady_clock::now() - start);
-  }
-
   Resources& resources_;
   fusion::Schedule schedule_;
   fusion::Arena temporaries_;
@@ -193,7 +180,6 @@ class CpuPlan : public runtime::Plan {
   std::vector<StepRun> runs_;
   /// One for each run.
   std::vector<StepPtr> steps_;
-  std::vector<Time> times_;
   Layout arena_;
   std::size_t shared_offset_ = 0;
   std::size_t thread_offset_ = 0;

@@ -15,8 +15,6 @@ namespace envoi::cpu {
 struct Resources {
   const Kernels& kernels;
   int threads;
-  /// Whether plans time their steps, and describe each with its shortest time.
-  bool profiles;
   std::shared_ptr<BufferPool> buffers = std::make_shared<BufferPool>();
   WeightCache weights = {};
   /// Temporaries and scratch memory. Plans run one at a time, so they all use the same.
