@@ -189,8 +189,8 @@ class BoundModel {
     }
 
     std::vector<Tensor> outputs;
-    if (shared_->calls) {
-      outputs = run_recorded(inputs, options, *shared_->calls);
+    if (const std::optional<nb::list>& calls = shared_->calls) {
+      outputs = run_recorded(inputs, options, *calls);
     } else {
       const nb::gil_scoped_release unlocked;
       outputs = model().run(inputs, options);
