@@ -25,6 +25,7 @@ class LanguageModel:
 
     @property
     def device(self) -> str:
+        """The device that runs the model: "cpu", "cuda" or "mlx"."""
         return self._model.device
 
     @property

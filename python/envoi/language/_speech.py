@@ -49,6 +49,7 @@ class SpeechModel:
 
     @property
     def device(self) -> str:
+        """The device that runs the model: "cpu", "cuda" or "mlx"."""
         return self._model.device
 
     def transcribe(
