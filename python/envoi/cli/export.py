@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -70,9 +71,13 @@ def _export_traced(source: Source, arguments: argparse.Namespace, output: Path) 
 
 
 def _export_language(source: Source, arguments: argparse.Namespace, output: Path) -> list[Any]:
+    import transformers
+
     from envoi import language
 
     refuse_flags(arguments, ["batch", "length", "image_size"], "a model that generates text")
+    if not sys.stderr.isatty():
+        transformers.utils.logging.disable_progress_bar()
     language.export(
         source.name,
         output,
