@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Cross-compiles and links the C++ for Apple silicon, against the macOS wheels of MLX and ExecuTorch.
-# Zig supplies clang 19, libc++ 19 and macOS's C library. Nothing is run.
+# Zig supplies clang 19, libc++ 19 and the C library. The Python module is left out; nothing is run.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 build=$PWD/${1:-build/macos}

@@ -87,7 +87,7 @@ def test_a_missing_extra_says_what_to_install(ready):
     for extra, statement in {
         "export": "envoi.export(None)",
         "executorch": "import envoi.executorch",
-        "language": "import envoi.language; envoi.language.load('model.envoi')",
+        "language": "import envoi.language._text as text; text.require('language')",
         "mlx": "envoi.load('model.envoi', 'mlx')",
     }.items():
         assert f"pip install 'envoi[{extra}]'" in ready.python(TRY, statement, status=1)
