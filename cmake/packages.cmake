@@ -1,5 +1,11 @@
 # The optional parts compile against files in Python packages.
 
+# For find_package. The prefix path of a wheel's build has the environment that pip installs into,
+# which may hold another version than the one that we downloaded.
+if(SKBUILD)
+  set(ENVOI_ONLY_HINTS NO_DEFAULT_PATH)
+endif()
+
 # Sets `variable` to the folder of an installed Python package, or to "", without importing it.
 function(envoi_find_python_package package variable)
   set(script "import importlib.util as u; print(*u.find_spec('${package}').submodule_search_locations, sep=';')")

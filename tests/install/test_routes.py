@@ -1,5 +1,6 @@
 """Each way of installing gives a package that does the main job outside the checkout."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -58,7 +59,9 @@ def test_the_sdist(full, sdist):
 
 
 def test_a_git_url(full, repository):
-    full.run("pip", "install", f"envoi{EXTRAS} @ git+{repository.as_uri()}")
+    printed = full.run("pip", "install", "-v", f"envoi{EXTRAS} @ git+{repository.as_uri()}")
+    # Not that of the environment, which pip may be about to replace.
+    assert re.search(r"ExecuTorch runtime found at \S*/build/packages/", printed)
     do_the_main_job(full)
 
 

@@ -4,7 +4,8 @@ endif()
 
 set(version ${ENVOI_EXECUTORCH_VERSION})
 envoi_find_native_package(EXECUTORCH executorch executorch ${version} executorch_package)
-find_package(executorch ${version} EXACT CONFIG QUIET HINTS ${executorch_package})
+find_package(executorch ${version} EXACT CONFIG QUIET HINTS ${executorch_package}
+             ${ENVOI_ONLY_HINTS})
 if(NOT TARGET executorch::runtime)
   envoi_missing(EXECUTORCH "version ${version} of the executorch package is not installed")
   return()
