@@ -15,6 +15,8 @@ from torch.utils import _pytree as pytree
 
 import envoi
 from envoi._lowering.aliasing import Aliases
+from envoi._lowering.builder import Unsupported
+from envoi._lowering.decompose import decompose
 from envoi._lowering.registry import named_arguments
 from envoi._lowering.support import why_unsupported
 from support.running import copies, export, load
@@ -114,6 +116,35 @@ def _is_core(node):
     return not is_operator or torch.Tag.core in node.target.tags or "_assert" in str(node.target)
 
 
+@functools.cache
+def _decomposable():
+    return set(torch.export.default_decompositions().keys())
+
+
+def _stays_outside_core(node):
+    """Tells, for most refused nodes, what the slow `run_decompositions` would."""
+    if node.op != "call_function" or _is_core(node) or node.target._schema.is_mutable:
+        return False
+    if not node.target._can_decompose():
+        return node.target not in _decomposable()
+    try:
+        return any(map(_stays_outside_core, decompose(node).module.graph.nodes))
+    except Unsupported:
+        return False
+
+
+def _decompose_to_core(exported, reasons):
+    """For each sample with a reason to be refused."""
+    pairs = zip(_nodes_by_sample(exported), reasons, strict=True)
+    if all(any(map(_stays_outside_core, nodes)) for nodes, reason in pairs if reason):
+        return [False] * len(reasons)
+    try:
+        decomposed = _nodes_by_sample(exported.run_decompositions())
+        return [all(map(_is_core, nodes)) for nodes in decomposed]
+    except Exception:
+        return [False] * len(reasons)
+
+
 def _is_unspecified(sample, nodes):
     return sample.entry.has_nondeterministic_output or any(map(_draws, nodes))
 
@@ -151,8 +182,20 @@ def _is_as_close_as_eager(actual, expected, exact):
     return bool((near_exact | torch.isclose(actual, expected, rtol, atol, equal_nan=True)).all())
 
 
+def _sorts_alike(x, order, expected):
+    """Whether, along some axis, both are permutations that give the same values."""
+    return any(
+        torch.equal(order.sort(axis)[0], expected.sort(axis)[0])
+        and order.max() < x.shape[axis]
+        and torch.equal(x.gather(axis, order), x.gather(axis, expected))
+        for axis in range(x.dim())
+    )
+
+
 def _breaks_ties_differently(sample, actual, expected):
     """An unstable sort may name any of several equal elements."""
+    if sample.entry.name == "argsort" and "'stable': 'True'" not in sample.summary:
+        return _sorts_alike(sample.tensors[0], actual[0], expected[0])
     if sample.entry.name not in ("topk", "kthvalue", "median", "sort") or len(actual) != 2:
         return False
     if "'stable': 'True'" in sample.summary or _mismatch(actual[0], expected[0]):
@@ -195,11 +238,7 @@ def _refusals(samples, exported, error):
             filter(None, map(why_unsupported, nodes)) for nodes in _nodes_by_sample(exported)
         )
         reasons = [next((f"{p.operator}: {p.reason}" for p in found), None) for found in problems]
-    try:
-        decomposed = _nodes_by_sample(exported.run_decompositions())
-        is_core = [all(map(_is_core, nodes)) for nodes in decomposed]
-    except Exception:
-        is_core = [False] * len(samples)
+    is_core = _decompose_to_core(exported, reasons)
     return {
         sample: Verdict(Outcome.REFUSED_CORE if core else Outcome.REFUSED, reason)
         for sample, reason, core in zip(samples, reasons, is_core, strict=True)
