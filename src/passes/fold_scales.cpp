@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "ir/rewrite.h"
 #include "passes/constness.h"
 #include "passes/optimize.h"
@@ -22,8 +24,7 @@ class Matcher {
       : graph_(graph), uses_(count_uses(graph)), constness_(graph) {}
 
   std::optional<Match> match(const ir::Node& node) {
-    // float16 has too little range for weights that a scale has grown.
-    if (!node.is(ir::ElementOp::ScaleShift) || node.type.dtype == DType::Float16) {
+    if (!node.is(ir::ElementOp::ScaleShift)) {
       return std::nullopt;
     }
     // A single scale is a number that the model wrote, not a norm, and is left alone.
@@ -52,7 +53,24 @@ class Matcher {
   Constness constness_;
 };
 
-Value fold(const ir::Graph& source, const Match& match, Value x) {
+/// float16 has so little range that a scale can make a channel's weights overflow, or lose digits.
+bool fits_float16(Value weight, std::int64_t channel_axis, const Evaluator& evaluate) {
+  ir::Graph test;
+  const Value copy = copy_constant(weight.graph(), weight.id(), test);
+  ir::Dims axes = ir::identity_axes(copy.rank());
+  std::erase(axes, channel_axis);
+  const Value peaks = reduce(ir::Reduction::Maximum, apply(ir::ElementOp::Abs, {copy}), axes);
+  const Value is_large_enough =
+      (full_like(peaks, 0x1p-12) <= peaks) | equal(peaks, full_like(peaks, 0));
+  const Value fits = is_large_enough & (peaks < full_like(peaks, 65504));
+  test.add_output(reduce(ir::Reduction::Minimum, fits, {channel_axis}).id());
+  // A Check must fail in a call that reaches it, not while the model loads.
+  const auto is_check = [](const ir::Node& node) { return node.is<ir::Check>(); };
+  return std::none_of(test.begin(), test.end(), is_check) && *evaluate(test) != std::byte{0};
+}
+
+std::optional<Value> fold(const ir::Graph& source, const Match& match, Value x,
+                          const Evaluator& evaluate) {
   const Value product = match.bias ? x.input(0) : x;
   const DType wide = ir::compute_type(x.dtype());
   const ir::Size channels = x.shape().back();
@@ -67,11 +85,15 @@ Value fold(const ir::Graph& source, const Match& match, Value x) {
 
   const Value weight = product.input(1);
   ir::Shape along_outputs(weight.rank(), 1);
-  (product.node().is<ir::Convolution>() ? along_outputs.front() : along_outputs.back()) = channels;
+  const std::int64_t channel_axis = product.node().is<ir::Convolution>() ? 0 : weight.rank() - 1;
+  along_outputs[channel_axis] = channels;
   const Value factors = broadcast(reshape(scale, along_outputs), weight.shape());
-  const Value scaled = cast(cast(weight, wide) * factors, x.dtype());
+  const Value scaled = cast(weight, wide) * factors;
+  if (x.dtype() == DType::Float16 && !fits_float16(scaled, channel_axis, evaluate)) {
+    return std::nullopt;
+  }
 
-  const Value result = emit(product.node().op, {product.input(0), scaled});
+  const Value result = emit(product.node().op, {product.input(0), cast(scaled, x.dtype())});
   shift = broadcast(shift, result.shape());
   if (wide == x.dtype()) {
     return result + shift;
@@ -81,11 +103,11 @@ Value fold(const ir::Graph& source, const Match& match, Value x) {
 
 }  // namespace
 
-ir::Graph fold_scales(const ir::Graph& graph) {
+ir::Graph fold_scales(const ir::Graph& graph, const Evaluator& evaluate) {
   Matcher matcher(graph);
   return rewrite(graph, [&](ir::Graph& /*result*/, ValueId old, const ir::Values& inputs) {
     const std::optional<Match> match = matcher.match(graph[old]);
-    return match ? std::optional(fold(graph, *match, inputs[0])) : std::nullopt;
+    return match ? fold(graph, *match, inputs[0], evaluate) : std::nullopt;
   });
 }
 

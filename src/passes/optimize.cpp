@@ -5,7 +5,8 @@ namespace envoi::passes {
 ir::Graph optimize(const ir::Graph& graph, const Evaluator& evaluate) {
   // Permutes sink first, since simplifying turns those that only move axes of size 1 into reshapes.
   ir::Graph result = simplify(sink_permutes(graph));
-  result = simplify(merge_projections(split_phases(fold_scales(hoist_slices(result)))));
+  result = fold_scales(hoist_slices(result), evaluate);
+  result = simplify(merge_projections(split_phases(result)));
   return simplify(fold_constants(result, evaluate));
 }
 

@@ -20,8 +20,8 @@ ir::Graph sink_permutes(const ir::Graph& graph);
 ir::Graph hoist_slices(const ir::Graph& graph);
 
 /// Moves the scale of a ScaleShift into the constant weights of the convolution or matmul before
-/// it.
-ir::Graph fold_scales(const ir::Graph& graph);
+/// it, unless their dtype cannot hold the result.
+ir::Graph fold_scales(const ir::Graph& graph, const Evaluator& evaluate);
 
 /// Turns a transposed convolution into plain ones that skip the zeros between its inputs.
 ir::Graph split_phases(const ir::Graph& graph);

@@ -86,10 +86,18 @@ MappedFile::~MappedFile() {
 void MappedFile::evict(std::span<const std::byte> part) const {
   // Touching one byte may have mapped all of the huge page around it.
   constexpr std::size_t kHugePage = std::size_t{2} << 20U;
+  const auto drop = [&](std::size_t first, std::size_t end) {
+    if (first < end) {
+      ::madvise(data_ + first * kHugePage, std::min(size_, end * kHugePage) - first * kHugePage,
+                MADV_DONTNEED);
+    }
+  };
   const auto offset = static_cast<std::size_t>(part.data() - data_);
-  const std::size_t begin = offset / kHugePage * kHugePage;
-  const std::size_t end = std::min(size_, ((offset + part.size()) / kHugePage + 1) * kHugePage);
-  ::madvise(data_ + begin, end - begin, MADV_DONTNEED);
+  const std::size_t last = (offset + part.size()) / kHugePage;
+  drop(offset / kHugePage, last);
+  if (const std::size_t spared = spared_.exchange(last); spared != last) {
+    drop(spared, spared + 1);
+  }
 }
 
 void replace_file(const fs::path& path, std::span<const std::byte> bytes) {

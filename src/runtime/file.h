@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <filesystem>
 #include <span>
@@ -16,12 +17,14 @@ class MappedFile {
 
   [[nodiscard]] std::span<const std::byte> bytes() const { return {data_, size_}; }
 
-  /// Stops `part` from counting towards the process's memory. It stays readable.
+  /// Stops `part` from counting towards the process's memory. It stays readable. The huge page in
+  /// which it ends is spared until the next call, since the next weight most often lies there too.
   void evict(std::span<const std::byte> part) const;
 
  private:
   std::byte* data_ = nullptr;
   std::size_t size_ = 0;
+  mutable std::atomic<std::size_t> spared_ = 0;
 };
 
 /// Writes beside `path` and renames, so that neither a failure nor a kill damages the old file, and

@@ -2,11 +2,12 @@
 
 import itertools
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from support.running import assert_matches, load
+from support.running import assert_matches, export, load
 from support.table import INF, NAN, Case, booleans, floats, integers, table_test
 
 attend = F.scaled_dot_product_attention
@@ -229,3 +230,18 @@ def test_a_large_norm_scale_does_not_overflow_float16_weights(device):
     layers[1].running_var.fill_(1e-6)
     x = torch.full((1, 2, 3, 3), 1e-4).half()
     assert_matches(load(torch.export.export(layers, (x,)), device)(x), layers(x).detach())
+
+
+@pytest.mark.parametrize(("gain", "is_folded"), [(1.0, True), (1e-6, False)])
+def test_a_norm_folds_into_float16_weights_that_can_hold_it(device, gain, is_folded):
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Conv2d(8, 4, 1, bias=False), nn.BatchNorm2d(4))
+    module[1].weight.data[0] = gain
+    x = (torch.randn(1, 8, 3, 3) * 1e4).half()
+    model = load(export(module.eval().half(), x), device)
+    expected = module.float()(x.float()).detach()
+    errors = (model(x) - expected).abs().amax((0, 2, 3)) / expected.abs().amax((0, 2, 3))
+    assert errors.max() < 3e-3
+    if device == "cpu":
+        assert model._core.describe_last_run().count("convolution") == 1
+        assert ("multiply" not in model._core.describe_last_run()) == is_folded
