@@ -61,7 +61,7 @@ def test_the_sdist(full, sdist):
 def test_a_git_url(full, repository):
     printed = full.run("pip", "install", "-v", f"envoi{EXTRAS} @ git+{repository.as_uri()}")
     # Not that of the environment, which pip may be about to replace.
-    assert re.search(r"ExecuTorch runtime found at \S*/build/packages/", printed)
+    assert re.search(r"ExecuTorch runtime found at \S*/packages/\w{32}/", printed)
     do_the_main_job(full)
 
 
