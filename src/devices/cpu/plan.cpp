@@ -95,6 +95,8 @@ class CpuPlan : public runtime::Plan {
       shared_bytes = std::max(shared_bytes, planner.shared.bytes());
       thread_bytes_ = std::max(thread_bytes_, planner.each_thread.bytes());
     }
+    // A loop reads to the end of its last block, which must not be in the next thread's part.
+    thread_bytes_ += kBlock * sizeof(double);
     arena_.reserve(temporaries_.bytes);
     shared_offset_ = arena_.reserve(shared_bytes);
     thread_offset_ = arena_.reserve(thread_bytes_ * resources.threads);
