@@ -1,6 +1,7 @@
 """Graphs that no model has, but that a file may hold."""
 
 import os
+import sys
 
 import numpy as np
 import pytest
@@ -83,6 +84,19 @@ def test_planning_does_not_walk_over_what_can_never_fit():
     with pytest.raises(envoi.DeviceError, match="the machine has"):
         model(np.array(2**48))
     assert model(np.array(5))[0].item() == 5
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="is about MLX's CPU")
+@pytest.mark.parametrize("device", ["mlx"])
+def test_windows_that_mlx_could_not_copy_are_refused(device):
+    def build(graph, x):
+        plain = {"strides": [1, 1], "dilations": [1, 1], "input_dilations": [1, 1], "groups": 1}
+        return [graph.add("convolution", [x, x], before=[1024] * 2, after=[1024] * 2, **plain)]
+
+    x = np.ones((1, 1024, 1024, 1), np.float32)
+    model = envoi.load(graphs.program([("float32", x.shape)], build), device)
+    with pytest.raises(envoi.DeviceError, match="a convolution copies"):
+        model(x)
 
 
 def test_any_number_of_threads():

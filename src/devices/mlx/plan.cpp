@@ -11,6 +11,7 @@
 #include <unordered_set>
 
 #include "devices/mlx/operators.h"
+#include "ir/infer.h"
 #include "ir/print.h"
 #include "recipes/composites.h"
 
@@ -47,6 +48,16 @@ std::vector<bool> find_position_sources(const ir::Graph& graph) {
     }
   }
   return needed;
+}
+
+/// On its CPU, MLX copies out every window of a convolution first.
+void require_windows_fit(const ir::Graph& graph, const ir::Node& node) {
+  const auto channels = static_cast<double>(node.type.shape.back().value());
+  const auto groups = static_cast<double>(node.as<ir::Convolution>()->groups);
+  const double floats = count_operations(graph, node, node.type.shape) / channels * groups;
+  if (floats * sizeof(float) > static_cast<double>(mx::get_memory_limit())) {
+    throw DeviceError(ir::text("mlx: out of memory: a convolution copies ", floats, " elements"));
+  }
 }
 
 mx::array array_of(const runtime::Buffer& buffer, const ir::Type& type) {
@@ -93,6 +104,9 @@ Plan::Plan(const ir::Graph& graph, std::span<const runtime::Donation> donations,
   // Not on the worker: reading a folded weight runs another plan.
   for (const ir::Node& node : graph_) {
     require_fits(node);
+    if (!on_gpu_ && node.is<ir::Convolution>()) {
+      require_windows_fit(graph_, node);
+    }
     if (const auto* constant = node.as<ir::Constant>()) {
       weights_.push_back(weights.get(constant->weight));
       constants_.push_back(weights_.back()->array);
