@@ -81,7 +81,7 @@ def test_the_runner_matches_pytorch(envoi_run, own_example, device):
 
 def test_the_runner_reads_and_writes_every_kind_of_array(envoi_run):
     numbers = np.arange(24).reshape(2, 3, 4)
-    arrays = [numbers.astype(code) for code in "?bhiqBHIQefd"]
+    arrays = [numbers.astype(code) for code in "?bhilBHILefd"]
     arrays += [(numbers + 1j).astype(code) for code in ("c8", "c16")]
     arrays += [np.array(2.5), np.zeros((0, 3), "f4"), np.ones(1, "i4")]
     examples = [*map(torch.tensor, arrays), torch.tensor(numbers).bfloat16()]
