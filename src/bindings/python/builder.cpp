@@ -189,7 +189,7 @@ void add_method(ir::Program& program, const std::string& name, const ir::Graph& 
 
 void add_attachment(ir::Program& program, const std::string& name, const nb::bytes& data) {
   const ir::Type type{DType::UInt8, {static_cast<std::int64_t>(data.size())}};
-  const ir::Bytes held(keep_alive(data), static_cast<const std::byte*>(data.data()));
+  ir::Bytes held(keep_alive(data), static_cast<const std::byte*>(data.data()));
   program.attachments.push_back(
       {name, std::make_shared<ir::Weight>(ir::Weight{type, [held] { return held; }})});
 }

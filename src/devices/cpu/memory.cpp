@@ -43,7 +43,7 @@ std::size_t machine_bytes() {
 
 /// Null if that would be more than the machine has.
 void* map_pages(std::size_t bytes) {
-  if ((mapped_in_all += bytes) <= machine_bytes()) {
+  if (mapped_in_all.fetch_add(bytes) + bytes <= machine_bytes()) {
     void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (pages != MAP_FAILED) {
       return pages;
