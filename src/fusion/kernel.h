@@ -19,7 +19,9 @@ inline constexpr int kColumn = 1;
 /// One operation on one element. No result has a half type: halves are held as float32.
 struct Instruction {
   enum class Kind : std::uint8_t {
-    Anchor,    ///< The element at (row, column) of what the step's operator computed.
+    /// The element at (row, column) of what the step's operator computed. Where a device offers
+    /// several, the constant `index` chooses.
+    Anchor,
     Literal,   ///< `bits`, as in ir::Literal.
     Load,      ///< buffer[index], converted from `storage`.
     Position,  ///< `index`, as int64.
@@ -61,6 +63,11 @@ struct Kernel {
   std::int64_t rows = 1;
   std::int64_t columns = 1;
   std::vector<Instruction> code;
+
+  /// The row-major position of (row, column) in the grid.
+  [[nodiscard]] Index position() const {
+    return variable(kRow, rows) * columns + variable(kColumn, columns);
+  }
 };
 
 std::string to_string(const Kernel& kernel);

@@ -32,7 +32,7 @@ KernelBuilder::KernelBuilder(const KernelContext& context, std::int64_t rows, st
     : context_(context), graph_(context.graph), kernel_{rows, columns, {}} {}
 
 Index KernelBuilder::position() const {
-  return variable(kRow, kernel_.rows) * kernel_.columns + variable(kColumn, kernel_.columns);
+  return kernel_.position();
 }
 
 int KernelBuilder::element(ValueId value, const Index& position) {

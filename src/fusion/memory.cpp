@@ -15,17 +15,18 @@ struct Block {
   std::size_t offset = 0;
 };
 
-std::vector<Block> find_blocks(const Schedule& schedule, std::size_t alignment,
-                               std::size_t linger) {
+std::vector<Block> find_blocks(const Schedule& schedule, std::size_t alignment) {
   std::vector<Block> blocks(schedule.buffers.size());
-  for (std::size_t step = 0; step < schedule.steps.size(); ++step) {
-    std::vector<BufferId> used = schedule.steps[step].sources();
-    used.push_back(schedule.steps[step].target());
+  std::size_t time = 0;
+  for (const Step& step : schedule.steps) {
+    time += step.joins_previous ? 0 : 1;
+    std::vector<BufferId> used = step.sources();
+    used.push_back(step.target());
     for (const BufferId id : used) {
       const Buffer& buffer = schedule.buffers[id];
       if (buffer.kind == Buffer::Kind::Temporary) {
         const std::size_t bytes = (buffer.bytes() + alignment - 1) / alignment * alignment;
-        blocks[id] = {id, bytes, std::min(blocks[id].first_step, step), step + linger};
+        blocks[id] = {id, bytes, std::min(blocks[id].first_step, time), time};
       }
     }
   }
@@ -35,9 +36,9 @@ std::vector<Block> find_blocks(const Schedule& schedule, std::size_t alignment,
 
 }  // namespace
 
-Arena plan_memory(const Schedule& schedule, std::size_t alignment, std::size_t linger) {
+Arena plan_memory(const Schedule& schedule, std::size_t alignment) {
   // The largest go first, each into the lowest gap that is free for all of its life.
-  std::vector<Block> blocks = find_blocks(schedule, alignment, linger);
+  std::vector<Block> blocks = find_blocks(schedule, alignment);
   std::ranges::stable_sort(blocks, std::greater(), &Block::bytes);
 
   Arena arena{0, std::vector<std::size_t>(schedule.buffers.size())};

@@ -13,8 +13,7 @@ struct Arena {
   std::vector<std::size_t> offsets;
 };
 
-/// Places the Temporary buffers so that two overlap only if their lives do not. A buffer lives
-/// `linger` steps past its last use, for a device whose neighbouring steps run at the same time.
-Arena plan_memory(const Schedule& schedule, std::size_t alignment, std::size_t linger = 0);
+/// Places the Temporary buffers so that two overlap only if their lives do not.
+Arena plan_memory(const Schedule& schedule, std::size_t alignment);
 
 }  // namespace envoi::fusion

@@ -1,6 +1,7 @@
 #include "fusion/schedule.h"
 
 #include <algorithm>
+#include <functional>
 #include <ranges>
 
 #include "fusion/steps.h"
@@ -85,16 +86,12 @@ int count_aligned_loads(const Step& step, BufferId buffer) {
   return static_cast<int>(std::ranges::count_if(step.body.code, is_aligned));
 }
 
-bool can_fail(const Step& step) {
-  return std::ranges::count(step.body.code, Kind::Check, &Instruction::kind) > 0;
-}
-
 /// Moves the checks, and the steps that they need, ahead of all others, which may then write in
 /// place.
 void check_first(Schedule& schedule) {
   std::vector<bool> is_needed(schedule.buffers.size());
   for (const Step& step : schedule.steps | std::views::reverse) {
-    if (can_fail(step) || is_needed[step.target()]) {
+    if (step.can_fail() || is_needed[step.target()]) {
       is_needed[step.target()] = true;
       for (const BufferId source : step.sources()) {
         is_needed[source] = true;
@@ -121,7 +118,8 @@ void reuse_input(Schedule& schedule, BufferId input, std::size_t output) {
   const bool is_needed_later =
       count_loads(*first, input) > safe_loads || std::any_of(first + 1, steps.end(), needs_input);
   // A call that fails must leave the input as it was.
-  if (!is_unchanged && (is_needed_later || std::any_of(first, steps.end(), can_fail))) {
+  const bool can_fail_later = std::any_of(first, steps.end(), std::mem_fn(&Step::can_fail));
+  if (!is_unchanged && (is_needed_later || can_fail_later)) {
     return;
   }
   if (is_copy) {
@@ -139,9 +137,16 @@ void reuse_input(Schedule& schedule, BufferId input, std::size_t output) {
 }  // namespace
 
 bool Step::stores_anchor_directly() const {
-  const Index dense = variable(kRow, body.rows) * body.columns + variable(kColumn, body.columns);
   return body.code.size() == 2 && body.code[0].kind == Kind::Anchor &&
-         body.code[1].storage == result.dtype && body.code[1].index == dense;
+         body.code[1].storage == result.dtype && stores_densely();
+}
+
+bool Step::stores_densely() const {
+  return body.code.back().index == body.position();
+}
+
+bool Step::can_fail() const {
+  return std::ranges::count(body.code, Kind::Check, &Instruction::kind) > 0;
 }
 
 std::vector<BufferId> Step::sources() const {

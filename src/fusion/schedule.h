@@ -74,10 +74,15 @@ struct Step {
   Kernel body;
   /// The body is a Scatter: it leaves some elements as they are and may store others many times.
   bool scatters = false;
+  /// A device runs it in one kernel with the step before it, so their buffers live together.
+  bool joins_previous = false;
 
   [[nodiscard]] BufferId target() const { return body.code.back().buffer; }
   /// Whether the body only stores the anchor's result, densely and in its own dtype.
   [[nodiscard]] bool stores_anchor_directly() const;
+  /// Whether the body stores each element at its own place in the grid.
+  [[nodiscard]] bool stores_densely() const;
+  [[nodiscard]] bool can_fail() const;
   /// Every buffer that the step loads, each once.
   [[nodiscard]] std::vector<BufferId> sources() const;
 };

@@ -152,9 +152,10 @@ TEST_F(ScheduleTest, AChainNeedsTwoBuffersHoweverLongItIs) {
   for (int layer = 0; layer < 9; ++layer) {
     x = emit(ir::Matmul{}, {x, weight({16, 16})});
   }
-  const Schedule fused = schedule({x});
+  Schedule fused = schedule({x});
   EXPECT_EQ(plan_memory(fused, 64).bytes, 2 * 1024);
-  EXPECT_EQ(plan_memory(fused, 64, /*linger=*/1).bytes, 3 * 1024);
+  fused.steps[4].joins_previous = true;
+  EXPECT_EQ(plan_memory(fused, 64).bytes, 3 * 1024);
 }
 
 }  // namespace

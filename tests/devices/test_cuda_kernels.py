@@ -21,6 +21,11 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(params=["0", "1"], ids=["own", "portable"])
+def each_path(request, monkeypatch):
+    monkeypatch.setenv("ENVOI_CUDA_PORTABLE", request.param)
+
+
 def check(function, inputs, dtype, device):
     """Returns the description of the kernels that ran."""
     oracle = function
@@ -155,3 +160,68 @@ def test_attention(queries, keys, size, dtype, device):
 
     shapes = [(2, 4, queries, size), *[(2, 2, keys, size)] * 2, (1, 4, queries, keys)]
     check(attend, [torch.randn(shape) for shape in shapes], dtype, device)
+
+
+@pytest.mark.usefixtures("each_path")
+@pytest.mark.parametrize("dtype", list(TOLERANCES)[1:], ids=str)
+def test_one_row_by_weights(dtype, device):
+    sizes = [(64, 3), (576, 960), (104, 50_257), (8192, 2050), (20_480, 40), (2048, 6000)]
+    rows = [(nn.Linear(depth, columns), (1, depth)) for depth, columns in sizes]
+    assert check_layers(rows, dtype, device).count("batch") == len(sizes)
+
+
+class Gated(nn.Module):
+    """Combines the halves of each run of the projection, as a gate or a rotation does."""
+
+    def __init__(self, norm, depth, runs, half):
+        super().__init__()
+        self.norm, self.project = norm(depth), nn.Linear(depth, runs * 2 * half)
+        self.shape = (runs, 2, half)
+        nn.init.normal_(self.norm.weight)
+
+    def forward(self, x):
+        y = self.project(self.norm(x)).view(self.shape)
+        return F.silu(y[:, 0]) * y[:, 1] if len(y) == 1 else y * 0.5 + y.flip(1) * 0.25
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_a_norm_and_pairs_of_columns_join_one_row_by_weights(dtype, device):
+    def rms_norm(depth):
+        return nn.RMSNorm(depth, 1e-5)
+
+    forms = [(rms_norm, 576, 1, 1536), (nn.LayerNorm, 768, 12, 32), (rms_norm, 12_288, 150, 1)]
+    forms += [(nn.LayerNorm, 72, 700, 3), (rms_norm, 2048, 1, 8191)]
+    rows = [(Gated(*form), (1, form[1])) for form in forms]
+    assert len(check_layers(rows, dtype, device).splitlines()) == len(forms)
+
+
+class Recurrence(nn.Module):
+    def __init__(self, size):
+        super().__init__()
+        self.norm, self.project = nn.LayerNorm(size), nn.Linear(size, 2 * size)
+        self.register_buffer("state", torch.randn(1, size))
+
+    def forward(self, x):
+        gate, update = self.project(self.norm(self.state)).chunk(2, 1)
+        return self.state.copy_(gate.sigmoid() * update + x) * 1
+
+
+def test_a_state_that_is_its_own_projections_input(device):
+    module, x = Recurrence(4096).requires_grad_(False), torch.randn(1, 4096)
+    model = load(torch.export.export(copy.deepcopy(module), (x,)), device)
+    for _ in range(5):
+        assert_close(model(x), module(x))
+
+
+@pytest.mark.usefixtures("each_path")
+@pytest.mark.parametrize("dtype", list(TOLERANCES)[1:], ids=str)
+def test_attention_of_one_query(dtype, device):
+    def attend(*inputs):
+        groups = zip(*[iter(inputs)] * 4, strict=True)
+        return [F.scaled_dot_product_attention(*group, enable_gqa=True) for group in groups]
+
+    inputs = []
+    for heads, groups, keys, size in [(6, 6, 1500, 64), (8, 2, 70, 256), (70, 1, 5, 24)]:
+        key_shape = (2, groups, keys, size)
+        inputs += map(torch.randn, [(2, heads, 1, size), key_shape, key_shape, (2, 1, 1, keys)])
+    assert check(attend, inputs, dtype, device).count("split") == 3

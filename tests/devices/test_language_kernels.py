@@ -69,6 +69,10 @@ def project(builder, x, parts, bits):
         (7, 2400, 35, 2400, torch.float32, torch.float32, False),
         (50, 1280, 70, 256, torch.float32, torch.bfloat16, True),
         (3, 96, 16, 32, torch.bfloat16, torch.float16, False),
+        (1, 8192, 2100, 32, torch.bfloat16, torch.float16, False),
+        (1, 96, 40_001, 32, torch.float32, torch.float16, True),
+        (130, 2080, 200, 32, torch.float16, torch.float32, True),
+        (300, 72, 2000, 24, torch.float32, torch.float16, False),
     ],
 )
 def test_quantized_matmul(device, bits, rows, depth, columns, group, dtype, scale_type, has_zeros):
@@ -77,16 +81,17 @@ def test_quantized_matmul(device, bits, rows, depth, columns, group, dtype, scal
     x, residual = torch.randn(1, rows, depth).to(dtype), torch.randn(1, rows, columns).to(dtype)
     model = build(lambda b, x, r: project(b, x, parts, bits) + r, (x, residual), device)
     assert_near(model(x, residual), x.double() @ weights.T + residual, dtype)
-    if device != "cuda" and group % 32 == 0:
+    if device == "cuda" or group % 32 == 0:
         assert "quantized_matmul" in model.kernels()
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-def test_quantized_matmul_at_the_ends_of_the_range(bits):
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_quantized_matmul_at_the_ends_of_the_range(device, bits):
     torch.manual_seed(0)
     parts, weights = quantized(20, 64, bits, 32)
     x = torch.randn(1, 64)
-    model = build(lambda b, x: project(b, x, parts, bits), (x,), "cpu")
+    model = build(lambda b, x: project(b, x, parts, bits), (x,), device)
     for factor in (1e-36, 1e36):
         assert_near(model(x * factor), (x * factor).double() @ weights.T, torch.float32)
     x[0, 3] = torch.inf
@@ -105,8 +110,24 @@ def test_quantized_projections_of_one_value_merge_if_they_are_alike(device):
     x = torch.randn(2, 64)
     model = build(function, (x,), device)
     assert_near(model(x), x.double() @ torch.cat([w for *_, w in layers]).T, torch.float32)
-    if device != "cuda":
-        assert model.kernels().count("quantized_matmul") == 4
+    assert model.kernels().count("quantized_matmul") == 4
+
+
+@pytest.mark.parametrize("rows", [1, 9])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_quantized_weights_that_are_sliced_or_inputs(device, dtype, rows):
+    torch.manual_seed(0)
+    parts, weights = quantized(40, 96, 4, 32, has_zeros=True)
+
+    def function(builder, x, *given):
+        stored = (constant(builder, part) for part in parts)
+        sliced = (part.then("slice", axis=0, start=3, length=18, step=2) for part in stored)
+        first = x.then("quantized_matmul", *sliced, bits=4)
+        return first.then("concat", x.then("quantized_matmul", *given, bits=4), axis=1)
+
+    inputs = (torch.randn(rows, 96).to(dtype), *parts)
+    expected = inputs[0].double() @ torch.cat([weights[3:39:2], weights]).T
+    assert_near(build(function, inputs, device)(*inputs), expected, dtype)
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -169,6 +190,9 @@ def build_attention(inputs, window, device):
         (1, 4, 4, 32, 32, torch.bfloat16),
         (90, 4, 2, 16, 24, torch.float32),
         (5, 2, 1, 32, 32, torch.float16),
+        (1, 80, 8, 40, 24, torch.float16),
+        (3, 2, 1, 256, 256, torch.float32),
+        (150, 4, 2, 64, 64, torch.bfloat16),
     ],
 )
 def test_cached_attention(device, window, queries, heads, groups, depth, width, dtype):
@@ -184,16 +208,16 @@ def test_cached_attention(device, window, queries, heads, groups, depth, width, 
     assert not model(q, k, v, torch.full((2, queries), -(2**63))).any()
 
 
-@pytest.mark.parametrize("device", ["cpu", "mlx"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("queries", [1, 20])
-def test_cached_attention_leaves_the_empty_part_unread(device, queries):
+def test_cached_attention_leaves_the_empty_part_unread(device, queries, dtype):
     torch.manual_seed(0)
-    q, k, v = torch.randn(1, queries, 4, 16), torch.randn(1, 2, 999, 16), torch.randn(1, 2, 999, 16)
+    q, (k, v) = torch.randn(1, queries, 4, 16).to(dtype), torch.randn(2, 1, 2, 999, 16).to(dtype)
     positions = torch.arange(queries)[None] + 100
     expected = attend(q, k, v, positions, 0)
     k[:, :, 256:] = v[:, :, 256:] = torch.nan
     model = build_attention((q, k, v, positions), 0, device)
-    assert_near(model(q, k, v, positions), expected, torch.float32)
+    assert_near(model(q, k, v, positions), expected, dtype)
 
 
 def test_a_fork_has_its_own_state_and_zeros_take_no_room(device):

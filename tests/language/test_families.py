@@ -56,6 +56,21 @@ def test_64_greedy_tokens(family, device):
     assert_close(np.stack(logits[:64]), expected)
 
 
+def test_a_cache_generates_until_it_is_full_or_changed(device):
+    (model, program), (tokens, _) = exported("llama"), reference("llama")
+    cache = new_cache(program, device)
+    assert PROMPT + list(cache.generate(PROMPT, max_tokens=64)) == tokens
+    assert cache.tokens == tokens[:-1]
+
+    cache.reset()
+    interrupted = cache.generate(PROMPT)
+    assert [next(interrupted) for _ in range(5)] == tokens[13:18]
+    assert_close(cache.feed([7]), logits_of(model, [*tokens[:17], 7]))
+    assert list(interrupted) == []
+    assert len(list(cache.generate([8], temperature=0.8, top_k=20))) == 320 - 18
+    assert len(cache) == 320
+
+
 @pytest.mark.parametrize("lengths", [(1, 3, 5, 1), (301, 19), (320,)], ids=str)
 def test_prefill_of_any_length(lengths, device):
     model, program = exported("gemma3_text")
@@ -89,9 +104,10 @@ def test_caches_roll_back_and_are_independent(device):
     ],
     ids=["too_many", "unknown", "negative", "none", "floats"],
 )
-def test_bad_tokens_change_nothing(tokens, message):
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_bad_tokens_change_nothing(tokens, message, device):
     model, program = exported("llama")
-    cache = new_cache(program, "cpu")
+    cache = new_cache(program, device)
     cache.feed(PROMPT)
     with pytest.raises(envoi.InputError, match=message):
         cache.feed(tokens)
@@ -111,6 +127,14 @@ def test_a_step_neither_copies_its_cache_nor_takes_many_kernels(family):
     assert str(program).count("cached_attention") == (0 if family == "gemma2" else 2)
     per_layer = {"gpt2": 9, "qwen3": 13, "gemma3_text": 15, "gemma2": 15}.get(family, 11)
     assert len(kernels) <= 2 * per_layer + 14
+
+
+@pytest.mark.parametrize("device", ["cuda"])
+@pytest.mark.parametrize(("family", "per_layer"), [("llama", 5), ("gpt2", 5), ("qwen3", 9)])
+def test_a_layer_is_a_few_kernels_on_cuda(family, per_layer, device):
+    cache = new_cache(exported(family)[1], device)
+    cache.feed([1])
+    assert len(cache._model._core.describe_last_run().splitlines()) <= 2 * per_layer + 8
 
 
 def dequantized(packed):
@@ -166,10 +190,11 @@ def in_bfloat16():
 
 def test_bfloat16(device):
     model = exported("gemma3_text")[0]
-    logits = new_cache(in_bfloat16(), device).feed(PROMPT)
+    cache = new_cache(in_bfloat16(), device)
     assert model.dtype == torch.float32
     assert "bfloat16[1, 2, 32, 16]" in str(in_bfloat16())
-    assert_close(logits, logits_of(model, PROMPT), 0.03)
+    assert_close(cache.feed(PROMPT), logits_of(model, PROMPT), 0.03)
+    assert_close(cache.feed([7]), logits_of(model, [*PROMPT, 7]), 0.03)
 
 
 @pytest.mark.parametrize(

@@ -12,9 +12,11 @@ from tokenizers import decoders, models, normalizers
 
 import envoi
 from envoi import language
+from envoi.language._on_device import choose_on_device
 from envoi.language._sampling import Sampler
 from envoi.language._text import TextStream, Tokenizer
 from support.language import byte_tokenizer, language_model
+from support.running import export, load
 
 QUESTION = "Warum ist der Himmel blau? 🌍"
 
@@ -75,7 +77,8 @@ def test_turns_equal_transformers(source, path, device):
         chat.rollback()
 
 
-def test_each_way_to_stop(source, model):
+def test_each_way_to_stop(source, path, device):
+    model = language.load(path, device)
     for count, reason in ((2, "max_tokens"), (60, "stop")):
         chat = model.conversation(raw=True)
         assert reply(chat, "a", max_tokens=count) == expected_reply(source, "a", count)
@@ -90,7 +93,8 @@ def test_each_way_to_stop(source, model):
     assert chat.stop_reason == "stop"
 
 
-def test_interleaved_conversations_do_not_mix(model):
+def test_interleaved_conversations_do_not_mix(path, device):
+    model = language.load(path, device)
     prompts = ("one", QUESTION)
     alone = [list(model.conversation().generate(text, max_tokens=12)) for text in prompts]
     streams = [model.conversation().generate(text, max_tokens=12) for text in prompts]
@@ -128,21 +132,49 @@ def test_a_bad_request_changes_nothing(model, options, message):
     assert chat.messages == []
 
 
-def test_a_seed_repeats_a_reply(model):
+def test_a_seed_repeats_a_reply(path, device):
+    model = language.load(path, device)
     replies = [reply(model.conversation(), top_p=0.9, seed=seed) for seed in (1, 1, 2)]
     assert replies[0] == replies[1] != replies[2]
+
+
+def repeating(logits, device, spoiled_from=10**6):
+    """A model that gives the same logits at every position, and then NaN."""
+    row, ids = torch.from_numpy(logits)[None], torch.zeros(1, 1, dtype=torch.int64)
+    step = export(lambda _, at: torch.where(at < spoiled_from, row, torch.nan), ids, ids.clone())
+    return load(step, device)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_choosing_on_the_device_penalizes_as_transformers_does(device):
+    logits = np.random.default_rng(0).normal(0, 2.5, 300).astype(np.float32)
+    penalize, expected = transformers.RepetitionPenaltyLogitsProcessor(9.0), [int(logits.argmax())]
+    for _ in range(70):
+        scores = penalize(torch.tensor([expected]), torch.from_numpy(logits)[None])
+        expected.append(int(scores.argmax()))
+    model, sampler = repeating(logits, device, spoiled_from=70), Sampler(0, 0, 1, 9.0, None)
+    chosen = choose_on_device(model, sampler, logits, expected[:1], 100, 100)
+    assert [next(chosen) for _ in range(70)] == expected[1:]
+    with pytest.raises(envoi.Error, match="not finite"):
+        next(chosen)
 
 
 @pytest.mark.parametrize(
     ("temperature", "top_k", "top_p"), [(0.7, 0, 1.0), (2.0, 5, 1.0), (1.5, 0, 0.9), (1.0, 9, 0.8)]
 )
-def test_samples_follow_the_distribution_of_transformers(temperature, top_k, top_p):
+@pytest.mark.parametrize("device", [None, "cpu", "cuda"], ids=["numpy", "cpu", "cuda"])
+def test_samples_follow_the_distribution_of_transformers(temperature, top_k, top_p, device):
     logits = np.random.default_rng(0).normal(0, 2.5, 2000).astype(np.float32)
     scores = torch.from_numpy(logits)[None] / temperature
     scores = transformers.TopKLogitsWarper(top_k or logits.size)(None, scores)
     chances = transformers.TopPLogitsWarper(top_p)(None, scores).softmax(-1)[0].numpy()
     sampler, draws = Sampler(temperature, top_k, top_p, 1.0, seed=0), 3000
-    counts = np.bincount([sampler.choose(logits, ()) for _ in range(draws)], minlength=logits.size)
+    if device is None:
+        tokens = [sampler.choose(logits, ()) for _ in range(draws)]
+    else:
+        model = repeating(logits, device)
+        tokens = list(choose_on_device(model, sampler, logits, [0], draws, draws))
+    counts = np.bincount(tokens, minlength=logits.size)
     assert not counts[chances == 0].any()
     order = np.argsort(-chances)
     assert abs(np.cumsum((counts / draws - chances)[order])).max() < 0.03

@@ -56,8 +56,9 @@ def test_64_greedy_tokens(name, device):
     assert (model.device, chat._cache.tokens) == (device, tokens[:-1])
 
 
-def test_int4_still_answers():
-    chat = language.load(exported(CHAT, "int4"), "cpu").conversation()
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_int4_still_answers(device):
+    chat = language.load(exported(CHAT, "int4"), device).conversation()
     assert "Paris" in "".join(chat.generate("What is the capital of France?", max_tokens=30))
 
 

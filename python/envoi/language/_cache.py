@@ -4,7 +4,7 @@ import bisect
 import operator
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -12,8 +12,9 @@ import numpy.typing as npt
 
 from envoi._core import InputError
 from envoi._model import Model
+from envoi.language._sampling import Logits, Sampler, require_count
 
-Logits = npt.NDArray[np.float32]
+TokenIds = Sequence[int] | npt.NDArray[np.integer]
 
 #: Each length of input costs a plan, so a chunk is padded to one of these.
 _CHUNK_LENGTHS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
@@ -30,6 +31,8 @@ class Cache:
         self._length = length
         self._tokens: list[int] = []
         self._positions = np.arange(length, dtype=np.int64)[None]
+        #: Counts what the caller has done, so that `generate` can tell when it is out of date.
+        self._changes = 0
 
     @property
     def tokens(self) -> list[int]:
@@ -39,7 +42,7 @@ class Cache:
     def __len__(self) -> int:
         return len(self._tokens)
 
-    def feed(self, tokens: Sequence[int] | npt.NDArray[np.integer]) -> Logits:
+    def feed(self, tokens: TokenIds) -> Logits:
         """Appends tokens, and returns the logits of the one to follow them.
 
         Raises InputError, and appends nothing, if they do not fit or one is not in the vocabulary.
@@ -54,10 +57,29 @@ class Cache:
                 "export the model with a longer cache"
             )
         ids = ids.astype(np.int64, copy=False)
+        self._changes += 1
         for first in range(0, ids.size, _CHUNK_LENGTHS[-1]):
             logits = self._run(ids[first : first + _CHUNK_LENGTHS[-1]], start + first)
         self._tokens += ids.tolist()
         return logits
+
+    def generate(
+        self,
+        tokens: TokenIds,
+        *,
+        max_tokens: int | None = None,
+        temperature: float = 0.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+    ) -> Iterator[int]:
+        """Feeds tokens, and gives the ids that the model goes on with. The default is greedy.
+
+        An id is appended when the next is asked for. They end after `max_tokens`, when the cache is
+        full, or once the cache is changed in another way.
+        """
+        require_count("max_tokens", max_tokens or 0)
+        return self._generate(tokens, Sampler(temperature, top_k, top_p, 1.0, seed), max_tokens)
 
     def rollback(self, count: int) -> None:
         """Forgets the last `count` tokens."""
@@ -65,11 +87,44 @@ class Cache:
             raise InputError(f"cannot roll back {count} of {len(self._tokens)} tokens")
         # Attention stops at a token's position, so what lies beyond need not be erased.
         del self._tokens[len(self._tokens) - count :]
+        self._changes += 1
 
     def reset(self) -> None:
         """Forgets every token."""
         self._tokens.clear()
+        self._changes += 1
         self._model.reset()
+
+    def _generate(self, tokens: TokenIds, sampler: Sampler, limit: int | None) -> Iterator[int]:
+        logits = self.feed(tokens)
+        room = self._length - len(self._tokens) + 1
+        count = room if limit is None else min(limit, room)
+        if self._model.device == "cuda":
+            from envoi.language._on_device import choose_on_device
+
+            chosen = choose_on_device(
+                self._model, sampler, logits, self.tokens, self._length, count
+            )
+        else:
+            chosen = self._choose_on_host(sampler, logits, count)
+        return self._appending(chosen, self._changes)
+
+    def _choose_on_host(self, sampler: Sampler, logits: Logits, count: int) -> Iterator[int]:
+        seen, start = set(self._tokens), len(self._tokens)
+        for number in range(count):
+            token = sampler.choose(logits, seen)
+            yield token
+            if number + 1 < count:
+                seen.add(token)
+                logits = self._run(np.array([token], np.int64), start + number)
+
+    def _appending(self, chosen: Iterator[int], changes: int) -> Iterator[int]:
+        """Asking `chosen` for a token runs the model, so the cache must be as it was left."""
+        last: list[int] = []
+        while self._changes == changes and (token := next(chosen, None)) is not None:
+            self._tokens += last
+            last = [token]
+            yield token
 
     def _run(self, ids: npt.NDArray[np.int64], start: int) -> Logits:
         positions = self._positions[:, start : start + ids.size]

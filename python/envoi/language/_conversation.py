@@ -129,20 +129,14 @@ class Conversation:
         # The last token is run even if it is cached, for its logits.
         kept = _common_length(cache.tokens, tokens[:-1])
         cache.rollback(len(cache) - kept)
-        new, seen, count = tokens[kept:], set(tokens), 0
-        reason = "max_tokens"
-        while count != limit:
-            if len(cache) == self._settings.cache_length:
-                reason = "cache_full"
-                break
-            token = sampler.choose(cache.feed(new), seen)
+        is_limited = limit is not None and len(tokens) + limit - 1 <= self._settings.cache_length
+        reason = "max_tokens" if is_limited else "cache_full"
+        for token in cache._generate(tokens[kept:], sampler, limit):
             if token not in self._settings.stop_tokens:
                 yield stream.add(token)
             if token in self._settings.stop_tokens or stream.stopped:
                 reason = "stop"
                 break
-            new, count = [token], count + 1
-            seen.add(token)
         yield stream.finish()
         self.stop_reason = "stop" if stream.stopped else reason
 

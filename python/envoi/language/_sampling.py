@@ -8,17 +8,20 @@ import numpy as np
 import numpy.typing as npt
 
 from envoi._core import Error, InputError
-from envoi.language._cache import Logits
+
+Logits = npt.NDArray[np.float32]
 
 #: A nucleus is looked for among so many of the likeliest tokens before more are sorted.
 _FIRST_CANDIDATES = 256
+
+NOT_FINITE = "the model's logits are not finite; float16 may be too narrow for it"
 
 
 def likeliest(logits: Logits) -> int:
     token = int(logits.argmax())
     # argmax stops at a NaN.
     if not math.isfinite(logits[token]):
-        raise Error("the model's logits are not finite; float16 may be too narrow for it")
+        raise Error(NOT_FINITE)
     return token
 
 
@@ -43,24 +46,25 @@ class Sampler:
             raise InputError(f"top_p must be above 0 and at most 1, not {top_p!r}")
         require_count("top_k", top_k)
         require_count("seed", 0 if seed is None else seed)
-        self._temperature, self._top_k, self._top_p = float(temperature), top_k, float(top_p)
-        self._penalty = np.float32(penalty)
-        self._random = np.random.default_rng(seed)
+        self.temperature, self.top_k, self.top_p = float(temperature), top_k, float(top_p)
+        self.penalty = np.float32(penalty)
+        self.random = np.random.default_rng(seed)
+        self.is_greedy = bool(self.temperature < np.finfo(np.float32).tiny)
 
     def choose(self, logits: Logits, earlier: Iterable[int]) -> int:
         """May change `logits`."""
-        if self._penalty != 1:
+        if self.penalty != 1:
             seen = np.fromiter(earlier, np.int64)
             scores = logits[seen]
-            logits[seen] = np.where(scores < 0, scores * self._penalty, scores / self._penalty)
+            logits[seen] = np.where(scores < 0, scores * self.penalty, scores / self.penalty)
         best = likeliest(logits)
-        if self._temperature < np.finfo(np.float32).tiny:
+        if self.is_greedy:
             return best
-        tokens = _largest(logits, self._top_k) if 0 < self._top_k < logits.size else None
+        tokens = _largest(logits, self.top_k) if 0 < self.top_k < logits.size else None
         scores = (logits if tokens is None else logits[tokens]) - logits[best]
         with np.errstate(over="ignore"):
-            weights = np.exp(scores / np.float32(self._temperature))
-        if self._top_p < 1:
+            weights = np.exp(scores / np.float32(self.temperature))
+        if self.top_p < 1:
             nucleus = self._nucleus(weights)
             choice = nucleus[self._draw(weights[nucleus])]
         else:
@@ -69,7 +73,7 @@ class Sampler:
 
     def _nucleus(self, weights: Logits) -> npt.NDArray[np.intp]:
         """The fewest of the likeliest tokens whose share reaches top_p."""
-        wanted, count = self._top_p * float(weights.sum()), _FIRST_CANDIDATES
+        wanted, count = self.top_p * float(weights.sum()), _FIRST_CANDIDATES
         while True:
             tokens = _largest(weights, min(count, weights.size))
             reached = np.cumsum(weights[tokens], dtype=np.float64)
@@ -85,7 +89,7 @@ class Sampler:
 
     def _draw_among(self, weights: Logits) -> int:
         reached = np.cumsum(weights, dtype=np.float64)
-        return int(np.searchsorted(reached, (1 - self._random.random()) * reached[-1]))
+        return int(np.searchsorted(reached, (1 - self.random.random()) * reached[-1]))
 
 
 def _largest(scores: Logits, count: int) -> npt.NDArray[np.intp]:

@@ -10,8 +10,8 @@ from envoi._core import FormatError, InputError
 from envoi._model import Model
 from envoi.language import _audio
 from envoi.language._audio import Floats
-from envoi.language._cache import Cache, Forks, Logits
-from envoi.language._sampling import likeliest
+from envoi.language._cache import Cache, Forks
+from envoi.language._sampling import Logits, likeliest
 from envoi.language._settings import MEL_FILTERS, SpeechSettings
 from envoi.language._text import TextStream, Tokenizer
 

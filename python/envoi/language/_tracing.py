@@ -1,6 +1,7 @@
 """Traces a transformers model as one step on a cache of fixed length."""
 
 import contextlib
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -49,6 +50,11 @@ def _cache(memories: torch.nn.ModuleList, positions: torch.Tensor) -> Any:
     return cache_utils.Cache(layers=[_Layer(memory, positions) for memory in memories])
 
 
+def _cache_name(model: Any) -> str:
+    """Of the argument and the result's field, which transformers 5 renames along the way."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
 def _memories(shapes: list[LayerShape], length: int, dtype: torch.dtype) -> torch.nn.ModuleList:
     return torch.nn.ModuleList(_Memory(shape, length, dtype) for shape in shapes)
 
@@ -60,9 +66,9 @@ class LanguageStep(torch.nn.Module):  # type: ignore[misc]
         self.cache = _memories(shapes, length, dtype)
 
     def forward(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        cache = _cache(self.cache, positions[0])
+        cache = {_cache_name(self.model): _cache(self.cache, positions[0])}
         output = self.model(
-            input_ids=tokens, position_ids=positions, cache=cache, use_cache=True, logits_to_keep=1
+            input_ids=tokens, position_ids=positions, use_cache=True, logits_to_keep=1, **cache
         )
         return output.logits[:, -1].float()
 
@@ -101,8 +107,8 @@ class SpeechStep(LanguageStep):
             input_ids=tokens,
             position_ids=positions,
             encoder_hidden_states=heard,
-            cache=cache,
             use_cache=True,
+            **{_cache_name(self.model): cache},
         )
         return self.model.proj_out(output.last_hidden_state[:, -1]).float()
 
@@ -135,7 +141,7 @@ def cache_shapes(model: Any, length: int) -> list[LayerShape]:
     tokens = torch.arange(1, 4)[None]
     with torch.no_grad(), _unsupported(f"{name} does not run with a cache of fixed length"):
         output = model(input_ids=tokens, use_cache=True)
-        layers = getattr(getattr(output, "cache", None), "layers", None)
+        layers = getattr(getattr(output, _cache_name(model), None), "layers", None)
         if not layers or any(type(x) not in _PLAIN_LAYERS or x.keys is None for x in layers):
             raise UnsupportedError(f"{name} has layers that do not cache plain keys and values")
         shapes = [(tuple(x.keys.shape[1::2]), tuple(x.values.shape[1::2])) for x in layers]

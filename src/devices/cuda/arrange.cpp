@@ -5,6 +5,7 @@
 
 #include "devices/cuda/generate/element_code.h"
 #include "devices/cuda/generate/kernels.h"
+#include "devices/cuda/generate/weights.h"
 #include "devices/cuda/route.h"
 #include "ir/value.h"
 
@@ -17,11 +18,6 @@ using fusion::Instruction;
 using fusion::Step;
 using fusion::View;
 
-fusion::Index dense_index(const fusion::Kernel& kernel) {
-  return fusion::variable(fusion::kRow, kernel.rows) * kernel.columns +
-         fusion::variable(fusion::kColumn, kernel.columns);
-}
-
 /// Ends a kernel by storing its last value densely.
 void append_store(fusion::Kernel& kernel, BufferId buffer, DType dtype) {
   kernel.code.push_back({.kind = Instruction::Kind::Store,
@@ -29,7 +25,7 @@ void append_store(fusion::Kernel& kernel, BufferId buffer, DType dtype) {
                          .operands = {static_cast<int>(kernel.code.size() - 1)},
                          .storage = dtype,
                          .buffer = buffer,
-                         .index = dense_index(kernel)});
+                         .index = kernel.position()});
 }
 
 View permuted(View view, const ir::Dims& axes) {
@@ -63,12 +59,24 @@ class Arranger {
       case Route::Product:
         arrange_product(step);
         break;
+      case Route::FloatProduct:
+        arrange_weights(step);
+        break;
+      case Route::Matvec:
+        copy_unless(is_in_chunks(operands[0]), operands[0]);
+        arrange_weights(step);
+        break;
       case Route::HalfAttention:
+      case Route::QueryAttention:
         for (View& operand : std::span(operands).first(3)) {
           copy_unless(is_in_chunks(operand), operand);
         }
         break;
       case Route::Cublas:
+        // A plan for one row can then share the weights.
+        if (has_matvec_weights(schedule_, step)) {
+          arrange_weights(step);
+        }
         for (View& operand : operands) {
           copy_unless(stays_in_place(operand.buffer) && matrix_layout(operand), operand);
         }
@@ -86,10 +94,6 @@ class Arranger {
   }
 
  private:
-  [[nodiscard]] bool is_constant(const View& view) const {
-    return schedule_.buffers[view.buffer].kind == Buffer::Kind::Constant;
-  }
-
   [[nodiscard]] bool stays_in_place(BufferId id) const {
     const Buffer::Kind kind = schedule_.buffers[id].kind;
     return kind == Buffer::Kind::Constant || kind == Buffer::Kind::Temporary;
@@ -115,12 +119,16 @@ class Arranger {
 
   /// A constant with its axes stored in the order `axes`, and its rows padded to `multiple`.
   View packed(const View& original, const ir::Dims& axes, std::int64_t multiple) {
-    View view = permuted(original, axes);
+    const View view = permuted(original, axes);
     const std::int64_t pitch = round_up(ir::product(view.dims) / view.dims[0], multiple);
     if (has_dense_rows(view) && view.strides[0] == pitch && view.offset % multiple == 0 &&
         ir::product(view.dims) == view.dims[0] * pitch) {
       return original;
     }
+    return permuted(repacked(view, pitch), ir::inverse_axes(axes));
+  }
+
+  View repacked(View view, std::int64_t pitch) {
     const ir::WeightPtr weight = weights_.pack(schedule_.buffers[view.buffer].weight, view, pitch);
     view.buffer = add_buffer({.kind = Buffer::Kind::Constant,
                               .dtype = view.dtype,
@@ -129,12 +137,12 @@ class Arranger {
     view.offset = 0;
     view.strides = ir::row_major_strides(view.dims);
     view.strides[0] = pitch;
-    return permuted(view, ir::inverse_axes(axes));
+    return view;
   }
 
   void arrange_window(std::vector<View>& operands) {
     copy_unless(operands[0].strides.back() == 1, operands[0]);
-    if (operands.size() > 1 && is_constant(operands[1])) {
+    if (operands.size() > 1 && is_constant(schedule_, operands[1])) {
       ir::Dims channels_last = ir::identity_axes(operands[1].dims.size());
       std::ranges::rotate(channels_last, channels_last.begin() + 1);
       operands[1] = packed(operands[1], channels_last, 1);
@@ -143,11 +151,26 @@ class Arranger {
 
   void arrange_product(Step& step) {
     View& left = step.operands[0];
-    View& right = step.operands[1];
     copy_unless(is_in_chunks(left) || left.dims.back() % 8 != 0, left);
+    arrange_weights(step);
+  }
+
+  /// Makes the weights of each column of a product's result contiguous.
+  void arrange_weights(Step& step) {
+    View& right = step.operands[1];
     const bool is_matmul = step.anchor && std::holds_alternative<ir::Matmul>(*step.anchor);
-    if (is_constant(right)) {
-      right = packed(right, is_matmul ? ir::Dims{1, 0} : ir::identity_axes(right.dims.size()), 8);
+    if (is_quantized(step)) {
+      for (View& part : std::span(step.operands).subspan(1)) {
+        const bool is_whole = part.is_dense() && part.offset == 0;
+        if (!is_whole && is_constant(schedule_, part)) {
+          part = repacked(part, part.dims.back());
+        } else {
+          copy_unless(is_whole, part);
+        }
+      }
+    } else if (is_constant(schedule_, right)) {
+      const ir::Dims axes = is_matmul ? ir::Dims{1, 0} : ir::identity_axes(right.dims.size());
+      right = packed(right, axes, chunk_depth(step));
     } else {
       copy_unless(is_matmul || has_dense_rows(right), right);
     }
@@ -166,7 +189,7 @@ class Arranger {
         instruction.kind = Instruction::Kind::Load;
         instruction.storage = dtype;
         instruction.buffer = result;
-        instruction.index = dense_index(step.body);
+        instruction.index = step.body.position();
       }
     }
     step.body.code = {{.kind = Instruction::Kind::Anchor, .dtype = ir::compute_type(dtype)}};

@@ -6,6 +6,7 @@
 
 #include "devices/cuda/arrange.h"
 #include "devices/cuda/generate/kernels.h"
+#include "devices/cuda/join.h"
 #include "recipes/composites.h"
 
 namespace envoi::cuda {
@@ -49,6 +50,12 @@ std::vector<Choices> write_kernels(Route route, const StepContext& context) {
       return {window_kernels(context)};
     case Route::Product:
       return {product_kernels(context)};
+    case Route::FloatProduct:
+      return {{float_product_kernel(context)}};
+    case Route::Matvec:
+      return {{matvec_kernel(context)}};
+    case Route::QueryAttention:
+      return {{query_attention_kernel(context)}};
     case Route::HalfAttention:
       return {half_attention_kernels(context)};
     case Route::FloatAttention:
@@ -56,6 +63,22 @@ std::vector<Choices> write_kernels(Route route, const StepContext& context) {
     default:
       return {Choices{}};
   }
+}
+
+std::span<const fusion::Step> first_kernel(std::span<const fusion::Step> steps) {
+  const auto end = std::ranges::find(steps.subspan(1), false, &fusion::Step::joins_previous);
+  return {steps.begin(), end};
+}
+
+std::string summary(const StepContext& context) {
+  std::string line = fusion::summary(context.step);
+  if (context.norm != nullptr) {
+    line += ", after " + fusion::summary(*context.norm);
+  }
+  for (const fusion::Step& follower : context.followers) {
+    line += ", then " + fusion::summary(follower);
+  }
+  return line;
 }
 
 /// Hands out further choices in rounds, first to the kernels that most tasks share.
@@ -90,14 +113,27 @@ void trim_choices(std::vector<Task>& tasks, const Effort& effort) {
 Blueprint make_blueprint(const ir::Graph& graph, std::span<const fusion::Reuse> reuses,
                          const Gpu& gpu, const Effort& effort, PackedWeights& weights) {
   const ir::Graph expanded = recipes::expand_composites(graph, has_kernel);
-  Blueprint blueprint{arrange(fusion::make_schedule(expanded, CudaTarget(), reuses), weights)};
+  Blueprint blueprint{
+      join_steps(arrange(fusion::make_schedule(expanded, CudaTarget(), reuses), weights))};
   const fusion::Schedule& schedule = blueprint.schedule;
-  for (std::size_t position = 0; position < schedule.steps.size(); ++position) {
-    const fusion::Step& step = schedule.steps[position];
+  std::span<const fusion::Step> previous;
+  for (std::span rest = schedule.steps; !rest.empty(); rest = rest.subspan(previous.size())) {
+    const std::span<const fusion::Step> steps = first_kernel(rest);
+    const bool has_norm = steps.size() > 1 && steps[0].prologue;
+    const fusion::Step& step = steps[has_norm ? 1 : 0];
+    const StepContext context{.schedule = schedule,
+                              .step = step,
+                              .gpu = gpu,
+                              .max_choices = effort.choices,
+                              .previous = previous,
+                              .norm = has_norm ? steps.data() : nullptr,
+                              .followers = steps.subspan(has_norm ? 2 : 1)};
     const Route route = route_of(schedule, step);
-    for (Choices& choices : write_kernels(route, {schedule, step, gpu, effort.choices})) {
-      blueprint.tasks.push_back({position, route, std::move(choices)});
+    const std::size_t position = &step - schedule.steps.data();
+    for (Choices& choices : write_kernels(route, context)) {
+      blueprint.tasks.push_back({position, route, summary(context), std::move(choices)});
     }
+    previous = steps;
   }
   trim_choices(blueprint.tasks, effort);
   return blueprint;

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <limits>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "devices/cuda/generate/launch.h"
@@ -15,8 +16,10 @@ namespace envoi::cuda {
 
 /// A kernel or library call. Most steps are one task.
 struct Task {
+  /// Of joined steps, the one that has the route.
   std::size_t step = 0;
   Route route = Route::Pointwise;
+  std::string summary;
   /// Empty for a library.
   Choices choices;
 };

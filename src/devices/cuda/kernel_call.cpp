@@ -31,6 +31,8 @@ CUdeviceptr AddressBook::find(const Address& address) const {
       return counters;
     case Address::Kind::Faults:
       return faults;
+    case Address::Kind::Failed:
+      return failed;
     case Address::Kind::Size:
       return address.offset;
     default:

@@ -16,6 +16,7 @@ struct AddressBook {
   CUdeviceptr workspace = 0;
   CUdeviceptr counters = 0;
   CUdeviceptr faults = 0;
+  CUdeviceptr failed = 0;
 
   [[nodiscard]] CUdeviceptr find(const Address& address) const;
 };

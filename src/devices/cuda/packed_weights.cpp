@@ -1,6 +1,8 @@
 #include "devices/cuda/packed_weights.h"
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <cstring>
 #include <vector>
 
@@ -42,8 +44,8 @@ void copy_rows(std::byte* target, const std::byte* source, const fusion::View& v
 ir::Bytes packed_bytes(const ir::Weight& weight, const fusion::View& view, std::int64_t pitch) {
   const std::size_t size = dtype_size(view.dtype);
   const auto bytes = std::make_shared<std::vector<std::byte>>(view.dims[0] * pitch * size);
-  const auto copy = size == 2 ? copy_rows<2> : (size == 4 ? copy_rows<4> : copy_rows<8>);
-  copy(bytes->data(), weight.read().get(), view, pitch);
+  constexpr std::array kCopies = {copy_rows<1>, copy_rows<2>, copy_rows<4>, copy_rows<8>};
+  kCopies.at(std::countr_zero(size))(bytes->data(), weight.read().get(), view, pitch);
   return {bytes, bytes->data()};
 }
 

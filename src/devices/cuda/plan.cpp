@@ -76,25 +76,22 @@ class Faults {
 
   [[nodiscard]] CUdeviceptr address() const { return address_of(flags_.get()); }
 
-  void clear() { std::ranges::fill(flags(), 0); }
-
   /// Marks the point in a stream after which no kernel can fail.
   void mark(CUstream stream) {
     check(driver().cuEventRecord(checked_.get(), stream), "record an event");
   }
 
-  /// Waits for that point, if any kernel can fail, and throws the first failure.
-  void report() {
+  /// Waits for that point, if any kernel can fail, and gives the first failure's message, or null.
+  const std::string* await() {
     if (messages_.empty()) {
-      return;
+      return nullptr;
     }
     check(driver().cuEventSynchronize(checked_.get()), "finish its work");
     const std::size_t first = std::ranges::find(flags(), 1) - flags().begin();
-    if (first < messages_.size()) {
-      clear();
-      throw InputError(messages_[first]);
-    }
+    return first < messages_.size() ? &messages_[first] : nullptr;
   }
+
+  void clear() { std::ranges::fill(flags(), 0); }
 
  private:
   std::span<int> flags() { return {static_cast<int*>(flags_.get()), messages_.size()}; }
@@ -122,7 +119,8 @@ class CudaPlan final : public runtime::Plan {
     place_memory(blueprint);
     load_commands(blueprint, tuner);
     synchronize(session.own_stream.get());
-    faults_.clear();
+    forget_faults(session.own_stream.get());
+    synchronize(session.own_stream.get());
   }
 
   ~CudaPlan() override { session_.await_work(); }
@@ -181,14 +179,13 @@ class CudaPlan final : public runtime::Plan {
       launch(checking_);
       faults_.mark(stream);
     }
-    // State is written only once every check has passed. Other work need not wait for that.
-    if (writes_inputs_) {
-      session_.end_work(stream);
-      faults_.report();
-    }
     launch(rest_);
     session_.end_work(stream);
-    faults_.report();
+    if (const std::string* message = faults_.await()) {
+      forget_faults(stream);
+      session_.end_work(stream);
+      throw InputError(*message);
+    }
 
     std::vector<BufferPtr> outputs;
     outputs.reserve(output_ports_.size());
@@ -196,6 +193,12 @@ class CudaPlan final : public runtime::Plan {
       outputs.push_back(buffers[port]);
     }
     return outputs;
+  }
+
+  /// No check may still be running.
+  void forget_faults(CUstream stream) {
+    faults_.clear();
+    check(driver().cuMemsetD8Async(book_.failed, 0, sizeof(int), stream), "clear memory");
   }
 
   void find_ports(const fusion::Schedule& schedule) {
@@ -208,22 +211,22 @@ class CudaPlan final : public runtime::Plan {
       }
     }
     for (const BufferId id : schedule.outputs) {
-      writes_inputs_ = writes_inputs_ || schedule.buffers[id].kind == BufferKind::Input;
       output_ports_.push_back(std::ranges::find(ports_, id, &Port::buffer) - ports_.begin());
     }
   }
 
   void place_memory(const Blueprint& blueprint) {
-    // A kernel touches only constants while the one before it runs, so no buffer need linger.
     const fusion::Schedule& schedule = blueprint.schedule;
     const fusion::Arena arena = fusion::plan_memory(schedule, kAlignment);
-    held_bytes_ = kCounterBytes + aligned(arena.bytes) + workspace_bytes(blueprint, library_calls_);
+    const std::size_t arena_start = kCounterBytes + aligned(sizeof(int));
+    held_bytes_ = arena_start + aligned(arena.bytes) + workspace_bytes(blueprint, library_calls_);
     memory_ = session_.allocator->allocate(held_bytes_);
     book_.counters = address_of(memory_.get());
-    book_.workspace = book_.counters + kCounterBytes + aligned(arena.bytes);
+    book_.failed = book_.counters + kCounterBytes;
+    book_.workspace = book_.counters + arena_start + aligned(arena.bytes);
     book_.faults = faults_.address();
     for (const std::size_t offset : arena.offsets) {
-      book_.buffers.push_back(book_.counters + kCounterBytes + offset);
+      book_.buffers.push_back(book_.counters + arena_start + offset);
     }
     fill_with_zeros(memory_, held_bytes_);
     session_.place_constants(schedule, book_);
@@ -260,7 +263,7 @@ class CudaPlan final : public runtime::Plan {
       const Task& task = blueprint.tasks[position];
       const fusion::Step& step = blueprint.schedule.steps[task.step];
       Sequence& sequence = position < checking_tasks ? checking_ : rest_;
-      description_ += fusion::summary(step);
+      description_ += task.summary;
       if (task.choices.empty()) {
         description_ += task.route == Route::Cublas ? " (cuBLASLt)\n" : " (cuDNN)\n";
         sequence.add(*library_calls_[position], pointers_of(step));
@@ -302,7 +305,6 @@ class CudaPlan final : public runtime::Plan {
   Faults faults_;
   std::vector<Port> ports_;
   std::vector<std::size_t> output_ports_;
-  bool writes_inputs_ = false;
   LibraryCalls library_calls_;
   Memory memory_;
   std::size_t held_bytes_ = 0;

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "devices/cuda/generate/kernels.h"
+#include "devices/cuda/generate/weights.h"
 
 namespace envoi::cuda {
 namespace {
@@ -33,13 +34,25 @@ OptionalRoute convolution_route(const ir::Convolution& op, const ir::Type& resul
   return if_true(fits && op.before == op.after && result.dtype != DType::Float64, Route::Cudnn);
 }
 
-OptionalRoute attention_route(DType dtype, std::int64_t key_size, std::int64_t value_size) {
+OptionalRoute attention_route(const ir::Type& result, const ir::Dims& queries, bool is_cached) {
+  const std::int64_t key_size = queries.back();
+  const std::int64_t value_size = result.dims().back();
   const std::int64_t widest = std::max(key_size, value_size);
-  if (ir::is_half(dtype) && key_size % 8 == 0 && value_size % 8 == 0 &&
-      widest <= kMaxHalfHeadSize) {
+  const bool is_in_packs = key_size % 8 == 0 && value_size % 8 == 0 && widest <= kMaxPackedHeadSize;
+  if (result.dtype == DType::Float64) {
+    return std::nullopt;
+  }
+  if (is_in_packs && queries[1] == 1) {
+    return Route::QueryAttention;
+  }
+  if (is_in_packs && ir::is_half(result.dtype)) {
     return Route::HalfAttention;
   }
-  return if_true(dtype != DType::Float64 && widest <= kMaxFloatHeadSize, Route::FloatAttention);
+  if (widest <= kMaxFloatHeadSize) {
+    return Route::FloatAttention;
+  }
+  // The recipe would read the whole cache.
+  return if_true(is_in_packs && is_cached, Route::QueryAttention);
 }
 
 /// `first` and `second` are the sizes of the operands, for the operators that depend on them.
@@ -61,11 +74,9 @@ OptionalRoute anchor_route(const ir::Op& anchor, const ir::Type& result, const i
           [&](const ir::Convolution& op) {
             return ir::is_float(dtype) ? convolution_route(op, result, first) : std::nullopt;
           },
-          [&](const ir::Attention&) {
-            return attention_route(dtype, first.back(), result.dims().back());
-          },
-          [](const ir::CachedAttention&) -> OptionalRoute { return std::nullopt; },
-          [](const ir::QuantizedMatmul&) -> OptionalRoute { return std::nullopt; },
+          [&](const ir::Attention&) { return attention_route(result, first, false); },
+          [&](const ir::CachedAttention&) { return attention_route(result, first, true); },
+          [](const ir::QuantizedMatmul&) -> OptionalRoute { return Route::FloatProduct; },
           [](const auto&) -> OptionalRoute { return Route::Normalize; }},
       anchor);
 }
@@ -74,11 +85,37 @@ OptionalRoute anchor_route(const ir::Op& anchor, const ir::Type& result, const i
 bool has_weights_in_chunks(const fusion::Schedule& schedule, fusion::View weights) {
   std::ranges::reverse(weights.dims);
   std::ranges::reverse(weights.strides);
-  return schedule.buffers[weights.buffer].kind == fusion::Buffer::Kind::Constant ||
-         is_in_chunks(weights);
+  return is_constant(schedule, weights) || is_in_chunks(weights);
+}
+
+/// The route of a Matmul or QuantizedMatmul, which depends on where its operands are.
+Route product_route(const fusion::Schedule& schedule, const fusion::Step& step, Route usual) {
+  if (step.body.rows == 1 && has_matvec_weights(schedule, step)) {
+    return Route::Matvec;
+  }
+  if (usual == Route::FloatProduct) {
+    return ir::is_half(step.result.dtype) && group_depth(step) % 8 == 0 ? Route::Product : usual;
+  }
+  const bool is_readable =
+      usual != Route::Product || has_weights_in_chunks(schedule, step.operands[1]);
+  return is_readable ? usual : Route::Cublas;
 }
 
 }  // namespace
+
+bool has_matvec_weights(const fusion::Schedule& schedule, const fusion::Step& step) {
+  // A shorter vector would leave most of a warp idle.
+  constexpr std::int64_t kMinDepth = 64;
+  const fusion::View& left = step.operands[0];
+  const std::int64_t depth = left.dims.back();
+  const auto is_weight = [&](const fusion::View& view) {
+    return view.dims.size() == 2 && is_constant(schedule, view);
+  };
+  return left.dtype != DType::Float64 && depth >= kMinDepth &&
+         depth * dtype_size(left.dtype) <= kMaxVectorBytes &&
+         group_depth(step) % chunk_depth(step) == 0 &&
+         std::all_of(step.operands.begin() + 1, step.operands.end(), is_weight);
+}
 
 bool has_kernel(const ir::Graph& graph, const ir::Node& node) {
   const auto dims = [&](std::size_t position) {
@@ -98,10 +135,8 @@ Route route_of(const fusion::Schedule& schedule, const fusion::Step& step) {
   if (!route) {
     throw UnsupportedError("The cuda device has no kernel for " + fusion::summary(step));
   }
-  const bool is_own_matmul =
-      route == Route::Product && std::holds_alternative<ir::Matmul>(*step.anchor);
-  return is_own_matmul && !has_weights_in_chunks(schedule, step.operands[1]) ? Route::Cublas
-                                                                             : *route;
+  const bool is_product = std::holds_alternative<ir::Matmul>(*step.anchor) || is_quantized(step);
+  return is_product ? product_route(schedule, step, *route) : *route;
 }
 
 std::optional<MatrixLayout> matrix_layout(const fusion::View& view) {

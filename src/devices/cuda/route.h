@@ -16,8 +16,11 @@ enum class Route : std::uint8_t {
   Sort,
   Window,
   Product,
+  FloatProduct,
+  Matvec,
   HalfAttention,
   FloatAttention,
+  QueryAttention,
   Cublas,
   Cudnn,
 };
@@ -26,6 +29,9 @@ enum class Route : std::uint8_t {
 bool has_kernel(const ir::Graph& graph, const ir::Node& node);
 
 Route route_of(const fusion::Schedule& schedule, const fusion::Step& step);
+
+/// Whether a Matmul's step would be a Matvec if it had one row.
+bool has_matvec_weights(const fusion::Schedule& schedule, const fusion::Step& step);
 
 /// A stack of matrices, as cuBLAS takes it.
 struct MatrixLayout {

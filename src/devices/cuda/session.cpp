@@ -44,17 +44,26 @@ void Session::place_constants(const fusion::Schedule& schedule, AddressBook& boo
 void Session::begin_work(CUstream stream) {
   const std::uint64_t id = stream_id(stream);
   if (last_stream_ && last_stream_ != id) {
+    check(mark_default_stream(), "order two streams");
     check(driver().cuStreamWaitEvent(stream, work_done_.get(), 0), "order two streams");
   }
   last_stream_ = id;
 }
 
 void Session::end_work(CUstream stream) {
-  check(driver().cuEventRecord(work_done_.get(), stream), "order two streams");
+  if (stream != nullptr) {
+    check(driver().cuEventRecord(work_done_.get(), stream), "order two streams");
+  }
+}
+
+CUresult Session::mark_default_stream() const {
+  return last_stream_ == kDefaultStreamId ? driver().cuEventRecord(work_done_.get(), nullptr)
+                                          : CUDA_SUCCESS;
 }
 
 void Session::await_work() const {
   const ContextScope scope;
+  mark_default_stream();
   driver().cuEventSynchronize(work_done_.get());
 }
 

@@ -41,6 +41,9 @@ class Session {
   void await_work() const;
 
  private:
+  /// The default stream is never destroyed, so the end of its work can be marked when that matters.
+  CUresult mark_default_stream() const;
+
   std::map<ir::WeightPtr, CUdeviceptr> constants_;
   std::vector<Memory> constant_memory_;
   OwnedEvent work_done_ = make_event(CU_EVENT_DISABLE_TIMING);

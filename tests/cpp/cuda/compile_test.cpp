@@ -23,10 +23,16 @@ class CompileTest : public testing::TestWithParam<int> {
 
   void output(Value value) { graph_.add_output(value.id()); }
 
-  void expect_compiles(const std::vector<Route>& routes) {
+  /// Planning reads no weight.
+  Value weight(DType dtype, const ir::Shape& shape) {
+    return ir::emit(graph_, ir::Constant{std::make_shared<ir::Weight>(ir::Weight{{dtype, shape}})});
+  }
+
+  /// Gives the number of kernels and library calls.
+  std::size_t expect_compiles(const std::vector<Route>& routes) {
     const Gpu gpu{.capability = GetParam()};
     PackedWeights weights;
-    const Blueprint blueprint = make_blueprint(graph_, {}, gpu, {}, weights);
+    const Blueprint blueprint = make_blueprint(graph_, reuses_, gpu, {}, weights);
     std::set<Route> taken;
     std::vector<std::string_view> sources;
     for (const Task& task : blueprint.tasks) {
@@ -40,9 +46,11 @@ class CompileTest : public testing::TestWithParam<int> {
     for (const std::string& binary : compile(sources, gpu, DiskCache({}))) {
       EXPECT_TRUE(binary.starts_with("\177ELF"));
     }
+    return blueprint.tasks.size();
   }
 
   ir::Graph graph_;
+  std::vector<fusion::Reuse> reuses_;
 };
 
 INSTANTIATE_TEST_SUITE_P(Capability, CompileTest, testing::Values(80, 90));
@@ -188,16 +196,55 @@ TEST_P(CompileTest, Attention) {
   expect_compiles({Route::HalfAttention, Route::FloatAttention});
 }
 
-TEST_P(CompileTest, RecipesOfLanguageModels) {
-  const Value x = input(DType::BFloat16, {1, 64});
-  const Value codes = input(DType::UInt8, {128, 32});
-  const Value scales = input(DType::Float16, {128, 2});
-  const Value cache = input(DType::BFloat16, {1, 100, 2, 32});
-  const Value positions = input(DType::Int64, {1, 1});
-  const Value query =
-      ir::reshape(ir::emit(ir::QuantizedMatmul{4}, {x, codes, scales}), {1, 1, 4, 32});
-  output(ir::emit(ir::CachedAttention{0.1, 50}, {query, cache, cache, positions}));
-  expect_compiles({Route::Pointwise, Route::Product, Route::HalfAttention});
+TEST_P(CompileTest, CachedAttention) {
+  const Value half = input(DType::BFloat16, {1, 100, 2, 32});
+  const Value single = input(DType::Float32, {1, 100, 2, 32});
+  const Value positions = input(DType::Int64, {1, 100});
+  for (const Value cache : {half, single}) {
+    for (const std::int64_t queries : {1, 20}) {
+      const ir::Values operands = {ir::slice(cache, 1, 0, queries), cache, cache,
+                                   ir::slice(positions, 1, 0, queries)};
+      output(ir::emit(ir::CachedAttention{0.1, 70}, operands));
+    }
+  }
+  expect_compiles({Route::QueryAttention, Route::HalfAttention, Route::FloatAttention});
+}
+
+TEST_P(CompileTest, QuantizedProducts) {
+  const Value half = input(DType::BFloat16, {20, 8192});
+  const Value single = input(DType::Float32, {20, 8192});
+  const Value scales = weight(DType::Float16, {2048, 256});
+  const Value zeros = weight(DType::UInt8, {2048, 256});
+  const Value nibbles = weight(DType::UInt8, {2048, 4096});
+  const Value bytes = weight(DType::UInt8, {2048, 8192});
+  for (const std::int64_t rows : {1, 20}) {
+    output(ir::emit(ir::QuantizedMatmul{4}, {ir::slice(half, 0, 0, rows), nibbles, scales}));
+    output(ir::emit(ir::QuantizedMatmul{8}, {ir::slice(single, 0, 0, rows), bytes, scales, zeros}));
+  }
+  expect_compiles({Route::Matvec, Route::Product, Route::FloatProduct});
+}
+
+TEST_P(CompileTest, AMatvecTakesInItsNormAndAGate) {
+  const Value x = input(DType::BFloat16, {1, 576});
+  const Value normed = ir::emit(ir::RmsNorm{1e-5}, {x, weight(x.dtype(), {576})});
+  const Value both = ir::emit(ir::Matmul{}, {normed, weight(x.dtype(), {576, 3072})});
+  output(ir::apply(ElementOp::Silu, {ir::slice(both, 1, 0, 1536)}) * ir::slice(both, 1, 1536, 1536));
+  EXPECT_EQ(expect_compiles({Route::Matvec}), 1);
+}
+
+TEST_P(CompileTest, AMatvecLeavesWhatNeedsOtherBlocks) {
+  const Value x = input(DType::Float32, {1, 256});
+  const Value product = ir::emit(ir::Matmul{}, {x, weight(x.dtype(), {256, 256})});
+  output(product + ir::emit(ir::Roll{1, 1}, {product}));
+  EXPECT_EQ(expect_compiles({Route::Matvec, Route::Pointwise}), 2);
+}
+
+TEST_P(CompileTest, AMatvecDoesNotOverwriteItsOwnVector) {
+  const Value state = input(DType::Float32, {1, 256});
+  const Value both = ir::emit(ir::Matmul{}, {state, weight(state.dtype(), {256, 512})});
+  output(ir::slice(both, 1, 0, 256) * ir::slice(both, 1, 256, 256));
+  reuses_ = {{0, 0}};
+  EXPECT_EQ(expect_compiles({Route::Matvec, Route::Pointwise}), 2);
 }
 
 TEST_P(CompileTest, LibraryWorksOnCopiesOfThePorts) {

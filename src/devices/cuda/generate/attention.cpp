@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <bit>
 
 #include "devices/cuda/generate/element_code.h"
 #include "devices/cuda/generate/kernels.h"
@@ -49,12 +50,34 @@ struct TileShape {
   int width = 1;
 };
 
+const ir::CachedAttention* as_cached(const StepContext& context) {
+  return std::get_if<ir::CachedAttention>(&context.anchor());
+}
+
+/// Defines which keys a query sees, apart from the mask, and how they are scored.
+void write_scoring(KernelWriter& writer, const StepContext& context) {
+  const ir::CachedAttention* cached = as_cached(context);
+  const ir::Attention attention =
+      cached == nullptr ? std::get<ir::Attention>(context.anchor())
+                        : ir::Attention{.scale = cached->scale, .zero_masked_rows = true};
+  writer.real("kScale", attention.scale);
+  writer.flag("kCausal", attention.causal);
+  writer.flag("kZeroMaskedRows", attention.zero_masked_rows);
+  writer.line("constexpr int64 kWindow = ", cached == nullptr ? 0 : cached->window, ";");
+  writer.condition("HAS_POSITIONS", cached != nullptr);
+  if (cached != nullptr) {
+    const fusion::View& positions = context.step.operands[3];
+    writer.operand("positions", positions);
+    writer.size("kPositionBatchPitch", positions.strides[0]);
+    writer.size("kPositionQueryPitch", positions.strides[1]);
+  }
+}
+
 /// Defines what kernels/attention_common.cuh expects.
 void write_common(KernelWriter& writer, const StepContext& context, const TileShape& tile) {
   const fusion::Step& step = context.step;
-  const auto& attention = std::get<ir::Attention>(context.anchor());
   const Problem problem(step);
-  const bool has_mask = step.operands.size() > 3;
+  const bool has_mask = step.operands.size() > 3 && as_cached(context) == nullptr;
   write_operand(writer, "queries", "QueryPitch", step.operands[0]);
   write_operand(writer, "keys", "KeyPitch", step.operands[1]);
   write_operand(writer, "values", "ValuePitch", step.operands[2]);
@@ -65,9 +88,7 @@ void write_common(KernelWriter& writer, const StepContext& context, const TileSh
   writer.size("kHeadsPerGroup", problem.heads / step.operands[1].dims[2]);
   writer.number("kKeySize", problem.key_size);
   writer.number("kValueSize", problem.value_size);
-  writer.real("kScale", attention.scale);
-  writer.flag("kCausal", attention.causal);
-  writer.flag("kZeroMaskedRows", attention.zero_masked_rows);
+  write_scoring(writer, context);
   writer.flag("kMaskIsBool", has_mask && step.operands[3].dtype == DType::Bool);
   writer.flag("kHasRaggedKeys", problem.keys % tile.keys != 0);
   writer.number("kTileQueries", tile.queries);
@@ -138,7 +159,7 @@ Launch half_kernel(const StepContext& context, const Problem& problem, const Sha
   writer.number("kKeyWarps", sharing.key_warps);
   writer.number("kWarpKeys", sharing.warp_keys);
   const int threads = sharing.query_warps * sharing.key_warps * 32;
-  Launch launch = writer.finish("attention", "attention_half.cuh",
+  Launch launch = writer.finish(ir::op_name(context.anchor()), "attention_half.cuh",
                                 {.blocks = problem.blocks(sharing.tile_queries()),
                                  .threads = threads,
                                  .shared_bytes = sharing.shared_bytes(problem),
@@ -152,7 +173,9 @@ Launch half_kernel(const StepContext& context, const Problem& problem, const Sha
 
 Choices half_attention_kernels(const StepContext& context) {
   const Problem problem(context.step);
-  const bool is_trivial = problem.blocks(1) * problem.keys < kMinScoresToChoose;
+  // A trial would find a cache empty.
+  const bool is_trivial =
+      problem.blocks(1) * problem.keys < kMinScoresToChoose || as_cached(context) != nullptr;
   Choices choices;
   for (const Sharing& sharing : ranked_sharings(problem, context.gpu)) {
     choices.push_back(half_kernel(context, problem, sharing));
@@ -167,8 +190,40 @@ Launch float_attention_kernel(const StepContext& context) {
   constexpr int kTileQueries = 16;
   KernelWriter writer = context.writer();
   write_common(writer, context, {.queries = kTileQueries, .keys = 32});
-  return writer.finish("attention", "attention_float.cuh",
+  return writer.finish(ir::op_name(context.anchor()), "attention_float.cuh",
                        {.blocks = Problem(context.step).blocks(kTileQueries), .threads = 128});
+}
+
+Launch query_attention_kernel(const StepContext& context) {
+  constexpr int kMaxSplits = 8;
+  constexpr std::int64_t kMinKeysOfSplit = 32;
+  const fusion::Step& step = context.step;
+  const Problem problem(step);
+  const Gpu& gpu = context.gpu;
+  const std::int64_t queries = problem.blocks(1);
+  const ir::CachedAttention* cached = as_cached(context);
+  const bool has_window = cached != nullptr && cached->window > 0;
+  const std::int64_t keys = has_window ? std::min(cached->window, problem.keys) : problem.keys;
+  int splits = knob("X_SPLITS", kMaxSplits);
+  while (splits > 1 && (queries * splits > knob("X_FILL", 1) * gpu.multiprocessors || keys < splits * kMinKeysOfSplit)) {
+    splits /= 2;
+  }
+  const bool uses_cluster = splits > 1 && gpu.has_clusters();
+  const bool is_settled = cached == nullptr || std::ranges::count(context.previous, step.operands[3].buffer, &fusion::Step::target) == 0;
+  const std::int64_t partial_bytes = (problem.value_size + 4) * 4;
+
+  KernelWriter writer = context.writer();
+  write_common(writer, context, {.queries = 1, .keys = 1});
+  writer.number("kTeam", std::bit_ceil<std::uint32_t>(std::max(problem.key_size, problem.value_size) / 8));
+  writer.number("kSplits", splits);
+  writer.flag("kRangeIsSettled", is_settled);
+  writer.condition("USES_CLUSTER", uses_cluster);
+  writer.scratch(splits == 1 || uses_cluster ? 0 : queries * splits * partial_bytes);
+  Launch launch = writer.finish(
+      ir::op_name(context.anchor()), "attention_query.cuh",
+      {.blocks = queries * splits, .threads = knob("X_ATHREADS", 256), .resident_blocks = 2, .cluster_blocks = uses_cluster ? splits : 1});
+  launch.variant = ir::text("split ", splits);
+  return launch;
 }
 
 }  // namespace envoi::cuda

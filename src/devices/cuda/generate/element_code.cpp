@@ -267,8 +267,20 @@ class CodeWriter {
     }
   }
 
+  /// A call that fails must leave its inputs as they were.
+  void skip_if_failed() {
+    members_ += "  int32 failed;\n";
+    add(Phase::Fetch, "failed = *", writer_.failed(), ";");
+    before_lanes_ = "    if (failed != 0) return;\n";
+  }
+
   void write_store(std::size_t id) {
     const Instruction& store = code_[id];
+    const fusion::Schedule& schedule = writer_.schedule();
+    if (schedule.buffers[store.buffer].kind == fusion::Buffer::Kind::Input &&
+        !schedule.messages.empty()) {
+      skip_if_failed();
+    }
     const std::string& value = values_[store.operands[0]];
     const Access access = lanes_.access(id);
     if (store.combine == ir::Combine::Add && ir::is_float(store.storage) &&
@@ -278,7 +290,7 @@ class CodeWriter {
       add(Phase::Finish, "update(", pointer(id), ", ", value, ", [](auto a, auto b) { return op::",
           names(store.combine)[static_cast<std::size_t>(store.combine)], "(a, b); });");
     } else if (access == Access::Forward || access == Access::Backward) {
-      before_lanes_ = text("    Value<", store.storage, "> results[", width_, "];\n");
+      before_lanes_ += text("    Value<", store.storage, "> results[", width_, "];\n");
       add(Phase::Finish, "results", place_in_pack(id), " = ", value, ";");
       after_lanes_ = text("    store_pack(", pack_pointer(id), ", results);\n");
     } else {
@@ -303,7 +315,7 @@ class CodeWriter {
     }
     switch (instruction.kind) {
       case Kind::Anchor:
-        return "values[lane]";
+        return text("values[lane + ", instruction.index.constant(), "]");
       case Kind::Load:
         return text("load(", pointer(id), ")");
       case Kind::Position:
@@ -318,7 +330,7 @@ class CodeWriter {
         return text(bitcast_text(instruction), "(", operands, ")");
       case Kind::Check:
         add(phases_[id], "if (!", values_[instruction.operands[1]], ") ", writer_.faults(), "[",
-            instruction.message, "] = 1;");
+            instruction.message, "] = *", writer_.failed(), " = 1;");
         return values_[instruction.operands[0]];
       default:
         return text(is_half_activation(code_, instruction.op) ? "half_op::" : "op::",
@@ -419,6 +431,12 @@ fusion::Kernel view_reader(const fusion::View& view, std::size_t row_axes) {
                          .index = view.offset + offset_within(view, 0, row_axes, row) +
                                   offset_within(view, row_axes, dims.size(), column)});
   return kernel;
+}
+
+fusion::Kernel without_store(fusion::Kernel body) {
+  Instruction& last = body.code.back();
+  last = {.kind = Kind::Cast, .dtype = last.dtype, .operands = last.operands, .storage = last.storage};
+  return body;
 }
 
 fusion::Kernel constant_reader(DType dtype, double value) {

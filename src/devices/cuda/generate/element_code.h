@@ -20,6 +20,9 @@ void write_code(KernelWriter& writer, std::string_view name, const fusion::Kerne
 /// A prologue that loads `view`, with its first `row_axes` axes as rows and the rest as columns.
 fusion::Kernel view_reader(const fusion::View& view, std::size_t row_axes);
 
+/// A body that gives back what it would have stored.
+fusion::Kernel without_store(fusion::Kernel body);
+
 /// A prologue that gives one number everywhere.
 fusion::Kernel constant_reader(DType dtype, double value);
 

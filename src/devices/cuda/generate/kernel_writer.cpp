@@ -68,6 +68,10 @@ void KernelWriter::alias(std::string_view name, DType dtype) {
   line("using ", name, " = ", dtype, ";");
 }
 
+void KernelWriter::condition(std::string_view name, bool value) {
+  line("#define ", name, value ? " 1" : " 0");
+}
+
 void KernelWriter::reduction(ir::Reduction kind, DType dtype) {
   const DType number = ir::compute_type(dtype);
   alias("Number", number);
@@ -121,6 +125,14 @@ std::string KernelWriter::faults() {
     has_faults_ = true;
   }
   return "arguments.faults";
+}
+
+std::string KernelWriter::failed() {
+  if (!has_failed_) {
+    argument("int32", "failed", {.kind = Address::Kind::Failed});
+    has_failed_ = true;
+  }
+  return "arguments.failed";
 }
 
 Launch KernelWriter::finish(std::string_view name, std::string_view file, const Grid& grid) const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstdlib>
 #include <map>
 #include <sstream>
 #include <string>
@@ -11,6 +12,8 @@
 #include "fusion/schedule.h"
 
 namespace envoi::cuda {
+
+inline int knob(const char* name, int usual) { const char* v = std::getenv(name); return v ? std::atoi(v) : usual; }
 
 struct Grid {
   std::int64_t blocks = 1;
@@ -41,6 +44,8 @@ class KernelWriter {
   void flag(std::string_view name, bool value);
   void real(std::string_view name, double value);
   void alias(std::string_view name, DType dtype);
+  /// A macro for `#if`.
+  void condition(std::string_view name, bool value);
 
   /// An expression for a size. With Gpu::any_size it reads a new argument, so it is not a constant
   /// and needs `arguments` in scope.
@@ -63,6 +68,7 @@ class KernelWriter {
   /// These give an expression for a pointer, and add its argument if that is new.
   std::string buffer(fusion::BufferId id);
   std::string faults();
+  std::string failed();
 
   /// The kernel `name`, which calls the `run` of kernels/`file`.
   [[nodiscard]] Launch finish(std::string_view name, std::string_view file, const Grid& grid) const;
@@ -78,6 +84,7 @@ class KernelWriter {
   std::vector<TensorMap> maps_;
   std::map<fusion::BufferId, std::string> buffer_names_;
   bool has_faults_ = false;
+  bool has_failed_ = false;
   std::size_t workspace_bytes_ = 0;
   std::int64_t reach_ = 0;
 };

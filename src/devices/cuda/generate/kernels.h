@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstddef>
+#include <span>
 #include <vector>
 
 #include "devices/cuda/generate/kernel_writer.h"
@@ -16,12 +17,16 @@ struct StepContext {
   const Gpu& gpu;
   /// No more choices than this are wanted.
   std::size_t max_choices = 1;
+  /// The steps of the kernel that runs before this one.
+  std::span<const fusion::Step> previous = {};
+  /// What a Matvec's kernel takes in: the norm that makes its vector, and steps that follow it.
+  const fusion::Step* norm = nullptr;
+  std::span<const fusion::Step> followers = {};
 
   [[nodiscard]] KernelWriter writer() const { return {schedule, gpu}; }
 
-  /// These two throw if the step has none.
+  /// Throws if the step has none.
   [[nodiscard]] const ir::Op& anchor() const;
-  [[nodiscard]] const fusion::Kernel& prologue() const;
 };
 
 Launch pointwise_kernel(const StepContext& context);
@@ -32,22 +37,37 @@ Launch scan_kernel(const StepContext& context);
 std::vector<Launch> sort_kernels(const StepContext& context);
 /// A Pool or a depthwise Convolution.
 Choices window_kernels(const StepContext& context);
-/// A Matmul or Convolution on the tensor cores.
+/// A Matmul, QuantizedMatmul or Convolution on the tensor cores.
 Choices product_kernels(const StepContext& context);
+/// A QuantizedMatmul of any form.
+Launch float_product_kernel(const StepContext& context);
+/// A Matmul or QuantizedMatmul of one row.
+Launch matvec_kernel(const StepContext& context);
 Choices half_attention_kernels(const StepContext& context);
 Launch float_attention_kernel(const StepContext& context);
+Launch query_attention_kernel(const StepContext& context);
 
-/// The widest heads that the attention kernels take.
-inline constexpr std::int64_t kMaxHalfHeadSize = 256;
+/// Defines what kernels/normalization.cuh expects, for a row that `team` threads share.
+void write_normalization(KernelWriter& writer, const fusion::Step& step, int team);
+
+/// The widest heads that the attention kernels take. The first is for multiples of 8.
+inline constexpr std::int64_t kMaxPackedHeadSize = 256;
 inline constexpr std::int64_t kMaxFloatHeadSize = 128;
+/// A Matvec keeps its vector in shared memory, of which some GPUs have only 99 KiB.
+inline constexpr std::int64_t kMaxVectorBytes = 80 << 10;
 
 /// The largest power of two, up to `width`, such that a view's last axis can be read in aligned
 /// packs of so many elements.
 int pack_width(const fusion::View& view, int width);
 
-/// Whether a half type's last axis can be copied 16 bytes at a time.
+/// Whether a view's last axis can be copied 16 bytes at a time.
 inline bool is_in_chunks(const fusion::View& view) {
-  return pack_width(view, 8) == 8;
+  const int width = static_cast<int>(16 / dtype_size(view.dtype));
+  return pack_width(view, width) == width;
+}
+
+inline bool is_constant(const fusion::Schedule& schedule, const fusion::View& view) {
+  return schedule.buffers[view.buffer].kind == fusion::Buffer::Kind::Constant;
 }
 
 /// One spatial axis of a Convolution or Pool.

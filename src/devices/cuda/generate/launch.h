@@ -19,6 +19,7 @@ struct Address {
     Workspace,  ///< Scratch memory that holds nothing from one step to the next.
     Counters,   ///< Zeros, which a kernel must leave as zeros.
     Faults,     ///< An int for each of the schedule's messages.
+    Failed,     ///< An int on the GPU that is 0 unless one of this call's checks has failed.
     Size,       ///< No pointer, but the number `offset`.
   };
 

@@ -3,6 +3,7 @@
 #include "devices/cuda/generate/element_code.h"
 #include "devices/cuda/generate/kernels.h"
 #include "devices/cuda/generate/tiling.h"
+#include "devices/cuda/generate/weights.h"
 
 namespace envoi::cuda {
 namespace {
@@ -38,8 +39,24 @@ fusion::View weight_matrix(const StepContext& context, const ProductSizes& sizes
   return weights;
 }
 
-bool is_constant(const StepContext& context, const fusion::View& view) {
-  return context.schedule.buffers[view.buffer].kind == fusion::Buffer::Kind::Constant;
+/// Defines what the RightLoader of kernels/product_loaders.cuh expects.
+void write_right(KernelWriter& writer, const StepContext& context, const ProductSizes& sizes) {
+  const fusion::Step& step = context.step;
+  const bool are_constants =
+      std::all_of(step.operands.begin() + 1, step.operands.end(),
+                  [&](const fusion::View& part) { return is_constant(context.schedule, part); });
+  writer.flag("kRightIsConstant", are_constants);
+  write_quantization(writer, step);
+  if (is_quantized(step)) {
+    return;
+  }
+  fusion::View weights = weight_matrix(context, sizes);
+  writer.operand("right", weights);
+  writer.size("kRightColumnPitch", weights.strides[0]);
+  writer.size("kRightDepthPitch", weights.strides[1]);
+  // A constant's rows are padded with zeros to whole chunks.
+  weights.dims[1] = are_constants ? round_up(sizes.depth, 8) : sizes.depth;
+  writer.flag("kRightInChunks", is_in_chunks(weights));
 }
 
 /// Defines what kernels/product_tiles.cuh expects, after the operands.
@@ -54,7 +71,7 @@ void write_tiles(KernelWriter& writer, const StepContext& context, const Product
   writer.number("kSteps", tiling.steps);
   writer.number("kStages", tiling.stages);
   writer.number("kWidth", width);
-  writer.line("#define USES_WGMMA ", context.gpu.has_wgmma() ? 1 : 0);
+  writer.condition("USES_WGMMA", context.gpu.has_wgmma());
   if (context.gpu.has_wgmma()) {
     write_wgmma(writer, context.step.result.dtype, tiling.tile.columns);
   }
@@ -63,22 +80,14 @@ void write_tiles(KernelWriter& writer, const StepContext& context, const Product
 
 Launch tile_kernel(const StepContext& context, const ProductSizes& sizes, const Tiling& tiling) {
   const fusion::Step& step = context.step;
-  const fusion::View weights = weight_matrix(context, sizes);
-  // A constant's rows are padded with zeros to whole chunks.
-  fusion::View padded = weights;
-  padded.dims[1] = is_constant(context, weights) ? round_up(sizes.depth, 8) : sizes.depth;
   const bool is_short = step.body.code.size() <= kMaxShortBody;
 
   KernelWriter writer = context.writer();
   writer.operand("left", step.operands[0]);
-  writer.operand("right", weights);
+  write_right(writer, context, sizes);
   write_tiles(writer, context, sizes, tiling, natural_width(step.body));
   writer.flag("kWholeDepth", tiling.steps * tiling.splits * kTileDepth == sizes.depth);
   writer.flag("kLeftInChunks", is_in_chunks(step.operands[0]));
-  writer.flag("kRightInChunks", is_in_chunks(padded));
-  writer.flag("kRightIsConstant", is_constant(context, weights));
-  writer.size("kRightColumnPitch", weights.strides[0]);
-  writer.size("kRightDepthPitch", weights.strides[1]);
   writer.number("kSplits", tiling.splits);
   writer.number("kPendingProducts", context.gpu.has_wgmma() && tiling.stages > 3 ? 1 : 0);
   writer.number("kMaxBatch", is_short ? 8 : 2);
@@ -148,7 +157,7 @@ std::optional<TensorMap> left_map(const StepContext& context, std::uint32_t rows
 
 bool can_stream(const StepContext& context, const ProductSizes& sizes) {
   const fusion::View weights = weight_matrix(context, sizes);
-  return context.gpu.has_wgmma() && sizes.columns % 32 == 0 && sizes.rows < (1 << 30) &&
+  return context.gpu.has_wgmma() && !is_quantized(context.step) && sizes.columns % 32 == 0 && sizes.rows < (1 << 30) &&
          context.step.body.code.size() <= kMaxShortBody && is_in_chunks(weights) &&
          weights.strides[0] >= sizes.depth && left_map(context, 1);
 }
@@ -177,10 +186,12 @@ Launch stream_kernel(const StepContext& context, const ProductSizes& sizes, cons
 }  // namespace
 
 Choices product_kernels(const StepContext& context) {
-  const fusion::Kernel& body = context.step.body;
-  const ProductSizes sizes{.rows = body.rows,
-                           .columns = body.columns,
-                           .depth = ir::product(context.step.operands[1].dims) / body.columns};
+  const fusion::Step& step = context.step;
+  const ProductSizes sizes{.rows = step.body.rows,
+                           .columns = step.body.columns,
+                           .depth = is_quantized(step)
+                                        ? step.operands[0].dims.back()
+                                        : ir::product(step.operands[1].dims) / step.body.columns};
   const bool is_trivial = sizes.rows * sizes.columns * sizes.depth < kMinWorkToChoose;
   Choices choices;
   for (const Tiling& tiling : ranked_tilings(sizes, can_stream(context, sizes), context.gpu)) {
@@ -191,6 +202,31 @@ Choices product_kernels(const StepContext& context) {
     }
   }
   return choices;
+}
+
+Launch float_product_kernel(const StepContext& context) {
+  const fusion::Kernel& body = context.step.body;
+  const fusion::View& left = context.step.operands[0];
+  const auto blocks = [&](int share) {
+    return divide_up(body.rows, 16 * share) * divide_up(body.columns, 16 * share);
+  };
+  int share = 4;
+  while (share > 1 && (blocks(share) < context.gpu.multiprocessors || body.rows <= 8 * share)) {
+    share /= 2;
+  }
+
+  KernelWriter writer = context.writer();
+  writer.operand("left", left);
+  write_quantization(writer, context.step);
+  writer.size("kRows", body.rows);
+  writer.size("kColumns", body.columns);
+  writer.size("kDepth", left.dims[1]);
+  writer.size("kLeftRowPitch", left.strides[0]);
+  writer.size("kLeftDepthPitch", left.strides[1]);
+  writer.number("kShare", share);
+  write_code(writer, "Body", body, 1);
+  return writer.finish(ir::op_name(context.anchor()), "product_float.cuh",
+                       {.blocks = blocks(share), .threads = 256, .resident_blocks = 2});
 }
 
 }  // namespace envoi::cuda

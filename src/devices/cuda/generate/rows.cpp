@@ -10,6 +10,7 @@ namespace {
 constexpr int kWarp = 32;
 constexpr int kUsualThreads = 256;
 constexpr int kMaxThreads = 1024;
+constexpr int kMaxResidentItems = 4;
 
 /// The first power of two from `count`, within bounds that are powers of two.
 int power_of_two(std::int64_t count, std::int64_t low, std::int64_t high) {
@@ -27,21 +28,35 @@ std::int64_t saturating_threads(const Gpu& gpu) {
   return gpu.multiprocessors * kMaxThreads;
 }
 
-DType prologue_dtype(const StepContext& context) {
-  return context.prologue().code.back().dtype;
+const ir::Op& anchor_of(const fusion::Step& step) {
+  if (!step.anchor) {
+    throw ir::GraphError("The step has no anchor");
+  }
+  return *step.anchor;
+}
+
+const fusion::Kernel& prologue_of(const fusion::Step& step) {
+  if (!step.prologue) {
+    throw ir::GraphError("The step has no prologue");
+  }
+  return *step.prologue;
+}
+
+DType prologue_dtype(const fusion::Step& step) {
+  return prologue_of(step).code.back().dtype;
 }
 
 /// Writes the prologue and body of a step whose grids are the same.
-void write_row_code(KernelWriter& writer, const StepContext& context, int width) {
-  writer.extent("kRows", context.step.body.rows);
-  writer.extent("kColumns", context.step.body.columns);
+void write_row_code(KernelWriter& writer, const fusion::Step& step, int width) {
+  writer.extent("kRows", step.body.rows);
+  writer.extent("kColumns", step.body.columns);
   writer.number("kWidth", width);
-  write_code(writer, "Prologue", context.prologue(), width);
-  write_code(writer, "Body", context.step.body, width);
+  write_code(writer, "Prologue", prologue_of(step), width);
+  write_code(writer, "Body", step.body, width);
 }
 
-int row_width(const StepContext& context) {
-  return std::max(natural_width(context.prologue()), natural_width(context.step.body));
+int row_width(const fusion::Step& step) {
+  return std::max(natural_width(prologue_of(step)), natural_width(step.body));
 }
 
 double epsilon_of(const ir::Op& anchor) {
@@ -62,17 +77,7 @@ ir::Reduction value_reduction(ir::Reduction kind) {
 }  // namespace
 
 const ir::Op& StepContext::anchor() const {
-  if (!step.anchor) {
-    throw ir::GraphError("The step has no anchor");
-  }
-  return *step.anchor;
-}
-
-const fusion::Kernel& StepContext::prologue() const {
-  if (!step.prologue) {
-    throw ir::GraphError("The step has no prologue");
-  }
-  return *step.prologue;
+  return anchor_of(step);
 }
 
 Launch pointwise_kernel(const StepContext& context) {
@@ -93,11 +98,29 @@ Launch pointwise_kernel(const StepContext& context) {
                        {.blocks = divide_up(total, threads * items), .threads = threads});
 }
 
+void write_normalization(KernelWriter& writer, const fusion::Step& step, int team) {
+  const int width = row_width(step);
+  const std::int64_t items = divide_up(step.body.columns / width, team);
+  const DType dtype = prologue_dtype(step);
+  writer.alias("Number", dtype);
+  writer.flag("kSoftmax", std::holds_alternative<ir::Softmax>(anchor_of(step)));
+  writer.flag("kCentered", std::holds_alternative<ir::LayerNorm>(anchor_of(step)));
+  writer.real("kEpsilon", epsilon_of(anchor_of(step)));
+  writer.number("kTeam", team);
+  writer.number("kItems", items);
+  writer.flag("kResident", items <= kMaxResidentItems);
+  write_row_code(writer, step, width);
+  const auto operand_or = [&](std::size_t position, double neutral) {
+    return position < step.operands.size() ? view_reader(step.operands[position], 0)
+                                           : constant_reader(dtype, neutral);
+  };
+  write_code(writer, "Scale", operand_or(0, 1.0), width);
+  write_code(writer, "Shift", operand_or(1, -0.0), width);
+}
+
 Launch normalize_kernel(const StepContext& context) {
-  constexpr int kMaxResidentItems = 4;
   const fusion::Step& step = context.step;
-  const int width = row_width(context);
-  const std::int64_t groups = step.body.columns / width;
+  const std::int64_t groups = step.body.columns / row_width(step);
   const std::int64_t rows = step.body.rows;
   // With few rows the time is latency, which more threads shorten. A warp needs no barrier.
   const bool is_large = rows * groups >= saturating_threads(context.gpu);
@@ -106,28 +129,13 @@ Launch normalize_kernel(const StepContext& context) {
   if (groups <= kWarp * kMaxResidentItems) {
     team = std::min(team, kWarp);
   }
-  const std::int64_t items = divide_up(groups, team);
   const int threads = std::max(team, std::min(threads_for(rows * team, context.gpu), 128));
 
   // A row stays in registers, which takes sizes that the compiler knows.
   Gpu fixed = context.gpu;
   fixed.any_size = false;
   KernelWriter writer(context.schedule, fixed);
-  const DType dtype = prologue_dtype(context);
-  writer.alias("Number", dtype);
-  writer.flag("kSoftmax", std::holds_alternative<ir::Softmax>(context.anchor()));
-  writer.flag("kCentered", std::holds_alternative<ir::LayerNorm>(context.anchor()));
-  writer.real("kEpsilon", epsilon_of(context.anchor()));
-  writer.number("kTeam", team);
-  writer.number("kItems", items);
-  writer.flag("kResident", items <= kMaxResidentItems);
-  write_row_code(writer, context, width);
-  const auto operand_or = [&](std::size_t position, double neutral) {
-    return position < step.operands.size() ? view_reader(step.operands[position], 0)
-                                           : constant_reader(dtype, neutral);
-  };
-  write_code(writer, "Scale", operand_or(0, 1.0), width);
-  write_code(writer, "Shift", operand_or(1, -0.0), width);
+  write_normalization(writer, step, team);
   return writer.finish(ir::op_name(context.anchor()), "normalize.cuh",
                        {.blocks = divide_up(rows, threads / team), .threads = threads});
 }
@@ -137,7 +145,7 @@ Launch reduce_kernel(const StepContext& context) {
   constexpr std::size_t kPartialBytes = 16;
   const auto [outer, length, inner] = context.step.extents;
   const bool along_rows = inner == 1;
-  const int width = natural_width(context.prologue());
+  const int width = natural_width(prologue_of(context.step));
   const int results = along_rows ? 1 : width;
   const std::int64_t slots = outer * inner / results;
   const std::int64_t steps = along_rows ? length / width : length;
@@ -155,7 +163,7 @@ Launch reduce_kernel(const StepContext& context) {
 
   KernelWriter writer = context.writer();
   const ir::Reduction kind = std::get<ir::Reduce>(context.anchor()).kind;
-  writer.reduction(value_reduction(kind), prologue_dtype(context));
+  writer.reduction(value_reduction(kind), prologue_dtype(context.step));
   writer.flag("kFindsPosition", value_reduction(kind) != kind);
   writer.flag("kAlongRows", along_rows);
   writer.extent("kOuter", outer);
@@ -166,17 +174,17 @@ Launch reduce_kernel(const StepContext& context) {
   writer.number("kSpacing", spacing);
   writer.extent("kSplits", splits);
   writer.scratch(splits == 1 ? 0 : slots * splits * results * kPartialBytes);
-  write_code(writer, "Prologue", context.prologue(), width);
+  write_code(writer, "Prologue", prologue_of(context.step), width);
   write_code(writer, "Body", context.step.body, results);
   return writer.finish("reduce", "reduce.cuh", {.blocks = tiles * splits, .threads = threads});
 }
 
 Launch scan_kernel(const StepContext& context) {
   const fusion::Kernel& body = context.step.body;
-  const int width = row_width(context);
+  const int width = row_width(context.step);
   KernelWriter writer = context.writer();
-  writer.reduction(std::get<ir::Scan>(context.anchor()).kind, prologue_dtype(context));
-  write_row_code(writer, context, width);
+  writer.reduction(std::get<ir::Scan>(context.anchor()).kind, prologue_dtype(context.step));
+  write_row_code(writer, context.step, width);
   const int least = context.gpu.any_size ? kUsualThreads : kWarp;
   const int threads = power_of_two(body.columns / width, least, kMaxThreads / 2);
   return writer.finish("scan", "scan.cuh", {.blocks = body.rows, .threads = threads});
@@ -193,13 +201,13 @@ std::vector<Launch> sort_kernels(const StepContext& context) {
       power_of_two(columns, context.gpu.any_size ? 2 * kWarp : 1, kMaxFirstRun);
   for (std::int64_t run = first_run; run == first_run || run < 2 * columns; run *= 2) {
     KernelWriter writer = context.writer();
-    writer.alias("Number", prologue_dtype(context));
+    writer.alias("Number", prologue_dtype(context.step));
     writer.flag("kDescending", std::get<ir::ArgSort>(context.anchor()).descending);
     writer.number("kPass", std::ssize(passes));
     writer.flag("kIsLastPass", run >= columns);
     writer.size("kRun", run);
     writer.scratch(columns <= kMaxFirstRun ? 0 : 2 * rows * columns * kEntryBytes);
-    write_row_code(writer, context, 1);
+    write_row_code(writer, context.step, 1);
     const Grid first{.blocks = rows * divide_up(columns, run),
                      .threads = power_of_two(run / 2, kWarp, kMaxThreads / 2)};
     const Grid later{.blocks = divide_up(rows * columns, kUsualThreads), .threads = kUsualThreads};

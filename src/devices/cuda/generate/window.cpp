@@ -42,7 +42,7 @@ Launch window_kernel(const StepContext& context, int width) {
   writer.operand("input", step.operands[0]);
   write_geometry(writer, context);
   writer.number("kWidth", width);
-  writer.line("#define HAS_FILTER ", pool == nullptr ? 1 : 0);
+  writer.condition("HAS_FILTER", pool == nullptr);
   writer.reduction(pool == nullptr ? ir::Reduction::Sum : pool->kind, dtype);
   const fusion::Kernel filter = pool == nullptr ? view_reader(channels_last(step.operands[1]),
                                                               step.operands[1].dims.size() - 1)

@@ -1,11 +1,24 @@
 #pragma once
 
-// What both attention kernels share. QueryPitch, KeyPitch and ValuePitch hold the operands'
+// What the attention kernels share. QueryPitch, KeyPitch and ValuePitch hold the operands'
 // strides. Mask gives what is added to a score, with a row for each (batch, head, query).
+
+#include "team.cuh"
 
 INLINE float negative_infinity() {
   return decode<float>(0xff800000);
 }
+
+/// The keys from `first` up to `limit`.
+struct KeyRange {
+  index_t first;
+  index_t limit;
+
+  INLINE bool hides(index_t key) const {
+    return ((kHasRaggedKeys || kCausal || HAS_POSITIONS) && key >= limit) ||
+           (kWindow > 0 && key < first);
+  }
+};
 
 /// The kTileQueries queries of one head that a block takes.
 struct Assignment {
@@ -13,11 +26,11 @@ struct Assignment {
   index_t head;
   index_t first_query;
 
-  INLINE Assignment() {
+  INLINE explicit Assignment(uint32 number) {
     constexpr uint32 kTiles = divide_up(kQueries, kTileQueries);
-    first_query = blockIdx.x % kTiles * kTileQueries;
-    head = blockIdx.x / kTiles % kHeads;
-    batch = blockIdx.x / kTiles / kHeads;
+    first_query = number % kTiles * kTileQueries;
+    head = number / kTiles % kHeads;
+    batch = number / kTiles / kHeads;
   }
 
   template <class Pitch>
@@ -35,9 +48,39 @@ struct Assignment {
     return start<ValuePitch>(arguments.values, head / kHeadsPerGroup);
   }
 
-  /// No query of the block sees this key or a later one.
-  INLINE index_t key_limit() const {
-    return kCausal ? lesser<index_t>(first_query + kTileQueries, kKeys) : kKeys;
+  /// What a query may see, if the mask allows it.
+  INLINE KeyRange range_of(const Arguments& arguments, index_t query) const {
+#if HAS_POSITIONS
+    const index_t offset =
+        batch * kPositionBatchPitch + lesser<index_t>(query, kQueries - 1) * kPositionQueryPitch;
+    int64 position;
+    asm volatile("ld.global.cg.s64 %0, [%1];"
+                 : "=l"(position)
+                 : "l"(arguments.positions + offset)
+                 : "memory");
+    const int64 first = kWindow > 0 && position >= kWindow ? position - kWindow + 1 : 0;
+    return {index_t(lesser<int64>(first, kKeys)),
+            index_t(op::clip<int64>(position, -1, kKeys - 1) + 1)};
+#else
+    return {0, kCausal ? lesser<index_t>(query + 1, kKeys) : kKeys};
+#endif
+  }
+
+  /// What any query of the block may see. The whole warp must call it.
+  INLINE KeyRange whole_range(const Arguments& arguments) const {
+    if constexpr (!HAS_POSITIONS) {
+      return range_of(arguments, first_query + kTileQueries - 1);
+    }
+    const auto join = [](KeyRange a, KeyRange b) {
+      return KeyRange{lesser(a.first, b.first), op::maximum(a.limit, b.limit)};
+    };
+    KeyRange whole{kKeys, 0};
+    UNROLL for (int query = 0; query < kTileQueries; query += 32) {
+      const int own = (query + threadIdx.x % 32) % kTileQueries;
+      whole = join(whole, range_of(arguments, first_query + own));
+    }
+    whole = combine_team<32>(whole, join);
+    return {kWindow > 0 ? whole.first : 0, whole.limit};
   }
 };
 
@@ -67,8 +110,7 @@ struct Bias {
   }
 };
 
-INLINE float score_of(float product, float bias, index_t query, index_t key) {
-  const bool hidden = (kHasRaggedKeys && key >= kKeys) || (kCausal && key > query);
+INLINE float score_of(float product, float bias, bool hidden) {
   return hidden ? negative_infinity() : fmaf(product, float(kScale), bias);
 }
 

@@ -2,7 +2,6 @@
 // and 32 keys at a time. A lane has one key while they are scored, and then some of the columns.
 
 #include "attention_common.cuh"
-#include "team.cuh"
 
 constexpr int kWarpQueries = kTileQueries / (kThreads / 32);
 constexpr int kLaneColumns = divide_up(kValueSize, 32);
@@ -22,7 +21,7 @@ INLINE void run(const Arguments& arguments) {
   __shared__ float queries[kTileQueries][kKeySize];
   __shared__ float keys[32][kKeySize | 1];
   __shared__ float values[32][kLaneColumns * 32];
-  const Assignment work;
+  const Assignment work(blockIdx.x);
   const int lane = threadIdx.x % 32;
   const int warp_query = threadIdx.x / 32 * kWarpQueries;
 
@@ -35,9 +34,15 @@ INLINE void run(const Arguments& arguments) {
 
   await_inputs();
   load_rows<QueryPitch, kKeySize>(queries, work.queries(arguments), work.first_query, kQueries);
-  NO_UNROLL for (index_t first_key = 0; first_key < work.key_limit(); first_key += 32) {
-    load_rows<KeyPitch, kKeySize>(keys, work.keys(arguments), first_key, kKeys);
-    load_rows<ValuePitch, kValueSize>(values, work.values(arguments), first_key, kKeys);
+  const KeyRange whole = work.whole_range(arguments);
+  const index_t limit = HAS_POSITIONS ? whole.limit : kKeys;
+  KeyRange ranges[kWarpQueries];
+  UNROLL for (int i = 0; i < kWarpQueries; ++i) {
+    ranges[i] = work.range_of(arguments, work.first_query + warp_query + i);
+  }
+  NO_UNROLL for (index_t first_key = whole.first; first_key < whole.limit; first_key += 32) {
+    load_rows<KeyPitch, kKeySize>(keys, work.keys(arguments), first_key, limit);
+    load_rows<ValuePitch, kValueSize>(values, work.values(arguments), first_key, limit);
     __syncthreads();
 
     float weights[kWarpQueries] = {};
@@ -52,7 +57,7 @@ INLINE void run(const Arguments& arguments) {
       const index_t key = first_key + lane;
       Bias bias;
       bias.fetch(arguments, work, query, key);
-      const float score = score_of(weights[i], bias.get(arguments, 0), query, key);
+      const float score = score_of(weights[i], bias.get(arguments, 0), ranges[i].hides(key));
       const auto larger = [](float a, float b) { return fmaxf(a, b); };
       const float peak = combine_team<32>(larger(peaks[i], score), larger);
       const float decay = expf(peaks[i] - offset_for(peak));
@@ -77,7 +82,7 @@ INLINE void run(const Arguments& arguments) {
 
   UNROLL for (int i = 0; i < kWarpQueries; ++i) {
     const index_t query = work.first_query + warp_query + i;
-    const float total = combine_team<32>(totals[i], [](float a, float b) { return a + b; });
+    const float total = sum_team<32>(totals[i]);
     UNROLL for (int part = 0; part < kLaneColumns; ++part) {
       const int column = part * 32 + lane;
       if (query < kQueries && column < kValueSize) {

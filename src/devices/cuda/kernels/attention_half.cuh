@@ -163,7 +163,7 @@ INLINE void merge_and_store(const Arguments& arguments, const Assignment& work) 
 }
 
 INLINE void run(const Arguments& arguments) {
-  const Assignment work;
+  const Assignment work(blockIdx.x);
   const int lane = threadIdx.x % 32;
   const int warp_query = threadIdx.x / 32 % kQueryWarps * 16;
   const int key_warp = threadIdx.x / 32 / kQueryWarps;
@@ -172,24 +172,32 @@ INLINE void run(const Arguments& arguments) {
     return queries + kTileQueries * KeyRows::kBytes + step % 2 * kStageBytes;
   };
   const auto values_of = [&](int step) { return keys_of(step) + kTileKeys * KeyRows::kBytes; };
-  const auto load_step = [&](int step) {
-    KeyRows::load<kTileKeys, true>(keys_of(step), work.keys(arguments), KeyPitch::kPosition,
-                                   step * kTileKeys, kKeys);
-    ValueRows::load<kTileKeys, true>(values_of(step), work.values(arguments), ValuePitch::kPosition,
-                                     step * kTileKeys, kKeys);
-    commit_copies();
-  };
+  const index_t first_query = work.first_query + warp_query + lane / 4;
 
   await_inputs();
   KeyRows::load<kTileQueries, false>(queries, work.queries(arguments), QueryPitch::kPosition,
                                      work.first_query, kQueries);
+  const KeyRange ranges[2] = {work.range_of(arguments, first_query),
+                              work.range_of(arguments, first_query + 8)};
+  const KeyRange whole = work.whole_range(arguments);
+  const auto load_step = [&](int step) {
+    const index_t first = whole.first + step * kTileKeys;
+    const index_t limit = HAS_POSITIONS ? whole.limit : kKeys;
+    KeyRows::load<kTileKeys, true>(keys_of(step), work.keys(arguments), KeyPitch::kPosition, first,
+                                   limit);
+    ValueRows::load<kTileKeys, true>(values_of(step), work.values(arguments), ValuePitch::kPosition,
+                                     first, limit);
+    commit_copies();
+  };
   load_step(0);
 
   Progress progress;
-  const int steps = kKeys <= kTileKeys ? 1 : (work.key_limit() + kTileKeys - 1) / kTileKeys;
+  // A block that sees no key takes a step too, in which it waits for its copies.
+  const index_t count = op::maximum<index_t>(whole.limit - whole.first, 1);
+  const int steps = kKeys <= kTileKeys ? 1 : (count + kTileKeys - 1) / kTileKeys;
   NO_UNROLL for (int step = 0; step < steps; ++step) {
-    const index_t first_key = step * kTileKeys + key_warp * kWarpKeys + lane % 4 * kLaneKeys;
-    const index_t first_query = work.first_query + warp_query + lane / 4;
+    const index_t first_key =
+        whole.first + step * kTileKeys + key_warp * kWarpKeys + lane % 4 * kLaneKeys;
     Bias biases[2][kLaneKeys / kMaskWidth];
     UNROLL for (int half = 0; half < 2; ++half) {
       UNROLL for (int key = 0; key < kLaneKeys; key += kMaskWidth) {
@@ -210,7 +218,7 @@ INLINE void run(const Arguments& arguments) {
       UNROLL for (int key = 0; key < kLaneKeys; ++key) {
         float& score = scores[key / 2][half * 2 + key % 2];
         const float bias = biases[half][key / kMaskWidth].get(arguments, key % kMaskWidth);
-        score = score_of(score, bias, first_query + half * 8, first_key + key);
+        score = score_of(score, bias, ranges[half].hides(first_key + key));
       }
     }
     weigh(scores, progress);

@@ -176,14 +176,29 @@ INLINE void update(T* target, Value<T> value, Combine combine) {
   } while (seen != expected);
 }
 
-/// Waits for the kernel before this one, and lets the next one start. Until then a kernel may touch
-/// only constants. Every block must get here, so that the end of a kernel implies the end of all
-/// those before it.
-INLINE void await_inputs() {
+/// Until this returns, a kernel may write nothing, and read only constants and, past the L1 cache,
+/// what the kernel before it does not write. Every block must get here, so that the end of a kernel
+/// implies the end of all those before it.
+INLINE void await_previous_kernel() {
 #if OVERLAPS_LAUNCHES
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+/// This comes after that wait, so only neighbouring kernels ever overlap.
+INLINE void let_next_kernel_start() {
+#if OVERLAPS_LAUNCHES
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
+}
+
+INLINE void await_inputs() {
+  await_previous_kernel();
+  let_next_kernel_start();
+}
+
+INLINE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 // A prologue or body is generated as a struct that computes kWidth neighbouring columns, a group,

@@ -18,14 +18,6 @@ INLINE float* staged_row(int split, int row) {
   return staged + (split * kOwnRows + row) * kStagedPitch;
 }
 
-INLINE void arrive_in_cluster() {
-  asm volatile("barrier.cluster.arrive.aligned;" ::: "memory");
-}
-
-INLINE void await_cluster() {
-  asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
-}
-
 /// Writes the sums to the shared memory of the blocks that own their rows.
 INLINE void stage_sums(const Sums& sums, int split) {
   const int lane = threadIdx.x % 32;
@@ -131,7 +123,7 @@ INLINE void run(const Arguments& arguments) {
     return shared_address(shared_memory) + step % kStages * kStageBytes;
   };
   const LeftLoader left(arguments.left, first_row);
-  const RightLoader right{arguments.right, first_column};
+  const RightLoader right{arguments, first_column};
   Epilogue epilogue{arguments, first_row + split * kOwnRows, first_column / kWidth};
 
   // A block's shared memory can be written only once the block is known to run.

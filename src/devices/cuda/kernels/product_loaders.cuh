@@ -4,6 +4,9 @@
 
 #include "geometry.cuh"
 #include "product_tiles.cuh"
+#if IS_QUANTIZED
+#include "quantized.cuh"
+#endif
 
 constexpr int kRowsPerPass = kThreads / 8;
 
@@ -59,14 +62,71 @@ struct LeftLoader {
   }
 };
 
+#if IS_QUANTIZED
+
+/// Expands the weights, with a row for each column of the result.
+struct RightLoader {
+  static constexpr int kPasses = divide_up(kTileColumns, kRowsPerPass);
+  /// Words in the codes of a chunk's 8 weights.
+  static constexpr int kWords = 8 / kCodesPerWord;
+  const Arguments& arguments;
+  index_t first_column;
+
+  INLINE index_t column_of(int row) const {
+    return lesser<index_t>(first_column + row, kColumns - 1);
+  }
+
+  INLINE const uint32* codes_at(index_t column, index_t depth) const {
+    return reinterpret_cast<const uint32*>(arguments.codes + code_offset(column, depth));
+  }
+
+  INLINE void load(uint32 stage, index_t first_depth) const {
+    const index_t wanted_depth = first_depth + threadIdx.x % 8 * 8;
+    const index_t depth = kWholeDepth ? wanted_depth : lesser<index_t>(wanted_depth, kDepth - 8);
+    Pack<uint32, kWords> codes[kPasses];
+    Group groups[kPasses];
+    UNROLL for (int pass = 0; pass < kPasses; ++pass) {
+      const index_t column = column_of(pass * kRowsPerPass + threadIdx.x / 8);
+      codes[pass] = load_pack<kWords>(codes_at(column, depth));
+      groups[pass] = load_group(arguments, column, depth);
+    }
+    UNROLL for (int pass = 0; pass < kPasses; ++pass) {
+      const int row = pass * kRowsPerPass + threadIdx.x / 8;
+      float weights[8];
+      UNROLL for (int i = 0; i < 8; ++i) {
+        const uint32 word = codes[pass][i / kCodesPerWord];
+        const float steps = centered_code(word, i % kCodesPerWord, groups[pass].zero);
+        weights[i] = depth == wanted_depth ? steps * groups[pass].scale : 0;
+      }
+      if (kTileColumns % kRowsPerPass == 0 || row < kTileColumns) {
+        const uint32 target = stage + kLeftBytes + chunk_offset(row, threadIdx.x % 8);
+        store_pack(static_cast<Element*>(__cvta_shared_to_generic(target)), weights);
+      }
+    }
+  }
+
+  /// Brings the codes of kCount tiles into the L2 cache.
+  template <int kCount>
+  INLINE void warm(index_t first_depth) const {
+    constexpr int kLineDepth = 32 * kCodesPerWord;
+    constexpr int kLines = divide_up(kCount * kTileDepth, kLineDepth);
+    NO_UNROLL for (uint32 line = threadIdx.x; line < kTileColumns * kLines; line += kThreads) {
+      const index_t depth = lesser<index_t>(first_depth + line % kLines * kLineDepth, kDepth - 8);
+      prefetch_to_l2(codes_at(column_of(line / kLines), depth));
+    }
+  }
+};
+
+#else
+
 /// Loads the weights, with a row for each column of the result.
 struct RightLoader {
-  const Element* weights;
+  const Arguments& arguments;
   index_t first_column;
 
   INLINE bool find(int row, index_t depth, const Element*& source) const {
     const index_t column = first_column + row;
-    source = weights + (column * kRightColumnPitch + depth * kRightDepthPitch);
+    source = arguments.right + (column * kRightColumnPitch + depth * kRightDepthPitch);
     return (kColumns % kTileColumns == 0 || column < kColumns) & (kWholeDepth || depth < kDepth);
   }
 
@@ -95,8 +155,10 @@ struct RightLoader {
     NO_UNROLL for (uint32 line = threadIdx.x; line < kTileColumns * kCount; line += kThreads) {
       const Element* source;
       if (find(line / kCount, first_depth + line % kCount * kTileDepth, source)) {
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
+        prefetch_to_l2(source);
       }
     }
   }
 };
+
+#endif

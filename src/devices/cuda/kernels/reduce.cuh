@@ -45,16 +45,6 @@ INLINE Partials merge_team(const Partials& own) {
   return combine_team<kTeam, kSpacing>(own, [](auto a, auto b) { return merge(a, b); });
 }
 
-/// Whether every other block of this tile has been here. The counter ends at zero again.
-INLINE bool arrives_last(uint32* counter, uint32 splits) {
-  __threadfence();
-  __syncthreads();
-  const bool last = threadIdx.x == 0 && atomicInc(counter, splits - 1) == splits - 1;
-  const bool result = __syncthreads_or(last);
-  __threadfence();
-  return result;
-}
-
 INLINE void run(const Arguments& arguments) {
   const index_t slots_per_outer = kInner / kResults;
   const index_t slots = kOuter * slots_per_outer;

@@ -39,3 +39,18 @@ INLINE T combine_team(T value, Combine combine) {
   }
   return value;
 }
+
+template <int kSize, int kSpacing = 1, class T>
+INLINE T sum_team(T value) {
+  return combine_team<kSize, kSpacing>(value, [](T a, T b) { return a + b; });
+}
+
+/// Whether all other blocks that share the counter have been here. It ends at zero again.
+INLINE bool arrives_last(uint32* counter, uint32 splits) {
+  __threadfence();
+  __syncthreads();
+  const bool last = threadIdx.x == 0 && atomicInc(counter, splits - 1) == splits - 1;
+  const bool result = __syncthreads_or(last);
+  __threadfence();
+  return result;
+}

@@ -85,6 +85,9 @@ void Allocator::keep(const Key& key, Memory memory) {
 }
 
 std::uint64_t stream_id(CUstream stream) {
+  if (stream == nullptr) {
+    return kDefaultStreamId;
+  }
   unsigned long long id = 0;
   check(driver().cuStreamGetId(stream, &id), "identify the caller's stream");
   return id;

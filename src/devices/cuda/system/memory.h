@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -53,6 +54,8 @@ class Allocator : public std::enable_shared_from_this<Allocator> {
   std::multimap<Key, Memory> kept_;
   std::size_t kept_bytes_ = 0;
 };
+
+inline constexpr std::uint64_t kDefaultStreamId = std::numeric_limits<std::uint64_t>::max();
 
 std::uint64_t stream_id(CUstream stream);
 

@@ -1,0 +1,1 @@
+"""Language models on a GPU: `python -m benchmarks.decoding`."""

@@ -1,0 +1,51 @@
+#include "devices/cuda/generate/weights.h"
+
+namespace envoi::cuda {
+namespace {
+
+// The positions of a QuantizedMatmul's operands.
+constexpr std::size_t kCodes = 1;
+constexpr std::size_t kScales = 2;
+constexpr std::size_t kZeros = 3;
+
+const ir::QuantizedMatmul* as_quantized(const fusion::Step& step) {
+  return step.anchor ? std::get_if<ir::QuantizedMatmul>(&*step.anchor) : nullptr;
+}
+
+std::int64_t weight_bits(const fusion::Step& step) {
+  const ir::QuantizedMatmul* op = as_quantized(step);
+  return op != nullptr ? op->bits : 8 * static_cast<std::int64_t>(dtype_size(step.result.dtype));
+}
+
+}  // namespace
+
+bool is_quantized(const fusion::Step& step) {
+  return as_quantized(step) != nullptr;
+}
+
+std::int64_t chunk_depth(const fusion::Step& step) {
+  return 128 / weight_bits(step);
+}
+
+std::int64_t group_depth(const fusion::Step& step) {
+  return step.operands[0].dims.back() / (is_quantized(step) ? step.operands[kScales].dims.back() : 1);
+}
+
+void write_quantization(KernelWriter& writer, const fusion::Step& step) {
+  writer.condition("IS_QUANTIZED", is_quantized(step));
+  if (!is_quantized(step)) {
+    return;
+  }
+  const bool has_zeros = step.operands.size() > kZeros;
+  writer.operand("codes", step.operands[kCodes]);
+  writer.operand("scales", step.operands[kScales]);
+  if (has_zeros) {
+    writer.operand("zeros", step.operands[kZeros]);
+  }
+  writer.condition("HAS_ZEROS", has_zeros);
+  writer.alias("Scale", step.operands[kScales].dtype);
+  writer.number("kBits", weight_bits(step));
+  writer.size("kGroupDepth", group_depth(step));
+}
+
+}  // namespace envoi::cuda

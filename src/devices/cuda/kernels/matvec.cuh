@@ -1,0 +1,234 @@
+// A vector of kDepth elements by constant weights, which gives kOutputs columns. The time is that
+// of reading the weights, so a ring of kStages is kept full of them, from before the previous
+// kernel has ended. A team of kTeam threads multiplies kBatch columns in each round, taking kItems
+// steps to go through their depth.
+//
+// Every block makes the vector for itself, by a norm if HAS_NORM. FOLLOWERS lists elementwise steps
+// that go on from the result.
+
+#include "matvec_operands.cuh"
+#include "team.cuh"
+
+constexpr int kTeams = kThreads / kTeam;
+constexpr int kItems = divide_up(kChunks, kTeam);
+constexpr int kRounds = divide_up(kBlockSlots, kTeams* kBatch);
+constexpr int kSteps = kRounds * kItems;
+constexpr bool kRingHoldsAll = kStages == kSteps;
+
+struct SharedMemory {
+  Stage ring[kStages];
+  Vector vector;
+  float sums[kTeam / 32][kBlockSlots];
+};
+static_assert(sizeof(SharedMemory) <= kSharedBytes);
+
+/// Blocks take the columns in the order of slots, where each lies next to its partner: the column
+/// kPartnerDistance away that a follower needs too. The distance is 0 if none does.
+INLINE constexpr index_t column_of(count_t slot) {
+  constexpr count_t kRun = kPartnerDistance == 0 ? 1 : kPartnerDistance;
+  const count_t pair = slot / 2;
+  return kRun == 1 ? slot : (pair / kRun * 2 + slot % 2) * kRun + pair % kRun;
+}
+
+/// A thread's work in one step.
+struct Work {
+  int first_slot;
+  int chunk;
+
+  INLINE Work(int round, int item)
+      : first_slot((round * kTeams + threadIdx.x / kTeam) * kBatch),
+        chunk(item * kTeam + threadIdx.x % kTeam) {}
+
+  INLINE bool has_slots() const {
+    return (kBlockSlots % (kTeams * kBatch) == 0 || first_slot < kBlockSlots) &&
+           (kOutputs % kBlockSlots == 0 || blockIdx.x * kBlockSlots + first_slot < kOutputs);
+  }
+
+  INLINE bool exists() const { return has_slots() && (kChunks % kTeam == 0 || chunk < kChunks); }
+
+  /// kBatch is chosen so that the columns of every batch lie alike.
+  INLINE index_t column(int place) const {
+    return column_of(blockIdx.x * kBlockSlots + first_slot) + column_of(place);
+  }
+};
+
+INLINE void load_step(const Arguments& arguments, SharedMemory& memory, uint32 step) {
+  const Work work(step / kItems, step % kItems);
+  if (step < kSteps && work.exists()) {
+    UNROLL for (int place = 0; place < kBatch; ++place) {
+      memory.ring[step % kStages].load(arguments, place, work.column(place), work.chunk);
+    }
+  }
+  commit_copies();
+}
+
+INLINE void multiply_step(const SharedMemory& memory, const Work& work, uint32 step,
+                          float (&sums)[kBatch]) {
+  Piece inputs[kPieces];
+  UNROLL for (int piece = 0; piece < kPieces; ++piece) {
+    inputs[piece] = memory.vector.pieces[piece][work.chunk];
+  }
+  const Stage& stage = memory.ring[step % kStages];
+  UNROLL for (int place = 0; place < kBatch; ++place) {
+    sums[place] += stage.multiply(inputs, place, work.column(place), work.chunk);
+  }
+}
+
+INLINE void multiply_round(const Arguments& arguments, SharedMemory& memory, int round) {
+  float sums[kBatch] = {};
+#pragma unroll(kRingHoldsAll || kItems <= 2 ? kItems : 2)
+  for (int item = 0; item < kItems; ++item) {
+    const int step = round * kItems + item;
+    if constexpr (!kRingHoldsAll) {
+      await_copies<kStages - 1>();
+    }
+    if (const Work work(round, item); work.exists()) {
+      multiply_step(memory, work, step, sums);
+    }
+    if constexpr (!kRingHoldsAll) {
+      load_step(arguments, memory, step + kStages);
+      // The next kernel's weights then keep the memory busy while this one ends.
+      if (step == X_RELEASE) {
+        let_next_kernel_start();
+      }
+    }
+  }
+  const Work work(round, 0);
+  UNROLL for (int place = 0; place < kBatch; ++place) {
+    const float sum = sum_team<32>(sums[place]);
+    if (threadIdx.x % 32 == 0 && work.has_slots()) {
+      memory.sums[threadIdx.x % kTeam / 32][work.first_slot + place] = sum;
+    }
+  }
+}
+
+#if HAS_NORM
+
+struct Input : feeding::Normalization {
+  INLINE explicit Input(const Arguments& arguments)
+      : Normalization{{arguments, 0, int(threadIdx.x)}} {}
+
+  INLINE void finish(Vector& vector) {
+    Normalization::finish(true, [&](index_t group, const auto& values) {
+      vector.put(group * feeding::kWidth, values);
+    });
+  }
+};
+
+#else
+
+struct Input {
+  static constexpr int kGroups = kDepth / kInputWidth;
+  static constexpr int kLoads = divide_up(kGroups, kThreads);
+  const Arguments& arguments;
+  Reader readers[kLoads];
+
+  INLINE explicit Input(const Arguments& arguments) : arguments(arguments) {}
+
+  static INLINE int group(int load) { return load * kThreads + threadIdx.x; }
+
+  INLINE void prefetch() {}
+
+  INLINE void fetch() {
+    UNROLL for (int load = 0; load < kLoads; ++load) {
+      readers[load].prefetch(arguments, 0, lesser(group(load), kGroups - 1));
+      readers[load].fetch(arguments, 0, lesser(group(load), kGroups - 1));
+    }
+  }
+
+  INLINE void finish(Vector& vector) const {
+    UNROLL for (int load = 0; load < kLoads; ++load) {
+      if (group(load) < kGroups) {
+        float values[kInputWidth];
+        readers[load].finish(arguments, 0, group(load), values);
+        vector.put(group(load) * kInputWidth, values);
+      }
+    }
+  }
+};
+
+#endif
+
+/// A step of kHeight x kLength elements, each of which belongs to a column, from kFirst on.
+template <class Code, index_t kFirst, count_t kHeight, count_t kLength>
+struct Follower {
+  Code code;
+
+  template <class Action>
+  INLINE void at(index_t column, Action action) {
+    const count_t element = column - kFirst;
+    if (element < kHeight * kLength) {
+      action(code, element / kLength, element % kLength);
+    }
+  }
+};
+
+template <class... Each>
+struct Followers : Each... {
+  template <class Action>
+  INLINE void at(index_t column, Action action) {
+    (Each::at(column, action), ...);
+  }
+};
+
+INLINE void run(const Arguments& arguments) {
+  SharedMemory& memory = *reinterpret_cast<SharedMemory*>(shared_memory);
+  const count_t slot = count_t(blockIdx.x) * kBlockSlots + threadIdx.x;
+  const bool has_column = threadIdx.x < kBlockSlots && slot < kOutputs;
+  const index_t column = column_of(has_column ? slot : 0);
+  Input input(arguments);
+  Body body;
+  Followers<FOLLOWERS> followers;
+  const auto prefetch = [&](auto& code, index_t row, index_t group) {
+    code.prefetch(arguments, row, group);
+  };
+  const auto fetch = [&](auto& code, index_t row, index_t group) {
+    code.fetch(arguments, row, group);
+  };
+
+  input.prefetch();
+  if (has_column) {
+    prefetch(body, 0, column);
+    followers.at(column, prefetch);
+  }
+  NO_UNROLL for (int step = 0; step < kStages; ++step) {
+    load_step(arguments, memory, step);
+  }
+
+  await_previous_kernel();
+  input.fetch();
+  if (kRingHoldsAll || X_RELEASE < 0) {
+    let_next_kernel_start();
+  }
+  if (has_column) {
+    fetch(body, 0, column);
+    followers.at(column, fetch);
+  }
+  input.finish(memory.vector);
+  if constexpr (kRingHoldsAll) {
+    await_copies<0>();
+  }
+  __syncthreads();
+#pragma unroll(kRingHoldsAll ? kRounds : 1)
+  for (int round = 0; round < kRounds; ++round) {
+    multiply_round(arguments, memory, round);
+  }
+  __syncthreads();
+
+  // The column's own value, and its partner's.
+  float values[2] = {};
+  if (has_column) {
+    UNROLL for (const auto& sums : memory.sums) {
+      values[0] += sums[threadIdx.x];
+    }
+    body.finish(arguments, 0, column, values);
+  }
+  if constexpr (kPartnerDistance > 0) {
+    values[1] = shuffle(values[0], threadIdx.x ^ 1);
+  }
+  if (has_column) {
+    followers.at(column, [&](auto& code, index_t row, index_t group) {
+      code.finish(arguments, row, group, values);
+    });
+  }
+}

@@ -1,0 +1,115 @@
+#pragma once
+
+// How the vector and the weights of matvec.cuh pass through shared memory. A chunk of 16 bytes
+// holds kChunkDepth weights of one column, and a piece of 16 bytes kPieceDepth of the vector.
+
+#include "shared_memory.cuh"
+#if IS_QUANTIZED
+#include "quantized.cuh"
+#endif
+
+constexpr int kChunks = kDepth / kChunkDepth;
+constexpr int kPieceDepth = 16 / sizeof(Element);
+constexpr int kPieces = kChunkDepth / kPieceDepth;
+using Piece = Pack<Element, kPieceDepth>;
+
+/// Threads take neighbouring chunks, so those pieces are neighbours here. The padding spares the
+/// writers a bank conflict.
+struct Vector {
+  Piece pieces[kPieces][divide_up(kChunks, 8) * 8 + 8 / kPieces];
+
+  /// Takes kCount values, which start at a multiple of that.
+  template <int kCount>
+  INLINE void put(uint32 first, const float (&values)[kCount]) {
+    constexpr int kTogether = lesser(kCount, kPieceDepth);
+    UNROLL for (int part = 0; part < kCount; part += kTogether) {
+      const uint32 depth = first + part;
+      Piece& piece = pieces[depth / kPieceDepth % kPieces][depth / kChunkDepth];
+      store_pack(reinterpret_cast<Element*>(&piece) + depth % kPieceDepth,
+                 reinterpret_cast<const float(&)[kTogether]>(values[part]));
+    }
+  }
+};
+
+/// Weights are read once, and should not push the activations and the cache out of L2.
+INLINE void stream_chunk(void* target, const void* source) {
+#if X_EVICT
+  uint64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(
+                   shared_address(target)),
+               "l"(source), "l"(policy)
+               : "memory");
+#else
+  copy_chunk(shared_address(target), source, true);
+#endif
+}
+
+// A stage has a chunk of each of kBatch columns for every thread, which reads only what it copied.
+
+#if IS_QUANTIZED
+
+/// No copy is narrower than a word, so this brings the one that holds an element.
+template <class T>
+INLINE void copy_word(uint32& target, const T* elements, count_t offset) {
+  const uint32* word = reinterpret_cast<const uint32*>(elements) + offset / (4 / sizeof(T));
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(&target)), "l"(word)
+               : "memory");
+}
+
+template <class T>
+INLINE float element_in(uint32 word, count_t offset) {
+  return decode<T>(word >> (offset % (4 / sizeof(T)) * sizeof(T) * 8));
+}
+
+struct Stage {
+  Pack<uint32, 4> codes[kBatch][kThreads];
+  /// The scales, and then any zeros.
+  uint32 groups[1 + HAS_ZEROS][kBatch][kThreads];
+
+  INLINE void load(const Arguments& arguments, int place, index_t column, int chunk) {
+    const index_t group = group_offset(column, chunk * kChunkDepth);
+    stream_chunk(&codes[place][threadIdx.x],
+                 arguments.codes + code_offset(column, chunk * kChunkDepth));
+    copy_word(groups[0][place][threadIdx.x], arguments.scales, group);
+#if HAS_ZEROS
+    copy_word(groups[1][place][threadIdx.x], arguments.zeros, group);
+#endif
+  }
+
+  INLINE float multiply(const Piece (&inputs)[kPieces], int place, index_t column,
+                        int chunk) const {
+    const index_t group = group_offset(column, chunk * kChunkDepth);
+    const Pack<uint32, 4> words = codes[place][threadIdx.x];
+    const float zero =
+        HAS_ZEROS ? element_in<uint8>(groups[HAS_ZEROS][place][threadIdx.x], group) : kUsualZero;
+    float sum = 0;
+    UNROLL for (int i = 0; i < kChunkDepth; ++i) {
+      const float steps = centered_code(words[i / kCodesPerWord], i % kCodesPerWord, zero);
+      sum = fmaf(steps, inputs[i / kPieceDepth][i % kPieceDepth], sum);
+    }
+    return sum * element_in<Scale>(groups[0][place][threadIdx.x], group);
+  }
+};
+
+#else
+
+struct Stage {
+  Piece weights[kBatch][kThreads];
+
+  INLINE void load(const Arguments& arguments, int place, index_t column, int chunk) {
+    stream_chunk(&weights[place][threadIdx.x],
+                 arguments.weights + (column * kDepth + chunk * kChunkDepth));
+  }
+
+  INLINE float multiply(const Piece (&inputs)[kPieces], int place, index_t, int) const {
+    const Piece own = weights[place][threadIdx.x];
+    float sum = 0;
+    UNROLL for (int i = 0; i < kChunkDepth; ++i) {
+      sum = fmaf(own[i], inputs[0][i], sum);
+    }
+    return sum;
+  }
+};
+
+#endif

@@ -1,0 +1,75 @@
+// [kRows, kDepth] by quantized weights, in float32 arithmetic. A block computes a square tile of
+// the result, and each of its 16 x 16 threads kShare x kShare elements that lie 16 apart.
+
+#include "quantized.cuh"
+
+constexpr int kTile = 16 * kShare;
+constexpr int kTileDepth = 64;
+
+/// The padding spares neighbouring rows any bank conflict.
+using Tile = float[kTile][kTileDepth + 4];
+
+/// `element(row, depth)` is asked only for depths that exist.
+template <class Element>
+INLINE void fill(Tile& tile, index_t first_depth, Element element) {
+  constexpr int kRowsPerPass = kThreads / kTileDepth;
+  const index_t depth = first_depth + threadIdx.x % kTileDepth;
+  const int first_row = threadIdx.x / kTileDepth;
+  UNROLL for (int row = 0; row < kTile; row += kRowsPerPass) {
+    const float value = element(first_row + row, lesser<index_t>(depth, kDepth - 1));
+    tile[first_row + row][threadIdx.x % kTileDepth] = depth < kDepth ? value : 0;
+  }
+}
+
+INLINE float weight_at(const Arguments& arguments, index_t column, index_t depth) {
+  const uint32 byte = load(arguments.codes + code_offset(column, depth));
+  const Group group = load_group(arguments, column, depth);
+  return centered_code(byte >> (depth % (8 / kBits) * kBits), 0, group.zero) * group.scale;
+}
+
+INLINE void run(const Arguments& arguments) {
+  constexpr uint32 kRowTiles = divide_up(kRows, kTile);
+  __shared__ __align__(16) Tile left;
+  __shared__ __align__(16) Tile right;
+  const index_t first_row = index_t(blockIdx.x % kRowTiles) * kTile;
+  const index_t first_column = index_t(blockIdx.x / kRowTiles) * kTile;
+  const int own_row = threadIdx.x / 16;
+  const int own_column = threadIdx.x % 16;
+
+  await_inputs();
+  float sums[kShare][kShare] = {};
+  NO_UNROLL for (index_t first_depth = 0; first_depth < kDepth; first_depth += kTileDepth) {
+    fill(left, first_depth, [&](int row, index_t depth) {
+      const index_t start = lesser<index_t>(first_row + row, kRows - 1) * kLeftRowPitch;
+      return load(arguments.left + (start + depth * kLeftDepthPitch));
+    });
+    fill(right, first_depth, [&](int column, index_t depth) {
+      return weight_at(arguments, lesser<index_t>(first_column + column, kColumns - 1), depth);
+    });
+    __syncthreads();
+#pragma unroll 4
+    for (int depth = 0; depth < kTileDepth; depth += 4) {
+      UNROLL for (int i = 0; i < kShare; ++i) {
+        const auto inputs = load_pack<4>(&left[i * 16 + own_row][depth]);
+        UNROLL for (int j = 0; j < kShare; ++j) {
+          const auto weights = load_pack<4>(&right[j * 16 + own_column][depth]);
+          UNROLL for (int lane = 0; lane < 4; ++lane) {
+            sums[i][j] = fmaf(inputs[lane], weights[lane], sums[i][j]);
+          }
+        }
+      }
+    }
+    __syncthreads();
+  }
+
+  UNROLL for (int i = 0; i < kShare; ++i) {
+    UNROLL for (int j = 0; j < kShare; ++j) {
+      const index_t row = first_row + i * 16 + own_row;
+      const index_t column = first_column + j * 16 + own_column;
+      if (row < kRows && column < kColumns) {
+        const float result[1] = {sums[i][j]};
+        evaluate<Body>(arguments, row, column, result);
+      }
+    }
+  }
+}
