@@ -1,7 +1,7 @@
 """Runs every one of PyTorch's operator samples on every device: `make opinfo`.
 
 It goes over all the entries in rounds, each of which takes more of their shuffled samples, so a run
-that is stopped has covered them evenly. A worker process runs them, so that a crash is counted.
+that is stopped has covered them evenly. Worker processes run them, so that a crash is counted.
 What has passed is kept in the results file and not run again; delete the file to start afresh.
 """
 
@@ -12,8 +12,10 @@ import json
 import logging
 import multiprocessing
 import sys
+import threading
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 import torch
@@ -29,36 +31,42 @@ def prepare_worker():
     torch.set_num_threads(1)
     # Stack traces, and collections that visit all of torch, are much of a small export's time.
     torch.fx.config.do_not_emit_stack_traces = True
+    opinfo.entries()
     gc.freeze()
 
 
-def run_round(name, number, devices):
+def run_round(name, part, devices):
     counts, failures, has_more = collections.Counter(), [], False
     for dtype in opinfo.dtypes_of(name):
         samples = opinfo.samples_of(name, dtype)
-        found, problems = opinfo.check(samples[ROUNDS[number]], devices)
+        found, problems = opinfo.check(samples[part], devices)
         counts += found
         failures += [f"{dtype} {problem}" for problem in problems]
-        has_more |= len(samples) > (ROUNDS[number].stop or len(samples))
+        has_more |= len(samples) > (part.stop or len(samples))
     return {"counts": counts, "failures": failures, "has_more": has_more}
 
 
-def sweep(names, number, devices):
+def sweep(names, part, devices, jobs):
     """A worker serves entries until one of them kills it."""
-    pending = collections.deque(names)
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch.testing._internal.common_methods_invocations"])
-    while pending:
-        with ProcessPoolExecutor(1, context, prepare_worker) as worker:
-            while pending:
-                name = pending.popleft()
-                try:
-                    yield name, worker.submit(run_round, name, number, devices).result()
-                except Exception as error:
-                    counts = {opinfo.Outcome.CRASHES.name: 1}
-                    yield name, {"counts": counts, "failures": [repr(error)], "has_more": False}
-                    if isinstance(error, BrokenProcessPool):
-                        break
+    context = multiprocessing.get_context("spawn")
+    workers = {}
+
+    def run(name):
+        thread = threading.get_ident()
+        if thread not in workers:
+            workers[thread] = ProcessPoolExecutor(1, context, prepare_worker)
+        try:
+            return name, workers[thread].submit(run_round, name, part, devices).result()
+        except Exception as error:
+            if isinstance(error, BrokenProcessPool):
+                del workers[thread]
+            counts = {opinfo.Outcome.CRASHES.name: 1}
+            return name, {"counts": counts, "failures": [repr(error)], "has_more": False}
+
+    with ThreadPool(jobs) as threads:
+        yield from threads.imap_unordered(run, names)
+    for worker in workers.values():
+        worker.shutdown()
 
 
 class Results:
@@ -95,14 +103,17 @@ def main():
         default=len(ROUNDS),
         help=f"stop after this many; the first has {ROUNDS[0].stop} samples for each dtype",
     )
+    parser.add_argument("--samples", type=int, help="instead, one round of so many for each dtype")
+    parser.add_argument("--jobs", type=int, default=1, help="how many workers run at once")
     parser.add_argument("--results", type=Path, default=Path("build/opinfo.jsonl"))
     options = parser.parse_args()
 
-    results = Results(options.results, [torch.__version__, options.devices])
+    rounds = [slice(options.samples)] if options.samples else ROUNDS[: options.rounds]
+    results = Results(options.results, [torch.__version__, options.devices, options.samples])
     names = options.names or list(opinfo.entries())
-    for number in range(options.rounds):
+    for number, part in enumerate(rounds):
         due = [name for name in names if options.names or not results.has_passed(name, number)]
-        for name, record in sweep(due, number, options.devices):
+        for name, record in sweep(due, part, options.devices, options.jobs):
             results.add(name, number, record)
             counts, failures = dict(record["counts"]), record["failures"]
             print(f"round {number + 1}: {name} {counts}", *failures[:3], sep="\n    ", flush=True)

@@ -45,6 +45,7 @@ def test_a_branch_on_sizes_is_checked(name, prepare):
         model(*inputs(*other))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="torch 2.11 cannot export this")
 def test_guards_find_nested_and_keyword_inputs_in_a_saved_program(device):
     class Nested(nn.Module):
         def forward(self, parts, **more):

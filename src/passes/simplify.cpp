@@ -90,6 +90,9 @@ class Simplifier {
     if (node.is<ir::Broadcast>() && inputs[0].node().is<ir::Broadcast>()) {
       return build(node.op, {inputs[0].input(0)});
     }
+    if (node.is<ir::Matmul>() && inputs[0].shape().back() == 1) {
+      return outer_product(inputs[0], inputs[1], value.shape());
+    }
     if (node.is<ir::Elementwise, ir::Cast, ir::Bitcast>()) {
       return compute_before_broadcasting(value, inputs);
     }
@@ -140,6 +143,15 @@ class Simplifier {
       return build(ir::Reshape{shape}, {x});
     }
     return std::nullopt;
+  }
+
+  /// As a multiplication, it fuses with its neighbours.
+  Value outer_product(Value column, Value row, const ir::Shape& shape) {
+    ir::Shape row_shape = row.shape();
+    row_shape.insert(row_shape.begin(), shape.size() - row_shape.size(), 1);
+    row = build(ir::Reshape{row_shape}, {row});
+    return build(ir::Elementwise{ir::ElementOp::Multiply},
+                 {build(ir::Broadcast{shape}, {column}), build(ir::Broadcast{shape}, {row})});
   }
 
   /// An axis along which every operand repeats is computed once.

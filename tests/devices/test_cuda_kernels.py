@@ -21,11 +21,6 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["0", "1"], ids=["own", "portable"])
-def each_path(request, monkeypatch):
-    monkeypatch.setenv("ENVOI_CUDA_PORTABLE", request.param)
-
-
 def check(function, inputs, dtype, device):
     """Returns the description of the kernels that ran."""
     oracle = function
@@ -112,7 +107,7 @@ def features(request, monkeypatch):
 def test_linear_layers(dtype, device):
     rows = [
         (nn.Sequential(nn.Linear(768, 520), nn.GELU()), (2, 77, 768)),
-        (nn.Linear(2048, 1000), (1, 2048)),
+        (nn.Linear(2048, 1000), (2, 2048)),
         (nn.Linear(45, 7), (300, 45)),
         (nn.Linear(256, 512), (9000, 256)),
     ]
@@ -142,6 +137,7 @@ def test_convolutions_and_pools(dtype, device):
         (nn.Conv1d(16, 16, 31, 1, 15, groups=16), (2, 16, 70)),
         (nn.Conv1d(8, 20, 5, 2, 1), (2, 8, 70)),
         (nn.Conv3d(8, 16, 3, 1, 1), (1, 8, 5, 6, 7)),
+        (nn.Conv3d(512, 1152, (1, 3, 3), 1, (0, 1, 1)), (1, 512, 1, 2, 2)),
         (nn.ConvTranspose2d(16, 8, 4, 2, 1), (1, 16, 9, 9)),
         (nn.MaxPool2d(3, 2, 1), (2, 64, 23, 23)),
     ]
@@ -162,7 +158,7 @@ def test_attention(queries, keys, size, dtype, device):
     check(attend, [torch.randn(shape) for shape in shapes], dtype, device)
 
 
-@pytest.mark.usefixtures("each_path")
+@pytest.mark.usefixtures("features")
 @pytest.mark.parametrize("dtype", list(TOLERANCES)[1:], ids=str)
 def test_one_row_by_weights(dtype, device):
     sizes = [(64, 3), (576, 960), (104, 50_257), (8192, 2050), (20_480, 40), (2048, 6000)]
@@ -213,7 +209,7 @@ def test_a_state_that_is_its_own_projections_input(device):
         assert_close(model(x), module(x))
 
 
-@pytest.mark.usefixtures("each_path")
+@pytest.mark.usefixtures("features")
 @pytest.mark.parametrize("dtype", list(TOLERANCES)[1:], ids=str)
 def test_attention_of_one_query(dtype, device):
     def attend(*inputs):

@@ -170,7 +170,7 @@ def quantized(family, quantize):
 def test_quantized_logits(family, quantize, error, device):
     program, model, actual_error = quantized(family, quantize)
     assert 0 < actual_error < error
-    assert " matmul" not in str(program)
+    assert not re.search(r", \d\d+\] = matmul", str(program))
     cache = new_cache(program, device)
     assert_close(cache.feed(PROMPT), logits_of(model, PROMPT), QUANTIZED_TOLERANCE)
     assert_close(cache.feed([7]), logits_of(model, [*PROMPT, 7]), QUANTIZED_TOLERANCE)

@@ -71,7 +71,7 @@ test_elementwise = table_test(
     Case("triangles", lambda x: [x.tril(), x.triu(1), x.tril(-2)], floats(2, 4, 5)),
     Case("clamp", lambda x: [x.clamp(-1, 2), x.clamp(min=0), x.clamp(3, 1)], specials()),
     Case("clamp_promotes", lambda x, low: [x.clamp(-0.5, 4), x.clamp(low)], integers(5), floats(5)),
-    Case("clamp_to_nan", lambda x: x.clamp(max=NAN), floats(3)),
+    Case("clamp_to_nan", lambda x: x.clamp(max=NAN), floats(3), since="2.14"),
     Case("fused_forms", calling("lerp", "addcmul", "addcdiv"), floats(5), floats(5), floats(3, 5)),
     Case("activations", activations, floats(3, 10) * 3),
     Case("half_activations", activations, floats(3, 10, dtype=HALF) * 3),

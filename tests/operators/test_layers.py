@@ -184,6 +184,7 @@ test_images = table_test(
         floats(2, 3, 12, 16),
         floats(4, 3, 3, 3),
         also=[(floats(3, 3, 19, 13), floats(4, 3, 3, 3))],
+        since="2.14",
     ),
 )
 

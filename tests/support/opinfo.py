@@ -23,6 +23,8 @@ from support.running import copies, export, load
 
 DTYPES = (torch.float32, torch.bfloat16, torch.int64, torch.bool)
 BATCH = 40
+#: Its softmax takes scores in the thousands. PyTorch's tests of its own compiler skip it.
+ILL_CONDITIONED = ("nn.functional.multi_head_attention_forward",)
 
 _WIDER = {
     torch.bfloat16: torch.float64,
@@ -35,6 +37,7 @@ _WIDER = {
 class Outcome(enum.StrEnum):
     MATCHES = "matches eager PyTorch"
     MATCHES_WIDER = "matches PyTorch in float64, where eager's own rounding is larger"
+    ILL_CONDITIONED = "is nearer to float64's result than moving its inputs by one ULP would be"
     UNSPECIFIED = "has the right types, and PyTorch leaves the values open"
     REFUSED = "is refused at export"
     NEEDS_FLOAT64 = "computes in float64, so mlx refuses to load it; right on the other devices"
@@ -67,6 +70,11 @@ class Sample:
         # Dense copies, so that no two inputs share memory.
         self.tensors = [x.detach().clone() for x in self._leaves if isinstance(x, torch.Tensor)]
 
+    @property
+    def is_uninitialized(self):
+        """torch 2.11 does not mark such entries."""
+        return getattr(self.entry, "has_nondeterministic_output", "empty" in self.entry.name)
+
     def __call__(self, *tensors, dtypes=None):
         remaining = iter(tensors)
         leaves = [next(remaining) if isinstance(x, torch.Tensor) else x for x in self._leaves]
@@ -75,8 +83,8 @@ class Sample:
         args, kwargs = pytree.tree_unflatten(leaves, self._nesting)
         return pytree.tree_leaves(self.entry.op(*args, **kwargs))
 
-    def in_float64(self):
-        wider = (x.to(_WIDER.get(x.dtype, x.dtype), copy=True) for x in self.tensors)
+    def in_float64(self, tensors=None):
+        wider = (x.to(_WIDER.get(x.dtype, x.dtype), copy=True) for x in tensors or self.tensors)
         torch.set_default_dtype(torch.float64)
         try:
             return self(*wider, dtypes=_WIDER)
@@ -113,7 +121,9 @@ def _nodes_by_sample(exported):
 
 def _is_core(node):
     is_operator = isinstance(node.target, torch._ops.OpOverload)
-    return not is_operator or torch.Tag.core in node.target.tags or "_assert" in str(node.target)
+    if not is_operator or "_assert" in str(node.target):
+        return True
+    return torch.Tag.core in node.target.tags and "backward" not in str(node.target)
 
 
 @functools.cache
@@ -146,7 +156,7 @@ def _decompose_to_core(exported, reasons):
 
 
 def _is_unspecified(sample, nodes):
-    return sample.entry.has_nondeterministic_output or any(map(_draws, nodes))
+    return sample.is_uninitialized or any(map(_draws, nodes))
 
 
 def _draws(node):
@@ -180,6 +190,21 @@ def _is_as_close_as_eager(actual, expected, exact):
     slack = atol + 2 * float(eager_error.max()) if exact.numel() else 0
     near_exact = torch.isclose(actual, exact, rtol, slack, equal_nan=True)
     return bool((near_exact | torch.isclose(actual, expected, rtol, atol, equal_nan=True)).all())
+
+
+def _is_within_conditioning(sample, actual):
+    generator = torch.Generator().manual_seed(0)
+
+    def nudged(x):
+        direction = torch.randn(x.shape, generator=generator) * torch.inf
+        return x.nextafter(direction.to(x.dtype)) if x.is_floating_point() else x
+
+    exact = sample.in_float64()
+    neighbours = [sample.in_float64(list(map(nudged, sample.tensors))) for _ in range(4)]
+    return all(
+        (ours - wanted).abs().max() <= max((other - wanted).abs().max() for other in others)
+        for ours, wanted, *others in zip(actual, exact, *neighbours, strict=True)
+    )
 
 
 def _sorts_alike(x, order, expected):
@@ -224,6 +249,8 @@ def _compare(sample, actual, nodes):
             return Verdict(Outcome.MATCHES_WIDER)
     except RuntimeError:
         pass
+    if sample.entry.name in ILL_CONDITIONED and _is_within_conditioning(sample, actual):
+        return Verdict(Outcome.ILL_CONDITIONED)
     return Verdict(Outcome.WRONG, problem)
 
 
@@ -307,7 +334,7 @@ def _survives_export(sample):
         return False
     torch.manual_seed(0)
     expected = sample(*copies(sample.tensors))
-    return sample.entry.has_nondeterministic_output or _mismatch(results, expected) is None
+    return sample.is_uninitialized or _mismatch(results, expected) is None
 
 
 def samples_of(name, dtype):

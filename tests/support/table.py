@@ -42,10 +42,11 @@ class Case:
     """A function and its inputs.
 
     `also` holds more inputs for the same export: the axes whose sizes differ there are dynamic.
+    `since` is the first torch that is known to run and trace the case rightly itself.
     """
 
-    def __init__(self, name, function, *inputs, also=(), exact=False):
-        self.name, self.function, self.exact = name, function, exact
+    def __init__(self, name, function, *inputs, also=(), exact=False, since="2.11"):
+        self.name, self.function, self.exact, self.since = name, function, exact, since
         self.calls = [inputs, *also]
 
     def inputs(self, turn):
@@ -63,7 +64,7 @@ class Case:
 
 class Table:
     def __init__(self, *cases):
-        self.cases = cases
+        self.cases = [case for case in cases if torch.__version__ >= case.since]
         self._turns = max(len(case.calls) for case in cases)
         self._results = {}
 

@@ -14,12 +14,13 @@ import envoi.array_api as xp
 from envoi import _core
 from envoi._model import Model
 from envoi.array_api._array import Array
+from envoi.array_api._indexing import gather
 from envoi.array_api._jit import jit
 from envoi.language._sampling import NOT_FINITE, Logits, Sampler
 
 #: The host reads the tokens after so many steps or seconds, whichever comes first.
-_MOST_UNREAD = 32
-_LONGEST_UNREAD = 0.01
+_MOST_UNREAD = 64
+_LONGEST_UNREAD = 0.02
 _NO_TOKEN = -1
 _SUM_BLOCK = 256
 
@@ -45,12 +46,6 @@ class _Settings(NamedTuple):
     has_top_p: bool
 
 
-def _element(vector: Array, position: Array) -> Array:
-    """Indexing would check the position, and the host would wait for that."""
-    places = xp.arange(vector.size, device=vector.device)
-    return xp.sum(xp.where(places == position, vector, 0))
-
-
 def _running_sum(weights: Array) -> Array:
     """Goes by blocks, which a GPU sums side by side."""
     padding = xp.zeros(-weights.size % _SUM_BLOCK, dtype=weights.dtype, device=weights.device)
@@ -72,21 +67,20 @@ def _draw(scores: Array, best: Array, draw: Array, settings: _Settings) -> Array
     if settings.has_top_p:
         total = xp.min(xp.where(reached >= settings.numbers[1] * total, reached, total))
     choice = xp.argmax(xp.astype(reached >= draw * total, xp.int32))
-    return choice if order is None else _element(order, choice)
+    return choice if order is None else gather(order, choice)
 
 
 @jit
 def _choose(logits: Array, progress: _Progress, settings: _Settings) -> _Progress:
-    """As Sampler.choose."""
+    """As Sampler.choose. It gathers, since the host would wait for the check of an index."""
     scores, seen, position = logits[0], progress.seen, progress.position + 1
     if seen is not None:
         penalty = settings.numbers[2]
         scores = xp.where(seen, xp.where(scores < 0, scores * penalty, scores / penalty), scores)
-    best = xp.max(scores)
-    if settings.draws is None:
-        token = xp.argmax(scores)
-    else:
-        token = _draw(scores, best, _element(settings.draws, position[0]), settings)
+    token = xp.argmax(scores)
+    best = gather(scores, token)
+    if settings.draws is not None:
+        token = _draw(scores, best, gather(settings.draws, position[0, 0]), settings)
     if seen is not None:
         seen = seen | (xp.arange(seen.size, device=seen.device) == token)
     recent = xp.concat([progress.recent[1:], xp.where(xp.isfinite(best), token, _NO_TOKEN)[None]])

@@ -6,11 +6,14 @@
 
 #include "devices/cuda/arrange.h"
 #include "devices/cuda/generate/kernels.h"
+#include "devices/cuda/generate/weights.h"
 #include "devices/cuda/join.h"
 #include "recipes/composites.h"
 
 namespace envoi::cuda {
 namespace {
+
+using Steps = std::span<const fusion::Step>;
 
 /// Accepts every step, since `arrange` mends those that a route cannot run as they are.
 class CudaTarget final : public fusion::Target {
@@ -65,9 +68,32 @@ std::vector<Choices> write_kernels(Route route, const StepContext& context) {
   }
 }
 
-std::span<const fusion::Step> first_kernel(std::span<const fusion::Step> steps) {
-  const auto end = std::ranges::find(steps.subspan(1), false, &fusion::Step::joins_previous);
-  return {steps.begin(), end};
+/// The steps of one kernel or library call.
+struct Joined {
+  Steps steps;
+
+  [[nodiscard]] bool has_norm() const { return steps.size() > 1 && steps[0].prologue; }
+  [[nodiscard]] const fusion::Step& main() const { return steps[has_norm() ? 1 : 0]; }
+};
+
+std::vector<Joined> split_into_kernels(Steps steps) {
+  std::vector<Joined> kernels;
+  while (!steps.empty()) {
+    const auto end = std::ranges::find(steps.subspan(1), false, &fusion::Step::joins_previous);
+    kernels.push_back({{steps.begin(), end}});
+    steps = {end, steps.end()};
+  }
+  return kernels;
+}
+
+/// Such a kernel's time is that of starting it. A larger one's loads would delay those before it.
+bool gains_from_early_start(const fusion::Schedule& schedule, const Joined& kernel,
+                            const Gpu& gpu) {
+  return route_of(schedule, kernel.main()) == Route::Matvec && has_few_weights(kernel.main(), gpu);
+}
+
+std::int64_t last_shared_bytes(const std::vector<Task>& tasks) {
+  return tasks.empty() || tasks.back().choices.empty() ? 0 : tasks.back().choices[0].shared_bytes;
 }
 
 std::string summary(const StepContext& context) {
@@ -116,24 +142,25 @@ Blueprint make_blueprint(const ir::Graph& graph, std::span<const fusion::Reuse> 
   Blueprint blueprint{
       join_steps(arrange(fusion::make_schedule(expanded, CudaTarget(), reuses), weights))};
   const fusion::Schedule& schedule = blueprint.schedule;
-  std::span<const fusion::Step> previous;
-  for (std::span rest = schedule.steps; !rest.empty(); rest = rest.subspan(previous.size())) {
-    const std::span<const fusion::Step> steps = first_kernel(rest);
-    const bool has_norm = steps.size() > 1 && steps[0].prologue;
-    const fusion::Step& step = steps[has_norm ? 1 : 0];
-    const StepContext context{.schedule = schedule,
-                              .step = step,
-                              .gpu = gpu,
-                              .max_choices = effort.choices,
-                              .previous = previous,
-                              .norm = has_norm ? steps.data() : nullptr,
-                              .followers = steps.subspan(has_norm ? 2 : 1)};
+  const std::vector<Joined> kernels = split_into_kernels(schedule.steps);
+  for (auto kernel = kernels.begin(); kernel != kernels.end(); ++kernel) {
+    const fusion::Step& step = kernel->main();
+    const bool is_last = kernel + 1 == kernels.end();
+    const StepContext context{
+        .schedule = schedule,
+        .step = step,
+        .gpu = gpu,
+        .max_choices = effort.choices,
+        .previous = kernel == kernels.begin() ? Steps() : kernel[-1].steps,
+        .previous_shared_bytes = last_shared_bytes(blueprint.tasks),
+        .next_may_start_early = !is_last && gains_from_early_start(schedule, kernel[1], gpu),
+        .norm = kernel->has_norm() ? kernel->steps.data() : nullptr,
+        .followers = kernel->steps.subspan(kernel->has_norm() ? 2 : 1)};
     const Route route = route_of(schedule, step);
     const std::size_t position = &step - schedule.steps.data();
     for (Choices& choices : write_kernels(route, context)) {
       blueprint.tasks.push_back({position, route, summary(context), std::move(choices)});
     }
-    previous = steps;
   }
   trim_choices(blueprint.tasks, effort);
   return blueprint;

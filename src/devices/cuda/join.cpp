@@ -84,7 +84,8 @@ class Joiner {
     const auto start = matvec - std::min(kReach, matvec - steps_.begin());
     const auto norm = std::ranges::find(start, matvec, matvec->operands[0].buffer, &Step::target);
     const auto must_stay_after = [&](const Step& step) { return depends(step, *norm); };
-    if (norm == matvec || !feeds(*norm, *matvec) || std::any_of(norm + 1, matvec, must_stay_after)) {
+    if (norm == matvec || !feeds(*norm, *matvec) ||
+        std::any_of(norm + 1, matvec, must_stay_after)) {
       return matvec;
     }
     std::rotate(norm, norm + 1, matvec);
@@ -112,7 +113,8 @@ class Joiner {
   /// that join it, and the rest. Gives the kernel's last step.
   Place join_followers(Place first, Place matvec) {
     const Buffer& result = schedule_.buffers[matvec->target()];
-    if (!holds_floats(result) || result.count != matvec->body.columns || !matvec->stores_densely()) {
+    if (!holds_floats(result) || result.count != matvec->body.columns ||
+        !matvec->stores_densely()) {
       return matvec;
     }
     auto end = matvec + std::min(kReach, steps_.end() - matvec);

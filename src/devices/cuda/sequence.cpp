@@ -18,6 +18,7 @@ void Sequence::add(const LibraryCall& call, const LibraryCall::Pointers& pointer
 
 void Sequence::record(CUstream stream, bool overlap) {
   constexpr std::size_t kMaxDirectLaunches = 2;
+  overlap_ = overlap;
   if (kernels_.size() == order_.size() && kernels_.size() <= kMaxDirectLaunches) {
     return;
   }
@@ -52,7 +53,7 @@ void Sequence::launch(const AddressBook& book, CUstream stream) {
     return;
   }
   for (KernelCall& kernel : kernels_) {
-    kernel.enqueue(stream, false);
+    kernel.enqueue(stream, overlap_ && &kernel != kernels_.data());
   }
 }
 

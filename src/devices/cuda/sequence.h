@@ -34,6 +34,7 @@ class Sequence {
   /// A library call, or nothing for the next kernel.
   std::vector<std::function<void(CUstream)>> order_;
   std::optional<Recording> recording_;
+  bool overlap_ = false;
 };
 
 /// Appends an event that tells when the stream reaches this point.

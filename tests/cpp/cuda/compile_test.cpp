@@ -228,7 +228,8 @@ TEST_P(CompileTest, AMatvecTakesInItsNormAndAGate) {
   const Value x = input(DType::BFloat16, {1, 576});
   const Value normed = ir::emit(ir::RmsNorm{1e-5}, {x, weight(x.dtype(), {576})});
   const Value both = ir::emit(ir::Matmul{}, {normed, weight(x.dtype(), {576, 3072})});
-  output(ir::apply(ElementOp::Silu, {ir::slice(both, 1, 0, 1536)}) * ir::slice(both, 1, 1536, 1536));
+  output(ir::apply(ElementOp::Silu, {ir::slice(both, 1, 0, 1536)}) *
+         ir::slice(both, 1, 1536, 1536));
   EXPECT_EQ(expect_compiles({Route::Matvec}), 1);
 }
 

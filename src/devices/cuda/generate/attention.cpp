@@ -195,33 +195,33 @@ Launch float_attention_kernel(const StepContext& context) {
 }
 
 Launch query_attention_kernel(const StepContext& context) {
-  constexpr int kMaxSplits = 8;
-  constexpr std::int64_t kMinKeysOfSplit = 32;
+  constexpr int kThreads = 512;
+  constexpr std::int64_t kMaxSplits = 16;
+  constexpr std::int64_t kMinKeysOfSplit = 128;
   const fusion::Step& step = context.step;
   const Problem problem(step);
-  const Gpu& gpu = context.gpu;
   const std::int64_t queries = problem.blocks(1);
   const ir::CachedAttention* cached = as_cached(context);
   const bool has_window = cached != nullptr && cached->window > 0;
   const std::int64_t keys = has_window ? std::min(cached->window, problem.keys) : problem.keys;
-  int splits = knob("X_SPLITS", kMaxSplits);
-  while (splits > 1 && (queries * splits > knob("X_FILL", 1) * gpu.multiprocessors || keys < splits * kMinKeysOfSplit)) {
-    splits /= 2;
-  }
-  const bool uses_cluster = splits > 1 && gpu.has_clusters();
-  const bool is_settled = cached == nullptr || std::ranges::count(context.previous, step.operands[3].buffer, &fusion::Step::target) == 0;
+  const std::int64_t splits = std::clamp<std::int64_t>(
+      std::min(context.gpu.multiprocessors / queries, keys / kMinKeysOfSplit), 1, kMaxSplits);
+  const bool is_settled =
+      cached == nullptr ||
+      std::ranges::count(context.previous, step.operands[3].buffer, &fusion::Step::target) == 0;
+  const auto widest = static_cast<std::uint32_t>(std::max(problem.key_size, problem.value_size));
   const std::int64_t partial_bytes = (problem.value_size + 4) * 4;
 
   KernelWriter writer = context.writer();
   write_common(writer, context, {.queries = 1, .keys = 1});
-  writer.number("kTeam", std::bit_ceil<std::uint32_t>(std::max(problem.key_size, problem.value_size) / 8));
+  writer.number("kTeam", std::bit_ceil(widest / 8));
   writer.number("kSplits", splits);
   writer.flag("kRangeIsSettled", is_settled);
-  writer.condition("USES_CLUSTER", uses_cluster);
-  writer.scratch(splits == 1 || uses_cluster ? 0 : queries * splits * partial_bytes);
-  Launch launch = writer.finish(
-      ir::op_name(context.anchor()), "attention_query.cuh",
-      {.blocks = queries * splits, .threads = knob("X_ATHREADS", 256), .resident_blocks = 2, .cluster_blocks = uses_cluster ? splits : 1});
+  writer.flag("kNextMayStartEarly", context.next_may_start_early);
+  writer.scratch(splits == 1 ? 0 : queries * splits * partial_bytes);
+  Launch launch =
+      writer.finish(ir::op_name(context.anchor()), "attention_query.cuh",
+                    {.blocks = queries * splits, .threads = kThreads, .resident_blocks = 2});
   launch.variant = ir::text("split ", splits);
   return launch;
 }

@@ -435,7 +435,8 @@ fusion::Kernel view_reader(const fusion::View& view, std::size_t row_axes) {
 
 fusion::Kernel without_store(fusion::Kernel body) {
   Instruction& last = body.code.back();
-  last = {.kind = Kind::Cast, .dtype = last.dtype, .operands = last.operands, .storage = last.storage};
+  last = {
+      .kind = Kind::Cast, .dtype = last.dtype, .operands = last.operands, .storage = last.storage};
   return body;
 }
 

@@ -78,7 +78,8 @@ std::optional<Follower> as_follower(const fusion::Step& step, const fusion::Step
       return std::nullopt;
     }
     if (*distance != 0) {
-      const bool has_other = follower.partner_distance != 0 && follower.partner_distance != distance;
+      const bool has_other =
+          follower.partner_distance != 0 && follower.partner_distance != distance;
       if (has_other || columns % (2 * *distance) != 0) {
         return std::nullopt;
       }

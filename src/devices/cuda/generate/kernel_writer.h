@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <cstdlib>
 #include <map>
 #include <sstream>
 #include <string>
@@ -12,8 +11,6 @@
 #include "fusion/schedule.h"
 
 namespace envoi::cuda {
-
-inline int knob(const char* name, int usual) { const char* v = std::getenv(name); return v ? std::atoi(v) : usual; }
 
 struct Grid {
   std::int64_t blocks = 1;

@@ -19,6 +19,9 @@ struct StepContext {
   std::size_t max_choices = 1;
   /// The steps of the kernel that runs before this one.
   std::span<const fusion::Step> previous = {};
+  std::int64_t previous_shared_bytes = 0;
+  /// The kernel after this one may start before this one has waited.
+  bool next_may_start_early = false;
   /// What a Matvec's kernel takes in: the norm that makes its vector, and steps that follow it.
   const fusion::Step* norm = nullptr;
   std::span<const fusion::Step> followers = {};

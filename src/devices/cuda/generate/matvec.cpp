@@ -10,12 +10,15 @@ namespace envoi::cuda {
 namespace {
 
 constexpr int kWarp = 32;
-#define kThreads knob("X_THREADS", 256)
+constexpr int kMaxBatch = 4;
 
 /// How kernels/matvec.cuh divides its work, under the names that it explains.
 struct Division {
+  int threads = 0;
   int team = kWarp;
   int batch = 1;
+  int unit = 1;
+  std::int64_t blocks = 1;
   std::int64_t block_slots = 1;
   std::int64_t steps = 1;
   std::int64_t stages = 1;
@@ -24,52 +27,83 @@ struct Division {
   std::int64_t instructions = std::numeric_limits<std::int64_t>::max();
 };
 
-Division divide(const StepContext& context, int team, int batch, bool has_partners) {
-  const fusion::Step& step = context.step;
+/// The most that a kernel uses. Where kernels overlap, this and `exclusive_shared_bytes` fit
+/// together, with room for their norms and for the attention between them.
+std::int64_t usual_shared_bytes(const Gpu& gpu) {
+  return gpu.overlaps_launches() ? gpu.shared_bytes_each(2) - (10 << 10)
+                                 : gpu.shared_bytes_each(1) - (4 << 10);
+}
+
+std::int64_t exclusive_shared_bytes(const Gpu& gpu) {
+  return gpu.shared_bytes_each(2) + 128;
+}
+
+/// A kernel that starts while another runs may get two blocks on one multiprocessor, and then takes
+/// twice as long. Asking for over half of the shared memory prevents that, and the next Matvec then
+/// finds room for just one block beside each.
+std::int64_t reserved_shared_bytes(const StepContext& context, const Division& division) {
   const Gpu& gpu = context.gpu;
+  if (!gpu.overlaps_launches() || division.blocks > gpu.multiprocessors) {
+    return division.shared_bytes;
+  }
+  const bool follows_exclusive = context.previous_shared_bytes == exclusive_shared_bytes(gpu);
+  return std::max(division.shared_bytes,
+                  follows_exclusive ? usual_shared_bytes(gpu) : exclusive_shared_bytes(gpu));
+}
+
+/// Fills in what follows from the threads, the team, the batch and the unit.
+Division completed(const StepContext& context, Division division) {
+  const fusion::Step& step = context.step;
+  const std::int64_t processors = context.gpu.multiprocessors;
   const fusion::View& vector = step.operands[0];
   const std::int64_t chunks = vector.dims[1] / chunk_depth(step);
   // A thread finishes each column of a block, so very many columns take several waves of blocks.
-  const std::int64_t processors = gpu.multiprocessors * knob("X_BLOCKS", 100) / 100;
-  const std::int64_t waves = divide_up(step.body.columns, processors * kThreads);
-  const std::int64_t block_slots = round_up(divide_up(step.body.columns, waves * processors),
-                                            std::max(batch, has_partners ? 2 : 1));
-  const std::int64_t rounds = divide_up(block_slots, kThreads / team * batch);
-  Division division{team, batch, block_slots, rounds * divide_up(chunks, team)};
+  const std::int64_t waves = divide_up(step.body.columns, processors * division.threads);
+  const std::int64_t units = step.body.columns / division.unit;
+  division.blocks = std::min(units, waves * processors);
+  division.block_slots = divide_up(units, division.blocks) * division.unit;
+  const std::int64_t teams = division.threads / division.team;
+  const std::int64_t rounds = divide_up(division.block_slots, teams * division.batch);
+  division.steps = rounds * divide_up(chunks, division.team);
 
   const auto chunk_bytes = static_cast<std::int64_t>(chunk_depth(step) * dtype_size(vector.dtype));
-  const std::int64_t vector_bytes = round_up(chunks, 8) * chunk_bytes + 128;
-  const std::int64_t fixed_bytes = vector_bytes + round_up(team / kWarp * block_slots * 4, 16);
-  const std::int64_t stage_bytes = batch * kThreads * (16 + 4 * (std::ssize(step.operands) - 2));
-  // Half of the shared memory is left for the next kernel, and a little for the norm.
-  const std::int64_t room = std::min<std::int64_t>(knob("X_RING", 1000) << 10,
-      gpu.shared_bytes_each(gpu.overlaps_launches() ? 2 : 1) - 2 * kThreads * 4 - fixed_bytes);
-  division.stages = std::min(division.steps, room / stage_bytes);
+  const std::int64_t warps = division.team / kWarp;
+  const std::int64_t fixed_bytes =
+      round_up(chunks, 8) * chunk_bytes + 128 + round_up(warps * division.block_slots * 4, 16);
+  const std::int64_t group_words = std::ssize(step.operands) - 2;
+  const std::int64_t stage_bytes = (16 + 4 * group_words) * division.batch * division.threads;
+  const std::int64_t room = usual_shared_bytes(context.gpu) - fixed_bytes;
+  division.stages = std::clamp<std::int64_t>(room / stage_bytes, 1, division.steps);
   division.shared_bytes = fixed_bytes + division.stages * stage_bytes;
 
-  if (division.stages >= std::min<std::int64_t>(division.steps, 3)) {
+  if (room >= std::min<std::int64_t>(division.steps, 3) * stage_bytes) {
     const std::int64_t each_column = chunk_depth(step) * (is_quantized(step) ? 3 : 2) + 8;
-    division.instructions = division.steps * (20 + chunk_depth(step) + batch * each_column) +
-                            rounds * (20 + 12 * batch) + team / kWarp * 4;
+    const std::int64_t each_step = 20 + chunk_depth(step) + division.batch * each_column;
+    division.instructions =
+        division.steps * each_step + rounds * (20 + 12 * division.batch) + 4 * warps;
   }
   return division;
 }
 
 Division best_division(const StepContext& context, std::int64_t partner_distance) {
-  Division best = divide(context, kWarp, 1, partner_distance != 0);
-  for (int batch = 1; batch <= knob("X_BATCH", 4); batch *= 2) {
+  const fusion::Step& step = context.step;
+  // More threads would leave too few registers for expanding codes, and slow a short kernel.
+  const int threads = is_quantized(step) || has_few_weights(step, context.gpu) ? 256 : 512;
+  const int pair = partner_distance == 0 ? 1 : 2;
+  Division best = completed(context, {.threads = threads, .unit = pair});
+  for (int batch = 1; batch <= kMaxBatch; batch *= 2) {
     // Each batch must have its columns in the same pattern.
-    const bool is_even = context.step.body.columns % batch == 0 &&
+    const bool is_even = step.body.columns % batch == 0 &&
                          (partner_distance <= 1 || 2 * partner_distance % batch == 0);
-    for (int team = kWarp; is_even && team <= kThreads; team *= 2) {
-      const Division division = divide(context, team, batch, partner_distance != 0);
+    for (int team = kWarp; is_even && team <= threads; team *= 2) {
+      const Division division = completed(context, {threads, team, batch, std::max(batch, pair)});
       best = division.instructions < best.instructions ? division : best;
     }
   }
   return best;
 }
 
-void write_input(KernelWriter& writer, const StepContext& context) {
+void write_input(KernelWriter& writer, const StepContext& context, int threads) {
   writer.condition("HAS_NORM", context.norm != nullptr);
   if (context.norm == nullptr) {
     const fusion::Kernel reader = view_reader(context.step.operands[0], 1);
@@ -80,7 +114,7 @@ void write_input(KernelWriter& writer, const StepContext& context) {
   fusion::Step norm = *context.norm;
   norm.body = without_store(norm.body);
   writer.line("#include \"team.cuh\"\nnamespace feeding {");
-  write_normalization(writer, norm, kThreads);
+  write_normalization(writer, norm, threads);
   writer.line("#include \"normalization.cuh\"\n}");
 }
 
@@ -112,8 +146,8 @@ void write_bodies(KernelWriter& writer, const fusion::Kernel& body,
     const Follower& follower = followers[position];
     const std::string name = ir::text("Body", position);
     write_code(writer, name, follower.body, 1);
-    list += ir::text(position == 0 ? "" : ", ", "Follower<", name, ", ", follower.first_column, ", ",
-                     follower.body.rows, ", ", follower.body.columns, ">");
+    list += ir::text(position == 0 ? "" : ", ", "Follower<", name, ", ", follower.first_column,
+                     ", ", follower.body.rows, ", ", follower.body.columns, ">");
   }
   writer.line("#define FOLLOWERS ", list);
 }
@@ -143,21 +177,23 @@ Launch matvec_kernel(const StepContext& context) {
   writer.number("kBlockSlots", division.block_slots);
   writer.number("kStages", division.stages);
   writer.number("kSharedBytes", division.shared_bytes);
-  writer.condition("X_EVICT", knob("X_EVICT", 1));
-  writer.line("#define X_RELEASE ", std::max<std::int64_t>(knob("X_EARLY", 0) ? -1 : 0, division.steps - 1 - division.stages * knob("X_LEAD", 100) / 100 - knob("X_EARLY", 0) * 100000));
+  writer.number("kUnit", division.unit);
+  writer.size("kBlocks", division.blocks);
+  writer.flag("kNextMayStartEarly", context.next_may_start_early);
   write_quantization(writer, step);
   if (!is_quantized(step)) {
     writer.operand("weights", step.operands[1]);
   }
-  write_input(writer, context);
+  write_input(writer, context, division.threads);
   write_bodies(writer, step.body, followers);
   Launch launch = writer.finish(ir::op_name(context.anchor()), "matvec.cuh",
-                                {.blocks = divide_up(step.body.columns, division.block_slots),
-                                 .threads = kThreads,
-                                 .shared_bytes = division.shared_bytes,
+                                {.blocks = division.blocks,
+                                 .threads = division.threads,
+                                 .shared_bytes = reserved_shared_bytes(context, division),
                                  .resident_blocks = 2});
-  launch.variant = ir::text("depth ", step.operands[0].dims[1], ", team ", division.team, ", batch ",
-                            division.batch, ", stages ", division.stages, " of ", division.steps);
+  launch.variant =
+      ir::text("depth ", step.operands[0].dims[1], ", team ", division.team, ", batch ",
+               division.batch, ", stages ", division.stages, " of ", division.steps);
   return launch;
 }
 

@@ -157,9 +157,9 @@ std::optional<TensorMap> left_map(const StepContext& context, std::uint32_t rows
 
 bool can_stream(const StepContext& context, const ProductSizes& sizes) {
   const fusion::View weights = weight_matrix(context, sizes);
-  return context.gpu.has_wgmma() && !is_quantized(context.step) && sizes.columns % 32 == 0 && sizes.rows < (1 << 30) &&
-         context.step.body.code.size() <= kMaxShortBody && is_in_chunks(weights) &&
-         weights.strides[0] >= sizes.depth && left_map(context, 1);
+  return context.gpu.has_wgmma() && !is_quantized(context.step) && sizes.columns % 32 == 0 &&
+         sizes.rows < (1 << 30) && context.step.body.code.size() <= kMaxShortBody &&
+         is_in_chunks(weights) && weights.strides[0] >= sizes.depth && left_map(context, 1);
 }
 
 Launch stream_kernel(const StepContext& context, const ProductSizes& sizes, const Tiling& tiling) {

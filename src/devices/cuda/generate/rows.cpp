@@ -142,6 +142,7 @@ Launch normalize_kernel(const StepContext& context) {
 
 Launch reduce_kernel(const StepContext& context) {
   constexpr std::int64_t kStepsPerThread = 4;
+  constexpr std::int64_t kMinRoundsToSplit = 8;
   constexpr std::size_t kPartialBytes = 16;
   const auto [outer, length, inner] = context.step.extents;
   const bool along_rows = inner == 1;
@@ -158,8 +159,11 @@ Launch reduce_kernel(const StepContext& context) {
   const int team = power_of_two(team_wanted, 1, kUsualThreads / spacing);
   const int threads = std::max(team * spacing, threads_for(slots * team, context.gpu));
   const std::int64_t tiles = divide_up(slots, threads / team);
-  const std::int64_t splits = std::max<std::int64_t>(
-      1, std::min(steps / (team * kStepsPerThread * 4), 4 * context.gpu.multiprocessors / tiles));
+  const std::int64_t team_rounds = steps / (team * kStepsPerThread);
+  const std::int64_t splits =
+      team_rounds < kMinRoundsToSplit
+          ? 1
+          : std::clamp<std::int64_t>(4 * context.gpu.multiprocessors / tiles, 1, team_rounds);
 
   KernelWriter writer = context.writer();
   const ir::Reduction kind = std::get<ir::Reduce>(context.anchor()).kind;

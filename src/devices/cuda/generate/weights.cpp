@@ -28,7 +28,14 @@ std::int64_t chunk_depth(const fusion::Step& step) {
 }
 
 std::int64_t group_depth(const fusion::Step& step) {
-  return step.operands[0].dims.back() / (is_quantized(step) ? step.operands[kScales].dims.back() : 1);
+  return step.operands[0].dims.back() /
+         (is_quantized(step) ? step.operands[kScales].dims.back() : 1);
+}
+
+bool has_few_weights(const fusion::Step& step, const Gpu& gpu) {
+  constexpr std::int64_t kFewChunks = 2500;
+  const std::int64_t chunks = step.operands[0].dims.back() / chunk_depth(step) * step.body.columns;
+  return chunks <= kFewChunks * gpu.multiprocessors;
 }
 
 void write_quantization(KernelWriter& writer, const fusion::Step& step) {

@@ -15,6 +15,9 @@ std::int64_t chunk_depth(const fusion::Step& step);
 /// How many weights of a matmul share a scale. Plain ones count as one group.
 std::int64_t group_depth(const fusion::Step& step);
 
+/// Whether a matmul's weights arrive in little more than the memory's latency.
+bool has_few_weights(const fusion::Step& step, const Gpu& gpu);
+
 /// Defines IS_QUANTIZED and, if that holds, what kernels/quantized.cuh expects besides kDepth.
 void write_quantization(KernelWriter& writer, const fusion::Step& step);
 

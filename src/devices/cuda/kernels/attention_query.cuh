@@ -1,8 +1,8 @@
-// Attention for one query at a time, in float32 arithmetic. kSplits blocks divide the keys that the
-// query sees. In a block, a team of kTeam lanes takes a key, and each of them 8 of its elements.
+// Attention for one query at a time, in float32 arithmetic. Up to kSplits blocks divide the keys
+// that the query sees. In a block, a team of kTeam lanes takes a key, and each of them 8 of its
+// elements.
 
 #include "attention_common.cuh"
-#include "shared_memory.cuh"
 
 constexpr int kLaneSize = 8;
 constexpr int kTeams = kThreads / kTeam;
@@ -35,10 +35,20 @@ INLINE Part load_part(const Element* row, bool exists) {
   return exists && first < kSize ? load_pack<kLaneSize>(row + first) : Part{};
 }
 
-INLINE KeyRange share_of(const KeyRange& range, int split) {
-  const index_t each = (op::maximum<index_t>(range.limit - range.first, 0) + kSplits - 1) / kSplits;
+/// One block's keys, and how many blocks have any.
+struct Share : KeyRange {
+  int splits;
+};
+
+INLINE Share share_of(const KeyRange& range, int split) {
+  // Merging takes as long as a second step.
+  constexpr count_t kStep = kPasses * kTeams;
+  const count_t count = op::maximum<index_t>(range.limit - range.first, 0);
+  const count_t steps = (count + kStep - 1) / kStep;
+  const int splits = steps <= 2 ? 1 : lesser<count_t>(steps, kSplits);
+  const index_t each = (count + splits - 1) / splits;
   const index_t first = range.first + split * each;
-  return {first, lesser(first + each, range.limit)};
+  return {{first, lesser(first + each, range.limit)}, splits};
 }
 
 template <class Pitch, int kSize>
@@ -117,72 +127,66 @@ INLINE void put(Partial<kValueSize>& whole, int first_column, const Partial<kCol
   }
 }
 
-template <int kCount>
-INLINE Partial<1> merge(const Partial<kValueSize>* partials, int column) {
+/// Of the first `count`, which is at most kMost.
+template <int kMost>
+INLINE Partial<1> merge(const Partial<kValueSize>* partials, int count, int column) {
+  Partial<1> parts[kMost];
   Partial<1> merged = {{}, negative_infinity(), 0};
-  UNROLL for (int i = 0; i < kCount; ++i) {
-    merged.peak = larger(merged.peak, partials[i].peak);
+  UNROLL for (int i = 0; i < kMost; ++i) {
+    parts[i] = {{}, negative_infinity(), 0};
+    if (i < count) {
+      parts[i] = {{partials[i].sums[column]}, partials[i].peak, partials[i].total};
+    }
+    merged.peak = larger(merged.peak, parts[i].peak);
   }
-  UNROLL for (int i = 0; i < kCount; ++i) {
-    const float weight = weight_of(partials[i].peak, merged.peak);
-    merged.total = fmaf(weight, partials[i].total, merged.total);
-    merged.sums[0] = fmaf(weight, partials[i].sums[column], merged.sums[0]);
+  UNROLL for (const Partial<1>& part : parts) {
+    const float weight = weight_of(part.peak, merged.peak);
+    merged.total = fmaf(weight, part.total, merged.total);
+    merged.sums[0] = fmaf(weight, part.sums[0], merged.sums[0]);
   }
   return merged;
 }
 
-/// Brings the splits' results together, and tells whether this block is the one that has them.
-INLINE bool merge_splits(const Arguments& arguments, int split, Partial<1>& result) {
+/// The last block to get here merges the results of all. Tells whether that is this one.
+INLINE bool merge_splits(const Arguments& arguments, int split, int splits, Partial<1>& result) {
   const bool has_column = threadIdx.x < kValueSize;
-#if USES_CLUSTER
-  __shared__ Partial<kValueSize> partials[kSplits];
-  Partial<kValueSize>* target;
-  asm("mapa.u64 %0, %1, 0;" : "=l"(target) : "l"(&partials[split]));
-  if (has_column) {
-    put(*target, threadIdx.x, result);
-  }
-  arrive_in_cluster();
-  await_cluster();
-  const bool has_all = split == 0;
-#else
-  auto* partials = reinterpret_cast<Partial<kValueSize>*>(arguments.workspace) + blockIdx.x - split;
+  const uint32 query = blockIdx.x % (gridDim.x / kSplits);
+  auto* partials = reinterpret_cast<Partial<kValueSize>*>(arguments.workspace) + query * kSplits;
   if (has_column) {
     put(partials[split], threadIdx.x, result);
   }
-  const bool has_all = arrives_last(arguments.counters + blockIdx.x / kSplits, kSplits);
-#endif
-  if (has_all && has_column) {
-    result = merge<kSplits>(partials, threadIdx.x);
+  const bool is_last = arrives_last(arguments.counters + query, splits);
+  if (is_last && has_column) {
+    result = merge<kSplits>(partials, splits, threadIdx.x);
   }
-  return has_all;
+  return is_last;
 }
 
 INLINE void run(const Arguments& arguments) {
   __shared__ Partial<kValueSize> of_warps[kWarps];
-  const Assignment work(blockIdx.x / kSplits);
-  const int split = blockIdx.x % kSplits;
+  const Assignment work(blockIdx.x % (gridDim.x / kSplits));
+  const int split = blockIdx.x / (gridDim.x / kSplits);
   const index_t row = work.batch * kQueries + work.first_query;
   const int column = lesser<int>(threadIdx.x, kValueSize - 1);
   Body body;
 
-  // A block's shared memory can be written only once the block is known to run.
-  if constexpr (USES_CLUSTER) {
-    arrive_in_cluster();
+  if constexpr (kNextMayStartEarly) {
+    let_next_kernel_start();
   }
   body.prefetch(arguments, row, work.head * kValueSize + column);
-  KeyRange share;
+  Share share;
   if constexpr (kRangeIsSettled) {
     share = share_of(work.range_of(arguments, work.first_query), split);
     prefetch_rows<KeyPitch, kKeySize>(work.keys(arguments), share);
     prefetch_rows<ValuePitch, kValueSize>(work.values(arguments), share);
   }
-  if constexpr (USES_CLUSTER) {
-    await_cluster();
-  }
 
   await_inputs();
   if constexpr (!kRangeIsSettled) {
     share = share_of(work.range_of(arguments, work.first_query), split);
+  }
+  if (split >= share.splits) {
+    return;
   }
   body.fetch(arguments, row, work.head * kValueSize + column);
   const Partial<kLaneSize> own = attend(arguments, work, share);
@@ -192,9 +196,9 @@ INLINE void run(const Arguments& arguments) {
   __syncthreads();
   Partial<1> result = {};
   if (threadIdx.x < kValueSize) {
-    result = merge<kWarps>(of_warps, column);
+    result = merge<kWarps>(of_warps, kWarps, column);
   }
-  const bool has_all = kSplits == 1 || merge_splits(arguments, split, result);
+  const bool has_all = share.splits == 1 || merge_splits(arguments, split, share.splits, result);
   if (has_all && threadIdx.x < kValueSize) {
     result.sums[0] *= normalizer(result.total);
     body.finish(arguments, row, work.head * kValueSize + column, result.sums);

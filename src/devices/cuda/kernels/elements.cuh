@@ -176,16 +176,16 @@ INLINE void update(T* target, Value<T> value, Combine combine) {
   } while (seen != expected);
 }
 
-/// Until this returns, a kernel may write nothing, and read only constants and, past the L1 cache,
-/// what the kernel before it does not write. Every block must get here, so that the end of a kernel
-/// implies the end of all those before it.
+/// Until this returns, a kernel may write nothing and read only constants. Every block must get
+/// here, so that the end of a kernel implies the end of all those before it.
 INLINE void await_previous_kernel() {
 #if OVERLAPS_LAUNCHES
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-/// This comes after that wait, so only neighbouring kernels ever overlap.
+/// If this comes after that wait, all earlier kernels have ended when the next one starts. That one
+/// can then also read, past the L1 cache, whatever this one does not write.
 INLINE void let_next_kernel_start() {
 #if OVERLAPS_LAUNCHES
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");

@@ -14,6 +14,7 @@ constexpr int kItems = divide_up(kChunks, kTeam);
 constexpr int kRounds = divide_up(kBlockSlots, kTeams* kBatch);
 constexpr int kSteps = kRounds * kItems;
 constexpr bool kRingHoldsAll = kStages == kSteps;
+constexpr int kWarmSteps = kRingHoldsAll ? 0 : 2 * 256 / kThreads;
 
 struct SharedMemory {
   Stage ring[kStages];
@@ -30,6 +31,16 @@ INLINE constexpr index_t column_of(count_t slot) {
   return kRun == 1 ? slot : (pair / kRun * 2 + slot % 2) * kRun + pair % kRun;
 }
 
+/// Blocks share the slots as evenly as they can, in units of kUnit.
+INLINE count_t first_slot_of(uint32 block) {
+  constexpr count_t kUnits = kOutputs / kUnit;
+  return (block * (kUnits / kBlocks) + lesser<count_t>(block, kUnits % kBlocks)) * kUnit;
+}
+
+INLINE int own_slots() {
+  return first_slot_of(blockIdx.x + 1) - first_slot_of(blockIdx.x);
+}
+
 /// A thread's work in one step.
 struct Work {
   int first_slot;
@@ -39,16 +50,13 @@ struct Work {
       : first_slot((round * kTeams + threadIdx.x / kTeam) * kBatch),
         chunk(item * kTeam + threadIdx.x % kTeam) {}
 
-  INLINE bool has_slots() const {
-    return (kBlockSlots % (kTeams * kBatch) == 0 || first_slot < kBlockSlots) &&
-           (kOutputs % kBlockSlots == 0 || blockIdx.x * kBlockSlots + first_slot < kOutputs);
-  }
+  INLINE bool has_slots() const { return first_slot < own_slots(); }
 
   INLINE bool exists() const { return has_slots() && (kChunks % kTeam == 0 || chunk < kChunks); }
 
   /// kBatch is chosen so that the columns of every batch lie alike.
   INLINE index_t column(int place) const {
-    return column_of(blockIdx.x * kBlockSlots + first_slot) + column_of(place);
+    return column_of(first_slot_of(blockIdx.x) + first_slot) + column_of(place);
   }
 };
 
@@ -60,6 +68,16 @@ INLINE void load_step(const Arguments& arguments, SharedMemory& memory, uint32 s
     }
   }
   commit_copies();
+}
+
+/// Keeps the memory busy while the ring is full and the vector is being made.
+INLINE void warm_step(const Arguments& arguments, uint32 step) {
+  const Work work(step / kItems, step % kItems);
+  if (step < kSteps && work.exists() && threadIdx.x % 8 == 0) {
+    UNROLL for (int place = 0; place < kBatch; ++place) {
+      prefetch_to_l2(chunk_address(arguments, work.column(place), work.chunk));
+    }
+  }
 }
 
 INLINE void multiply_step(const SharedMemory& memory, const Work& work, uint32 step,
@@ -88,7 +106,7 @@ INLINE void multiply_round(const Arguments& arguments, SharedMemory& memory, int
     if constexpr (!kRingHoldsAll) {
       load_step(arguments, memory, step + kStages);
       // The next kernel's weights then keep the memory busy while this one ends.
-      if (step == X_RELEASE) {
+      if (step == kSteps - kStages - 1) {
         let_next_kernel_start();
       }
     }
@@ -173,9 +191,13 @@ struct Followers : Each... {
 
 INLINE void run(const Arguments& arguments) {
   SharedMemory& memory = *reinterpret_cast<SharedMemory*>(shared_memory);
-  const count_t slot = count_t(blockIdx.x) * kBlockSlots + threadIdx.x;
-  const bool has_column = threadIdx.x < kBlockSlots && slot < kOutputs;
-  const index_t column = column_of(has_column ? slot : 0);
+  // The last threads finish the columns, since they have the least else to do.
+  const int slot = kThreads - 1 - threadIdx.x;
+  const bool has_column = slot < own_slots();
+  const index_t column = column_of(first_slot_of(blockIdx.x) + (has_column ? slot : 0));
+  if constexpr (kRingHoldsAll && kNextMayStartEarly) {
+    let_next_kernel_start();
+  }
   Input input(arguments);
   Body body;
   Followers<FOLLOWERS> followers;
@@ -197,18 +219,23 @@ INLINE void run(const Arguments& arguments) {
 
   await_previous_kernel();
   input.fetch();
-  if (kRingHoldsAll || X_RELEASE < 0) {
+  if constexpr (kRingHoldsAll && !kNextMayStartEarly) {
     let_next_kernel_start();
   }
   if (has_column) {
     fetch(body, 0, column);
-    followers.at(column, fetch);
+  }
+  UNROLL for (int step = 0; step < kWarmSteps; ++step) {
+    warm_step(arguments, kStages + step);
   }
   input.finish(memory.vector);
   if constexpr (kRingHoldsAll) {
     await_copies<0>();
   }
   __syncthreads();
+  if (has_column) {
+    followers.at(column, fetch);
+  }
 #pragma unroll(kRingHoldsAll ? kRounds : 1)
   for (int round = 0; round < kRounds; ++round) {
     multiply_round(arguments, memory, round);
@@ -219,8 +246,9 @@ INLINE void run(const Arguments& arguments) {
   float values[2] = {};
   if (has_column) {
     UNROLL for (const auto& sums : memory.sums) {
-      values[0] += sums[threadIdx.x];
+      values[0] += sums[slot];
     }
+    values[0] *= kShrinkage;
     body.finish(arguments, 0, column, values);
   }
   if constexpr (kPartnerDistance > 0) {

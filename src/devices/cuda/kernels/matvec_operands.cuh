@@ -31,23 +31,16 @@ struct Vector {
   }
 };
 
-/// Weights are read once, and should not push the activations and the cache out of L2.
-INLINE void stream_chunk(void* target, const void* source) {
-#if X_EVICT
-  uint64 policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(
-                   shared_address(target)),
-               "l"(source), "l"(policy)
-               : "memory");
-#else
-  copy_chunk(shared_address(target), source, true);
-#endif
-}
-
 // A stage has a chunk of each of kBatch columns for every thread, which reads only what it copied.
 
+/// Sums of unscaled codes are kept so much smaller, or they could overflow before the result does.
+constexpr float kShrinkage = IS_QUANTIZED ? 4096 : 1;
+
 #if IS_QUANTIZED
+
+INLINE const void* chunk_address(const Arguments& arguments, index_t column, int chunk) {
+  return arguments.codes + code_offset(column, chunk * kChunkDepth);
+}
 
 /// No copy is narrower than a word, so this brings the one that holds an element.
 template <class T>
@@ -69,8 +62,8 @@ struct Stage {
 
   INLINE void load(const Arguments& arguments, int place, index_t column, int chunk) {
     const index_t group = group_offset(column, chunk * kChunkDepth);
-    stream_chunk(&codes[place][threadIdx.x],
-                 arguments.codes + code_offset(column, chunk * kChunkDepth));
+    copy_chunk(shared_address(&codes[place][threadIdx.x]), chunk_address(arguments, column, chunk),
+               true);
     copy_word(groups[0][place][threadIdx.x], arguments.scales, group);
 #if HAS_ZEROS
     copy_word(groups[1][place][threadIdx.x], arguments.zeros, group);
@@ -85,7 +78,8 @@ struct Stage {
         HAS_ZEROS ? element_in<uint8>(groups[HAS_ZEROS][place][threadIdx.x], group) : kUsualZero;
     float sum = 0;
     UNROLL for (int i = 0; i < kChunkDepth; ++i) {
-      const float steps = centered_code(words[i / kCodesPerWord], i % kCodesPerWord, zero);
+      const float steps =
+          centered_code(words[i / kCodesPerWord], i % kCodesPerWord, zero, 1 / kShrinkage);
       sum = fmaf(steps, inputs[i / kPieceDepth][i % kPieceDepth], sum);
     }
     return sum * element_in<Scale>(groups[0][place][threadIdx.x], group);
@@ -94,12 +88,16 @@ struct Stage {
 
 #else
 
+INLINE const void* chunk_address(const Arguments& arguments, index_t column, int chunk) {
+  return arguments.weights + (column * kDepth + chunk * kChunkDepth);
+}
+
 struct Stage {
   Piece weights[kBatch][kThreads];
 
   INLINE void load(const Arguments& arguments, int place, index_t column, int chunk) {
-    stream_chunk(&weights[place][threadIdx.x],
-                 arguments.weights + (column * kDepth + chunk * kChunkDepth));
+    copy_chunk(shared_address(&weights[place][threadIdx.x]),
+               chunk_address(arguments, column, chunk), true);
   }
 
   INLINE float multiply(const Piece (&inputs)[kPieces], int place, index_t, int) const {

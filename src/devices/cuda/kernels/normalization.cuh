@@ -125,7 +125,7 @@ struct Normalization {
         center = share.sum(itself) / kColumns;
       }
       const Number squares = share.sum([&](Number x) { return (x - center) * (x - center); });
-      factor = rsqrt(squares / kColumns + Number(kEpsilon));
+      factor = rsqrt(fma(squares, Number(1) / kColumns, Number(kEpsilon)));
     }
 
     if (!exists) {

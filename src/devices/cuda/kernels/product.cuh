@@ -18,6 +18,14 @@ INLINE float* staged_row(int split, int row) {
   return staged + (split * kOwnRows + row) * kStagedPitch;
 }
 
+INLINE void arrive_in_cluster() {
+  asm volatile("barrier.cluster.arrive.aligned;" ::: "memory");
+}
+
+INLINE void await_cluster() {
+  asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+}
+
 /// Writes the sums to the shared memory of the blocks that own their rows.
 INLINE void stage_sums(const Sums& sums, int split) {
   const int lane = threadIdx.x % 32;

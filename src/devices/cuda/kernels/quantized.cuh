@@ -28,16 +28,16 @@ INLINE Group load_group(const Arguments& arguments, index_t column, index_t dept
   return group;
 }
 
-/// A word's code at `position`, less `zero`. Converting an integer is slow, so the code becomes the
-/// mantissa of a float whose exponent makes it count in units.
-INLINE float centered_code(uint32 word, int position, float zero) {
+/// A word's code at `position`, less `zero`, times `unit`, a power of two. Converting an integer is
+/// slow, so the code becomes the mantissa of a float whose exponent makes it count in such units.
+INLINE float centered_code(uint32 word, int position, float zero, float unit = 1) {
   const int shift = position * kBits % 16;
-  const float base = 1 << (23 - shift);
+  const float base = (1 << (23 - shift)) * unit;
   uint32 bits;
   // (a & b) | c
   asm("lop3.b32 %0, %1, %2, %3, 0xea;"
       : "=r"(bits)
       : "r"(word >> (position * kBits - shift)), "r"(kCodeMask << shift),
         "r"(__float_as_uint(base)));
-  return __uint_as_float(bits) - (base + zero);
+  return __uint_as_float(bits) - (base + zero * unit);
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-// Asynchronous copies to shared memory, and barriers across a cluster. A chunk is 16 bytes.
+// Asynchronous copies to shared memory. A chunk is 16 bytes.
 
 extern __shared__ __align__(1024) uint8 shared_memory[];
 
@@ -23,12 +23,4 @@ INLINE void commit_copies() {
 template <int kPending>
 INLINE void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
-}
-
-INLINE void arrive_in_cluster() {
-  asm volatile("barrier.cluster.arrive.aligned;" ::: "memory");
-}
-
-INLINE void await_cluster() {
-  asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
 }

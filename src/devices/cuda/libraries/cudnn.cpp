@@ -128,14 +128,22 @@ class CudnnCall final : public LibraryCall {
     // The FFT and Winograd algorithms lose digits, and spread a NaN beyond its windows.
     Cudnn& api = cudnn();
     const std::scoped_lock lock(api.mutex);
-    const auto ask = [&] {
-      return api.cudnnGetConvolutionForwardWorkspaceSize(api.handle, input_.get(), filter_.get(),
-                                                         convolution_.get(), result_.get(),
-                                                         algorithm_, &workspace_bytes_);
+    const auto try_algorithm = [&](cudnnConvolutionFwdAlgo_t algorithm) {
+      std::size_t bytes = 0;
+      const cudnnStatus_t status = api.cudnnGetConvolutionForwardWorkspaceSize(
+          api.handle, input_.get(), filter_.get(), convolution_.get(), result_.get(), algorithm,
+          &bytes);
+      if (status == CUDNN_STATUS_SUCCESS) {
+        algorithm_ = algorithm;
+        workspace_bytes_ = bytes;
+      }
+      return status;
     };
-    if (ask() != CUDNN_STATUS_SUCCESS || workspace_bytes_ > workspace_limit(step)) {
-      algorithm_ = CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_GEMM;
-      api.check(ask());
+    if (try_algorithm(CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM) != CUDNN_STATUS_SUCCESS) {
+      api.check(try_algorithm(CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_GEMM));
+    } else if (workspace_bytes_ > workspace_limit(step)) {
+      // It needs no workspace, but does not take three spatial axes.
+      try_algorithm(CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_GEMM);
     }
   }
 
@@ -167,7 +175,7 @@ class CudnnCall final : public LibraryCall {
   std::shared_ptr<cudnnTensorStruct> result_;
   std::shared_ptr<cudnnFilterStruct> filter_;
   std::shared_ptr<cudnnConvolutionStruct> convolution_;
-  cudnnConvolutionFwdAlgo_t algorithm_ = CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM;
+  cudnnConvolutionFwdAlgo_t algorithm_{};
   std::size_t workspace_bytes_ = 0;
 };
 
