@@ -27,6 +27,7 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 
 include(cmake/targets.cmake)
 include(cmake/packages.cmake)
+include(cmake/licenses.cmake)
 include(cmake/sanitizers.cmake)
 include(cmake/flatbuffers.cmake)
 include(cmake/xxhash.cmake)

@@ -27,22 +27,29 @@ def random_model(shape: str) -> Any:
     return model.eval().requires_grad_(False)
 
 
-def _export(folder: Path, shape: str, weights: str) -> torch.Tensor:
-    """Gives PROMPT's logits from transformers in float32, with the weights that the file stores."""
+def _export(folder: Path, shape: str, weights: str) -> None:
     path = envoi_file(folder, shape, weights)
-    if not path.with_suffix(".pt").exists():
-        torch.set_num_threads(4)
-        model, quantize = random_model(shape).cpu(), FORMATS[weights]
-        options = {"dtype": "bfloat16", "cache_length": CACHE_LENGTH}
-        envoi.language.export(model, path, quantize=quantize, **options)
-        model = converted(model, torch.float32, quantize).cuda()
-        logits = model(torch.tensor([PROMPT], device="cuda")).logits[0, -1]
-        torch.save(logits.cpu(), path.with_suffix(".pt"))
-    return torch.load(path.with_suffix(".pt"))
+    if not path.exists():
+        options = {"quantize": FORMATS[weights], "dtype": "bfloat16", "cache_length": CACHE_LENGTH}
+        envoi.language.export(random_model(shape).cpu(), path, **options)
+
+
+def _expected_logits(shape: str, weights: str) -> torch.Tensor:
+    """PROMPT's, from transformers in float32, with the weights that the file stores."""
+    model = random_model(shape)
+    if FORMATS[weights] is None:
+        model = model.float()
+    else:
+        model = converted(model.cpu(), torch.float32, FORMATS[weights]).cuda()
+    return model(torch.tensor([PROMPT], device="cuda")).logits[0, -1].cpu()
 
 
 def prepare(folder: Path, cases: set[tuple[str, str]]) -> dict[tuple[str, str], torch.Tensor]:
     """Exports each shape and format that the folder lacks, and gives the logits to expect."""
-    with ProcessPoolExecutor(len(cases), multiprocessing.get_context("spawn")) as exporters:
-        futures = {case: exporters.submit(_export, folder, *case) for case in cases}
-        return {case: future.result() for case, future in futures.items()}
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(2 * len(cases), spawn, torch.set_num_threads, (1,)) as workers:
+        exports = [workers.submit(_export, folder, *case) for case in cases]
+        expected = {case: workers.submit(_expected_logits, *case) for case in cases}
+        for export in exports:
+            export.result()
+        return {case: logits.result().clone() for case, logits in expected.items()}

@@ -68,6 +68,12 @@ def test_the_wheel_holds_only_what_is_public(wheel, workspace):
     assert wheel.stat().st_size < 5e6
 
 
+def test_the_wheel_carries_the_licences_of_what_it_compiled_in(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        names = {Path(name).name for name in archive.namelist() if ".dist-info/licenses/" in name}
+    assert names >= {"LICENSE", "flatbuffers", "highway", "nanobind", "xxhash"}
+
+
 def test_the_sdist_holds_no_build_products(sdist):
     with tarfile.open(sdist) as archive:
         assert [name for name in archive.getnames() if name.endswith((SUFFIX, ".pyc"))] == []

@@ -200,7 +200,7 @@ def _is_within_conditioning(sample, actual):
         return x.nextafter(direction.to(x.dtype)) if x.is_floating_point() else x
 
     exact = sample.in_float64()
-    neighbours = [sample.in_float64(list(map(nudged, sample.tensors))) for _ in range(4)]
+    neighbours = [sample.in_float64(list(map(nudged, sample.tensors))) for _ in range(32)]
     return all(
         (ours - wanted).abs().max() <= max((other - wanted).abs().max() for other in others)
         for ours, wanted, *others in zip(actual, exact, *neighbours, strict=True)

@@ -4,6 +4,7 @@ endif()
 
 envoi_find_python_package(nanobind nanobind_ROOT)
 find_package(nanobind CONFIG REQUIRED)
+envoi_carry_license(nanobind ${NB_DIR}/include nanobind-dev)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS ${sources})

@@ -10,6 +10,7 @@ else()
   FetchContent_MakeAvailable(highway)
   set(highway_headers ${highway_SOURCE_DIR})
 endif()
+envoi_carry_license(highway ${highway_headers} libhwy-dev)
 find_package(Threads REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp tile/*.cpp steps/*.cpp)
