@@ -1,6 +1,7 @@
 """Sizes at which the cuda device's kernels take another path, beside PyTorch in float64."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -164,6 +165,12 @@ def test_one_row_by_weights(dtype, device):
     sizes = [(64, 3), (576, 960), (104, 50_257), (8192, 2050), (20_480, 40), (2048, 6000)]
     rows = [(nn.Linear(depth, columns), (1, depth)) for depth, columns in sizes]
     assert check_layers(rows, dtype, device).count("batch") == len(sizes)
+
+
+def test_like_layers_in_a_row(device):
+    sizes = [784, 256, 256, 256, 256, 10]
+    layers = [x for pair in itertools.pairwise(sizes) for x in (nn.Linear(*pair), nn.Tanh())]
+    check_layers([(nn.Sequential(*layers), (1, 784))], torch.float32, device)
 
 
 class Gated(nn.Module):

@@ -180,6 +180,11 @@ def test_samples_follow_the_distribution_of_transformers(temperature, top_k, top
     assert abs(np.cumsum((counts / draws - chances)[order])).max() < 0.03
 
 
+def test_no_temperature_brings_up_an_impossible_token():
+    logits, sampler = np.float32([-np.inf, 1, 3, -np.inf, 2]), Sampler(1e39, 0, 1.0, 1.0, seed=0)
+    assert {sampler.choose(logits, ()) for _ in range(40)} == {1, 2, 4}
+
+
 class Attachments:
     def __init__(self, backend):
         self.attachment = {"tokenizer.json": backend.to_str().encode()}.get

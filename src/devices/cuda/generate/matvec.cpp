@@ -162,6 +162,7 @@ Launch matvec_kernel(const StepContext& context) {
     partner_distance = std::max(partner_distance, follower.partner_distance);
   }
   const Division division = best_division(context, partner_distance);
+  const std::int64_t shared_bytes = reserved_shared_bytes(context, division);
 
   // The kernel's arrays take sizes that the compiler knows.
   Gpu fixed = context.gpu;
@@ -176,7 +177,8 @@ Launch matvec_kernel(const StepContext& context) {
   writer.number("kBatch", division.batch);
   writer.number("kBlockSlots", division.block_slots);
   writer.number("kStages", division.stages);
-  writer.number("kSharedBytes", division.shared_bytes);
+  // Launches of one source share a module, and with it a limit on shared memory.
+  writer.number("kSharedBytes", shared_bytes);
   writer.number("kUnit", division.unit);
   writer.size("kBlocks", division.blocks);
   writer.flag("kNextMayStartEarly", context.next_may_start_early);
@@ -189,7 +191,7 @@ Launch matvec_kernel(const StepContext& context) {
   Launch launch = writer.finish(ir::op_name(context.anchor()), "matvec.cuh",
                                 {.blocks = division.blocks,
                                  .threads = division.threads,
-                                 .shared_bytes = reserved_shared_bytes(context, division),
+                                 .shared_bytes = shared_bytes,
                                  .resident_blocks = 2});
   launch.variant =
       ir::text("depth ", step.operands[0].dims[1], ", team ", division.team, ", batch ",
