@@ -10,11 +10,11 @@ namespace envoi::cuda {
 namespace {
 
 constexpr int kWarp = 32;
+constexpr int kThreads = 256;
 constexpr int kMaxBatch = 4;
 
 /// How kernels/matvec.cuh divides its work, under the names that it explains.
 struct Division {
-  int threads = 0;
   int team = kWarp;
   int batch = 1;
   int unit = 1;
@@ -51,18 +51,18 @@ std::int64_t reserved_shared_bytes(const StepContext& context, const Division& d
                   follows_exclusive ? usual_shared_bytes(gpu) : exclusive_shared_bytes(gpu));
 }
 
-/// Fills in what follows from the threads, the team, the batch and the unit.
+/// Fills in what follows from the team, the batch and the unit.
 Division completed(const StepContext& context, Division division) {
   const fusion::Step& step = context.step;
   const std::int64_t processors = context.gpu.multiprocessors;
   const fusion::View& vector = step.operands[0];
   const std::int64_t chunks = vector.dims[1] / chunk_depth(step);
   // A thread finishes each column of a block, so very many columns take several waves of blocks.
-  const std::int64_t waves = divide_up(step.body.columns, processors * division.threads);
+  const std::int64_t waves = divide_up(step.body.columns, processors * kThreads);
   const std::int64_t units = step.body.columns / division.unit;
   division.blocks = std::min(units, waves * processors);
   division.block_slots = divide_up(units, division.blocks) * division.unit;
-  const std::int64_t teams = division.threads / division.team;
+  const std::int64_t teams = kThreads / division.team;
   const std::int64_t rounds = divide_up(division.block_slots, teams * division.batch);
   division.steps = rounds * divide_up(chunks, division.team);
 
@@ -71,7 +71,7 @@ Division completed(const StepContext& context, Division division) {
   const std::int64_t fixed_bytes =
       round_up(chunks, 8) * chunk_bytes + 128 + round_up(warps * division.block_slots * 4, 16);
   const std::int64_t group_words = std::ssize(step.operands) - 2;
-  const std::int64_t stage_bytes = (16 + 4 * group_words) * division.batch * division.threads;
+  const std::int64_t stage_bytes = (16 + 4 * group_words) * division.batch * kThreads;
   const std::int64_t room = usual_shared_bytes(context.gpu) - fixed_bytes;
   division.stages = std::clamp<std::int64_t>(room / stage_bytes, 1, division.steps);
   division.shared_bytes = fixed_bytes + division.stages * stage_bytes;
@@ -87,23 +87,21 @@ Division completed(const StepContext& context, Division division) {
 
 Division best_division(const StepContext& context, std::int64_t partner_distance) {
   const fusion::Step& step = context.step;
-  // More threads would leave too few registers for expanding codes, and slow a short kernel.
-  const int threads = is_quantized(step) || has_few_weights(step, context.gpu) ? 256 : 512;
   const int pair = partner_distance == 0 ? 1 : 2;
-  Division best = completed(context, {.threads = threads, .unit = pair});
+  Division best = completed(context, {.unit = pair});
   for (int batch = 1; batch <= kMaxBatch; batch *= 2) {
     // Each batch must have its columns in the same pattern.
     const bool is_even = step.body.columns % batch == 0 &&
                          (partner_distance <= 1 || 2 * partner_distance % batch == 0);
-    for (int team = kWarp; is_even && team <= threads; team *= 2) {
-      const Division division = completed(context, {threads, team, batch, std::max(batch, pair)});
+    for (int team = kWarp; is_even && team <= kThreads; team *= 2) {
+      const Division division = completed(context, {team, batch, std::max(batch, pair)});
       best = division.instructions < best.instructions ? division : best;
     }
   }
   return best;
 }
 
-void write_input(KernelWriter& writer, const StepContext& context, int threads) {
+void write_input(KernelWriter& writer, const StepContext& context) {
   writer.condition("HAS_NORM", context.norm != nullptr);
   if (context.norm == nullptr) {
     const fusion::Kernel reader = view_reader(context.step.operands[0], 1);
@@ -114,7 +112,7 @@ void write_input(KernelWriter& writer, const StepContext& context, int threads) 
   fusion::Step norm = *context.norm;
   norm.body = without_store(norm.body);
   writer.line("#include \"team.cuh\"\nnamespace feeding {");
-  write_normalization(writer, norm, threads);
+  write_normalization(writer, norm, kThreads);
   writer.line("#include \"normalization.cuh\"\n}");
 }
 
@@ -186,11 +184,11 @@ Launch matvec_kernel(const StepContext& context) {
   if (!is_quantized(step)) {
     writer.operand("weights", step.operands[1]);
   }
-  write_input(writer, context, division.threads);
+  write_input(writer, context);
   write_bodies(writer, step.body, followers);
   Launch launch = writer.finish(ir::op_name(context.anchor()), "matvec.cuh",
                                 {.blocks = division.blocks,
-                                 .threads = division.threads,
+                                 .threads = kThreads,
                                  .shared_bytes = shared_bytes,
                                  .resident_blocks = 2});
   launch.variant =

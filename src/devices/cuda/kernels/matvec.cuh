@@ -14,7 +14,7 @@ constexpr int kItems = divide_up(kChunks, kTeam);
 constexpr int kRounds = divide_up(kBlockSlots, kTeams* kBatch);
 constexpr int kSteps = kRounds * kItems;
 constexpr bool kRingHoldsAll = kStages == kSteps;
-constexpr int kWarmSteps = kRingHoldsAll ? 0 : 2 * 256 / kThreads;
+constexpr int kWarmSteps = kRingHoldsAll ? 0 : 2;
 
 struct SharedMemory {
   Stage ring[kStages];
