@@ -1,5 +1,6 @@
 #include "ir/graph.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "ir/infer.h"
@@ -58,6 +59,21 @@ std::vector<int> count_uses(const Graph& graph) {
     ++uses[output];
   }
   return uses;
+}
+
+bool has_check(const Graph& graph) {
+  return std::ranges::any_of(graph, [](const Node& node) { return node.is<Check>(); });
+}
+
+std::int64_t group_size(const Graph& graph, const Node& node) {
+  const Node& input = graph[node.inputs[0]];
+  const Node& scales = graph[node.inputs[2]];
+  return input.type.shape.back().value() / scales.type.shape.back().value();
+}
+
+bool has_constant_weights(const Graph& graph, const Node& node) {
+  const auto is_constant = [&](ValueId input) { return graph[input].is<Constant>(); };
+  return std::all_of(node.inputs.begin() + 1, node.inputs.end(), is_constant);
 }
 
 }  // namespace envoi::ir

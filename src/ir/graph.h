@@ -61,4 +61,13 @@ class Graph {
 /// How many times each value is an operand or an output.
 std::vector<int> count_uses(const Graph& graph);
 
+/// Such a graph must not run while a model loads: a Check is to fail in a call that reaches it.
+bool has_check(const Graph& graph);
+
+/// How many inputs of a QuantizedMatmul share a scale. Its depth must be known.
+std::int64_t group_size(const Graph& graph, const Node& node);
+
+/// Whether every operand after the first is a constant.
+bool has_constant_weights(const Graph& graph, const Node& node);
+
 }  // namespace envoi::ir

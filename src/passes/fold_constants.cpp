@@ -73,9 +73,7 @@ ir::Value fold(const ir::Graph& source, ValueId id, const Evaluator& evaluate, i
   recipe->add_output(copy_constant(source, id, *recipe).id());
   const auto compute = [recipe, evaluate] { return evaluate(*recipe); };
 
-  // A Check must fail in a call that reaches it, not while the model loads.
-  const auto is_check = [](const ir::Node& node) { return node.is<ir::Check>(); };
-  if (type.count() > 1 || std::any_of(recipe->begin(), recipe->end(), is_check)) {
+  if (type.count() > 1 || ir::has_check(*recipe)) {
     return emit(graph, ir::Constant{std::make_shared<ir::Weight>(ir::Weight{type, compute})});
   }
   const auto* constant = source[id].as<ir::Constant>();

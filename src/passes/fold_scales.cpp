@@ -1,4 +1,3 @@
-#include <algorithm>
 
 #include "ir/rewrite.h"
 #include "passes/constness.h"
@@ -64,9 +63,7 @@ bool fits_float16(Value weight, std::int64_t channel_axis, const Evaluator& eval
       (full_like(peaks, 0x1p-12) <= peaks) | equal(peaks, full_like(peaks, 0));
   const Value fits = is_large_enough & (peaks < full_like(peaks, 65504));
   test.add_output(reduce(ir::Reduction::Minimum, fits, {channel_axis}).id());
-  // A Check must fail in a call that reaches it, not while the model loads.
-  const auto is_check = [](const ir::Node& node) { return node.is<ir::Check>(); };
-  return std::none_of(test.begin(), test.end(), is_check) && *evaluate(test) != std::byte{0};
+  return !ir::has_check(test) && *evaluate(test) != std::byte{0};
 }
 
 std::optional<Value> fold(const ir::Graph& source, const Match& match, Value x,

@@ -2,7 +2,6 @@
 
 #include <mlx/transforms.h>
 
-#include <algorithm>
 #include <numeric>
 
 #include "devices/mlx/operators.h"
@@ -13,21 +12,14 @@ namespace {
 constexpr std::int64_t kSmallestGroup = 32;
 constexpr std::int64_t kLargestGroup = 128;
 
-std::int64_t group_size(const ir::Graph& graph, const ir::Node& node) {
-  return graph[node.inputs[0]].type.shape.back().value() /
-         graph[node.inputs[2]].type.shape.back().value();
-}
-
 }  // namespace
 
 bool has_quantized_kernel(const ir::Graph& graph, const ir::Node& node) {
-  const auto is_constant = [&](ir::ValueId input) { return graph[input].is<ir::Constant>(); };
-  return group_size(graph, node) % kSmallestGroup == 0 &&
-         std::all_of(node.inputs.begin() + 1, node.inputs.end(), is_constant);
+  return ir::group_size(graph, node) % kSmallestGroup == 0 && ir::has_constant_weights(graph, node);
 }
 
 AffineForm affine_form(const ir::Graph& graph, const ir::Node& node) {
-  const std::int64_t group = group_size(graph, node);
+  const std::int64_t group = ir::group_size(graph, node);
   // A bias that is rounded to a half type errs alike for a whole group, and so adds up. Without
   // zeros it is a power of two times the scale, and exact.
   const bool keeps_type = on_gpu() && node.inputs.size() == 3;

@@ -33,11 +33,8 @@ struct QuantizedPanels::Stored {
 };
 
 bool QuantizedPanels::can_pack(const ir::Graph& graph, const ir::Node& node) {
-  const auto is_constant = [&](ir::ValueId input) { return graph[input].is<ir::Constant>(); };
-  const std::int64_t group = graph[node.inputs[0]].type.shape.back().value() /
-                             graph[node.inputs[kScales]].type.shape.back().value();
-  return group % QuantizedFormat::kDepthUnit == 0 &&
-         std::all_of(node.inputs.begin() + 1, node.inputs.end(), is_constant);
+  return ir::group_size(graph, node) % QuantizedFormat::kDepthUnit == 0 &&
+         ir::has_constant_weights(graph, node);
 }
 
 QuantizedPanels::QuantizedPanels(const fusion::Step& step, Planner& planner)
