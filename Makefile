@@ -5,7 +5,8 @@ SYSTEM_PYTHON ?= python3
 CLANG ?= clang++-19
 FUZZ_SECONDS ?= 1800
 CLANG_FORMAT ?= clang-format-19
-CLANG_TIDY ?= clang-tidy-19
+# Version 22 passes over system headers, and takes a third of the time. Ubuntu 24.04 lacks it.
+CLANG_TIDY ?= clang-tidy-$(shell apt-cache show clang-tidy-22 > /dev/null 2>&1 && echo 22 || echo 19)
 
 ifeq ($(shell uname),Darwin)
 BUILD_PACKAGES := ccache flatbuffers googletest graphviz highway xxhash
@@ -13,7 +14,7 @@ else
 BUILD_PACKAGES := g++ ccache flatbuffers-compiler libflatbuffers-dev libgmock-dev libhwy-dev \
   libxxhash-dev graphviz
 endif
-LINT_PACKAGES := clang-format-19 clang-tidy-19
+LINT_PACKAGES = clang-format-19 $(notdir $(CLANG_TIDY))
 SANITIZER_PACKAGES := clang-19 libclang-rt-19-dev llvm-19
 
 BIN := $(abspath $(VENV))/bin

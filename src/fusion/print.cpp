@@ -85,7 +85,10 @@ std::string to_string(const Schedule& schedule) {
       stream << "  b" << view.buffer << " + " << view.offset << " as " << ir::to_shape(view.dims)
              << " with strides " << ir::to_shape(view.strides) << '\n';
     }
-    stream << (step.prologue ? to_string(*step.prologue) : "") << to_string(step.body);
+    if (const auto& prologue = step.prologue) {
+      stream << to_string(*prologue);
+    }
+    stream << to_string(step.body);
   }
   return stream.str();
 }

@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <limits>
 #include <numbers>
+#include <string>
 
 #include "cpu_support.h"
 #include "ir/literal.h"
@@ -31,7 +32,7 @@ Numbers special_values() {
 /// ENVOI_TEST_SAMPLES asks for a denser sweep.
 Numbers sweep() {
   const char* wanted = std::getenv("ENVOI_TEST_SAMPLES");
-  const std::int64_t samples = wanted != nullptr ? std::atoll(wanted) : 10007;
+  const std::int64_t samples = wanted != nullptr ? std::stoll(wanted) : 10007;
   Numbers numbers = special_values();
   for (std::int64_t i = 0; i < samples; ++i) {
     numbers.push_back(std::bit_cast<float>(static_cast<std::uint32_t>((i << 32U) / samples)));

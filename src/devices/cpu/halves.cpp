@@ -56,8 +56,8 @@ void widen_half_temporaries(fusion::Schedule& schedule) {
     for (fusion::View& view : step.operands) {
       view.dtype = widened[view.buffer] ? DType::Float32 : view.dtype;
     }
-    if (step.prologue) {
-      widen_accesses(*step.prologue, widened);
+    if (auto& prologue = step.prologue) {
+      widen_accesses(*prologue, widened);
     }
     widen_accesses(step.body, widened);
   }
