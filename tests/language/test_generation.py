@@ -11,6 +11,7 @@ import transformers
 from tokenizers import decoders, models, normalizers
 
 import envoi
+import envoi.array_api as xp
 from envoi import language
 from envoi.language._on_device import choose_on_device
 from envoi.language._sampling import Sampler
@@ -138,6 +139,10 @@ def test_a_seed_repeats_a_reply(path, device):
     assert replies[0] == replies[1] != replies[2]
 
 
+def row_of(logits, device):
+    return xp.asarray(logits[None], device=device)
+
+
 def repeating(logits, device, spoiled_from=10**6):
     """A model that gives the same logits at every position, and then NaN."""
     row, ids = torch.from_numpy(logits)[None], torch.zeros(1, 1, dtype=torch.int64)
@@ -153,7 +158,7 @@ def test_choosing_on_the_device_penalizes_as_transformers_does(device):
         scores = penalize(torch.tensor([expected]), torch.from_numpy(logits)[None])
         expected.append(int(scores.argmax()))
     model, sampler = repeating(logits, device, spoiled_from=70), Sampler(0, 0, 1, 9.0, None)
-    chosen = choose_on_device(model, sampler, logits, expected[:1], 100, 100)
+    chosen = choose_on_device(model, sampler, row_of(logits, device), expected[:1], 100, 100)
     assert [next(chosen) for _ in range(70)] == expected[1:]
     with pytest.raises(envoi.Error, match="not finite"):
         next(chosen)
@@ -173,7 +178,7 @@ def test_samples_follow_the_distribution_of_transformers(temperature, top_k, top
         tokens = [sampler.choose(logits, ()) for _ in range(draws)]
     else:
         model = repeating(logits, device)
-        tokens = list(choose_on_device(model, sampler, logits, [0], draws, draws))
+        tokens = list(choose_on_device(model, sampler, row_of(logits, device), [0], draws, draws))
     counts = np.bincount(tokens, minlength=logits.size)
     assert not counts[chances == 0].any()
     order = np.argsort(-chances)

@@ -1,6 +1,7 @@
 """Steps a model on token ids."""
 
 import bisect
+import functools
 import operator
 import threading
 import weakref
@@ -15,6 +16,8 @@ from envoi._model import Model
 from envoi.language._sampling import Logits, Sampler, require_count
 
 TokenIds = Sequence[int] | npt.NDArray[np.integer]
+Ids = npt.NDArray[np.int64]
+Result = TypeVar("Result")
 
 #: Each length of input costs a plan, so a chunk is padded to one of these.
 _CHUNK_LENGTHS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
@@ -47,21 +50,7 @@ class Cache:
 
         Raises InputError, and appends nothing, if they do not fit or one is not in the vocabulary.
         """
-        ids = np.asarray(tokens)
-        if ids.ndim != 1 or ids.size == 0 or ids.dtype.kind not in "iu":
-            raise InputError("feed takes a flat sequence of one or more token ids")
-        start = len(self._tokens)
-        if start + ids.size > self._length:
-            raise InputError(
-                f"{ids.size} tokens do not fit after the {start} in a cache of {self._length}; "
-                "export the model with a longer cache"
-            )
-        ids = ids.astype(np.int64, copy=False)
-        self._changes += 1
-        for first in range(0, ids.size, _CHUNK_LENGTHS[-1]):
-            logits = self._run(ids[first : first + _CHUNK_LENGTHS[-1]], start + first)
-        self._tokens += ids.tolist()
-        return logits
+        return self._feed(tokens, self._call)
 
     def generate(
         self,
@@ -95,19 +84,39 @@ class Cache:
         self._changes += 1
         self._model.reset()
 
-    def _generate(self, tokens: TokenIds, sampler: Sampler, limit: int | None) -> Iterator[int]:
-        logits = self.feed(tokens)
-        room = self._length - len(self._tokens) + 1
-        count = room if limit is None else min(limit, room)
-        if self._model.device == "cuda":
-            from envoi.language._on_device import choose_on_device
-
-            chosen = choose_on_device(
-                self._model, sampler, logits, self.tokens, self._length, count
+    def _feed(self, tokens: TokenIds, call: Callable[[Ids, Ids], Result]) -> Result:
+        ids = np.asarray(tokens)
+        if ids.ndim != 1 or ids.size == 0 or ids.dtype.kind not in "iu":
+            raise InputError("feed takes a flat sequence of one or more token ids")
+        start = len(self._tokens)
+        if start + ids.size > self._length:
+            raise InputError(
+                f"{ids.size} tokens do not fit after the {start} in a cache of {self._length}; "
+                "export the model with a longer cache"
             )
+        ids = ids.astype(np.int64, copy=False)
+        self._changes += 1
+        for first in range(0, ids.size, _CHUNK_LENGTHS[-1]):
+            logits = call(*self._inputs(ids[first : first + _CHUNK_LENGTHS[-1]], start + first))
+        self._tokens += ids.tolist()
+        return logits
+
+    def _generate(self, tokens: TokenIds, sampler: Sampler, limit: int | None) -> Iterator[int]:
+        model = self._model
+        if model.device == "cuda":
+            from envoi.language._on_device import choose_on_device, run_on_device
+
+            logits = self._feed(tokens, functools.partial(run_on_device, model))
+            count = self._room_for(limit)
+            chosen = choose_on_device(model, sampler, logits, self.tokens, self._length, count)
         else:
-            chosen = self._choose_on_host(sampler, logits, count)
+            chosen = self._choose_on_host(sampler, self.feed(tokens), self._room_for(limit))
         return self._appending(chosen, self._changes)
+
+    def _room_for(self, limit: int | None) -> int:
+        """The last token of a reply is not run, so it needs no place."""
+        room = self._length - len(self._tokens) + 1
+        return room if limit is None else min(limit, room)
 
     def _choose_on_host(self, sampler: Sampler, logits: Logits, count: int) -> Iterator[int]:
         seen, start = set(self._tokens), len(self._tokens)
@@ -116,7 +125,7 @@ class Cache:
             yield token
             if number + 1 < count:
                 seen.add(token)
-                logits = self._run(np.array([token], np.int64), start + number)
+                logits = self._call(*self._inputs(np.array([token], np.int64), start + number))
 
     def _appending(self, chosen: Iterator[int], changes: int) -> Iterator[int]:
         """Asking `chosen` for a token runs the model, so the cache must be as it was left."""
@@ -126,14 +135,14 @@ class Cache:
             last = [token]
             yield token
 
-    def _run(self, ids: npt.NDArray[np.int64], start: int) -> Logits:
+    def _inputs(self, ids: Ids, start: int) -> tuple[Ids, Ids]:
         positions = self._positions[:, start : start + ids.size]
         padded = min(_CHUNK_LENGTHS[bisect.bisect_left(_CHUNK_LENGTHS, ids.size)], self._length)
         if padded == ids.size:
-            return self._call(np.ascontiguousarray(ids)[None], positions)
+            return np.ascontiguousarray(ids)[None], positions
         # The last token, repeated at its own position, changes neither the cache nor the logits.
         repeats = np.minimum(np.arange(padded), ids.size - 1)[None]
-        return self._call(ids[repeats], repeats + start)
+        return ids[repeats], repeats + start
 
     def _call(self, *inputs: npt.NDArray[np.generic]) -> Logits:
         logits: Logits = self._model._core.run_to_numpy(list(inputs), 0)[0][0]
