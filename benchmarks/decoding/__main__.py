@@ -29,7 +29,7 @@ ROUNDS = 7
 PREFILLED = 512
 MIB = 2**20
 HEADER = "Shape | Weights | Tokens/s | Peer | Ratio | Of bandwidth | Top-p | Prefill"
-MEMORY_HEADER = "Shape | Weights | Weights and cache | Early | Full | Error / peer's"
+MEMORY_HEADER = "Shape | Weights | Weights and cache | Early | Full | Error / eager's / peer's"
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -44,6 +44,8 @@ def parse_arguments() -> argparse.Namespace:
 def decoding_rate(cache: envoi.language.Cache, **sampling: Any) -> float:
     """From CACHED tokens on, until the last new one has reached Python."""
     cache.rollback(len(cache) - CACHED + 1)
+    # As in the peer's process, the GPU has turned to this one before the clock starts.
+    torch.zeros(1, device="cuda").item()
     start = time.perf_counter()
     tokens = list(cache.generate(PROMPT[-1:], max_tokens=DECODED, **sampling))
     return len(tokens) / (time.perf_counter() - start)
@@ -123,14 +125,16 @@ def main() -> int:
             shares = [f"{rate / peer_rate:.2f}", f"{read * rate / bandwidth:.0%}"]
             speeds.append([shape, weights, *figures[:2], *shares, *figures[2:]])
 
-            error = models.relative_error(logits, expected[shape, weights])
+            exact, eager_error = expected[shape, weights]
+            error = models.relative_error(logits, exact)
+            unquantized = expected[shape, "bfloat16"].logits
             peer_error = max(
-                models.relative_error(peer_logits[shape, kind], expected[shape, "bfloat16"])
-                for kind in peers
+                models.relative_error(peer_logits[shape, kind], unquantized) for kind in peers
             )
-            all_right &= error <= 2 * peer_error
+            all_right &= max(error, peer_error) <= 2 * eager_error
+            errors = " / ".join(f"{x:.1e}" for x in (error, eager_error, peer_error))
             held = [f"{x / MIB:,.0f}" for x in (path.stat().st_size + cache_bytes, *memory)]
-            sizes.append([shape, weights, *held, f"{error:.1e} / {peer_error:.1e}"])
+            sizes.append([shape, weights, *held, errors])
 
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {bandwidth / 1e12:.2f} TB/s")
     print_table(HEADER, speeds)
