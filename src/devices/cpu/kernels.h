@@ -179,6 +179,8 @@ struct Normalization {
 struct Kernels {
   std::string_view name;
   std::int64_t panel_width;
+  /// The most columns that a product holds in registers: one panel's or two.
+  std::int64_t tile_width;
 
   /// `dtype` is that of the last operand. Null if there is no such primitive.
   Map (*map)(ir::ElementOp op, DType dtype);

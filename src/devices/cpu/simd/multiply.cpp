@@ -36,11 +36,12 @@ struct Tile {
     }
   }
 
-  HWY_INLINE void step(const float* const* left, std::int64_t k, const float* right) {
+  HWY_INLINE void step(const float* const* left, std::int64_t k, const float* right,
+                       std::int64_t panel_stride) {
     Floats weights[kVectors];
     ENVOI_UNROLL
     for (int j = 0; j < kVectors; ++j) {
-      weights[j] = load(right + j * kLanes);
+      weights[j] = load(right + j / kPanelVectors * panel_stride + j % kPanelVectors * kLanes);
     }
     ENVOI_UNROLL
     for (int i = 0; i < kRows; ++i) {
@@ -101,18 +102,21 @@ struct Lookahead {
   std::int64_t step;
 };
 
-/// The tiles of kRows rows from `row`, between two columns.
+/// The tiles of kRows rows from `row`, between two columns. Tiles of several panels must be whole.
 template <int kRows, int kVectors, bool kIndirect>
 HWY_NOINLINE void multiply_rows(const Product& product, std::int64_t row, std::int64_t column,
                                 std::int64_t end, Lookahead ahead) {
+  constexpr int kPanels = divide_up(kVectors, kPanelVectors);
   const Destination& out = product.out;
   const std::int64_t depth = product.depth;
-  for (; column < end; column += kPanelWidth) {
-    const bool whole = column + kVectors * kLanes <= end;
+  const std::int64_t panel_stride = product.panel_stride;
+  const std::int64_t upcoming_stride =
+      product.upcoming_panel_stride * product.upcoming_element_bytes;
+  for (; column < end; column += kPanels * kPanelWidth) {
+    const bool whole = kPanels > 1 || column + kVectors * kLanes <= end;
     const std::int64_t panel = column / kPanelWidth;
-    const float* right = product.right + panel * product.panel_stride;
-    std::uintptr_t upcoming =
-        ahead.address + panel * product.upcoming_panel_stride * product.upcoming_element_bytes;
+    const float* right = product.right + panel * panel_stride;
+    std::uintptr_t upcoming = ahead.address + panel * upcoming_stride;
 
     if (depth >= kDepthThatHidesAMiss) {
       ENVOI_UNROLL
@@ -142,16 +146,19 @@ HWY_NOINLINE void multiply_rows(const Product& product, std::int64_t row, std::i
       }
       std::int64_t k = 0;
       for (; k + kUnroll <= depth; k += kUnroll) {
-        __builtin_prefetch(reinterpret_cast<const void*>(upcoming), 0, 2);
+        ENVOI_UNROLL
+        for (int p = 0; p < kPanels; ++p) {
+          __builtin_prefetch(reinterpret_cast<const void*>(upcoming + p * upcoming_stride), 0, 2);
+        }
         upcoming += ahead.step;
         ENVOI_UNROLL
         for (int u = 0; u < kUnroll; ++u) {
-          tile.step(left, k + u, right + u * kPanelWidth);
+          tile.step(left, k + u, right + u * kPanelWidth, panel_stride);
         }
         right += kUnroll * kPanelWidth;
       }
       _Pragma("GCC unroll 1") for (; k < depth; ++k) {
-        tile.step(left, k, right);
+        tile.step(left, k, right, panel_stride);
         right += kPanelWidth;
       }
     }
@@ -194,6 +201,8 @@ void multiply(const Product& product) {
   const std::int64_t height = product.rows / tiles;
   const std::int64_t taller = product.rows % tiles;
 
+  const std::int64_t paired =
+      kTileWidth > kPanelWidth ? product.columns / kTileWidth * kTileWidth : 0;
   const std::int64_t rest = product.columns % kPanelWidth;
   const std::int64_t wide = product.columns - (rest <= kPanelWidth / 2 ? rest : 0);
 
@@ -206,8 +215,11 @@ void multiply(const Product& product) {
   std::int64_t row = 0;
   for (std::int64_t tile = 0; tile < tiles; ++tile) {
     const std::int64_t rows = height + (tile < taller ? 1 : 0);
-    if (wide > 0) {
-      by_rows<kPanelVectors>(product)[rows - 1](product, row, 0, wide, ahead);
+    if (paired > 0) {
+      by_rows<kTileVectors>(product)[rows - 1](product, row, 0, paired, ahead);
+    }
+    if (wide > paired) {
+      by_rows<kPanelVectors>(product)[rows - 1](product, row, paired, wide, ahead);
     }
     if (wide < product.columns) {
       by_rows<kPanelVectors / 2>(product)[rows - 1](product, row, wide, product.columns, ahead);

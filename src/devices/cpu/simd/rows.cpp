@@ -43,6 +43,14 @@ HWY_INLINE float moment(const float* in, std::int64_t count, float center) {
     }
     total += sum_of(hn::Add(hn::Add(sums[0], sums[1]), hn::Add(sums[2], sums[3])));
   }
+  if (i + kLanes <= count) {
+    Floats sum = splat(0);
+    for (; i + kLanes <= count; i += kLanes) {
+      const Floats x = hn::Sub(load(in + i), splat(center));
+      sum = kSquared ? hn::MulAdd(x, x, sum) : hn::Add(x, sum);
+    }
+    total += sum_of(sum);
+  }
   for (; i < count; ++i) {
     const float x = in[i] - center;
     total += kSquared ? x * x : x;

@@ -24,6 +24,11 @@ inline constexpr std::int64_t kLanes = hn::MaxLanes(kFloats);
 /// NEON's narrow vectors are made up for by its 32 registers.
 inline constexpr int kPanelVectors = HWY_ARCH_ARM_A64 ? 4 : 2;
 inline constexpr std::int64_t kPanelWidth = kPanelVectors * kLanes;
+/// AVX-512 has as many, and fills them from two panels. Wider panels would waste more of a narrow
+/// matrix, and more rows would fall into one set of the L1 cache.
+inline constexpr int kTileVectors =
+    HWY_ARCH_X86 && kLanes == 16 ? 2 * kPanelVectors : kPanelVectors;
+inline constexpr std::int64_t kTileWidth = kTileVectors * kLanes;
 
 HWY_INLINE Floats splat(float value) {
   return hn::Set(kFloats, value);
@@ -38,10 +43,10 @@ HWY_INLINE float sum_of(Floats value) {
   return hn::GetLane(hn::SumOfLanes(kFloats, value));
 }
 
-/// sum += a * b. With 16 registers, GCC spills the sums of an unrolled loop unless each stays put.
+/// sum += a * b. GCC moves and spills the sums of an unrolled loop unless each is made to stay put.
 HWY_INLINE void add_product(Floats& sum, Floats a, Floats b) {
-#if HWY_TARGET == HWY_AVX2
-  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum.raw) : "x"(a.raw), "x"(b.raw));
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
 #else
   sum = hn::MulAdd(a, b, sum);
 #endif

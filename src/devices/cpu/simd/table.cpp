@@ -17,6 +17,7 @@ extern const Kernels kKernels;
 const Kernels kKernels = {
     .name = ENVOI_NAME_OF(ENVOI_ISA),
     .panel_width = kPanelWidth,
+    .tile_width = kTileWidth,
     .map = find_map,
     .cast = find_cast,
     .round = round,

@@ -39,7 +39,7 @@ struct Blocking {
   std::int64_t slice;
 };
 
-Blocking choose_blocking(const Products& shape, std::int64_t panel_width, int threads) {
+Blocking choose_blocking(const Products& shape, std::int64_t tile_width, int threads) {
   constexpr std::int64_t kDeepestSlice = 1152;
   constexpr std::int64_t kRightElements = 32768;
   constexpr std::int64_t kResultElements = 12288;
@@ -48,15 +48,18 @@ Blocking choose_blocking(const Products& shape, std::int64_t panel_width, int th
   // With fewer rows than this, a thread would wait for the right operand to come from memory.
   constexpr std::int64_t kFewestRows = 24;
 
+  const std::int64_t deepest = std::min(kDeepestSlice, kRightElements / tile_width);
   const std::int64_t slice = shape.taps > 1
-                                 ? even_part(shape.taps, kDeepestSlice / shape.depth) * shape.depth
-                                 : std::min(even_part(shape.depth, kDeepestSlice, 16), shape.depth);
+                                 ? even_part(shape.taps, deepest / shape.depth) * shape.depth
+                                 : std::min(even_part(shape.depth, deepest, 16), shape.depth);
   std::int64_t columns =
-      even_part(shape.columns, std::min<std::int64_t>(kRightElements / slice, 256), panel_width);
+      even_part(shape.columns, std::min<std::int64_t>(kRightElements / slice, 256), tile_width);
 
   // Threads that own rows keep reading what they wrote themselves, from one step to the next.
+  // But each reads all of the right operand, which a wider kernel is through with sooner.
+  const std::int64_t fewest_owned = kFewestRows * divide_up(tile_width, 16);
   const std::int64_t owners =
-      std::clamp<std::int64_t>(shape.rows / kFewestRows, 1, divide_up(threads, shape.count));
+      std::clamp<std::int64_t>(shape.rows / fewest_owned, 1, divide_up(threads, shape.count));
   const std::int64_t share = divide_up(shape.rows, owners);
   std::int64_t rows = even_part(share, std::min(kResultElements / columns, kMostRows));
 
@@ -66,8 +69,8 @@ Blocking choose_blocking(const Products& shape, std::int64_t panel_width, int th
   while (threads > 1 && tasks() < kTasksForEachThread * threads) {
     if (rows >= 2 * kFewestRows && shape.rows > shape.columns) {
       rows = even_part(share, rows - 1);
-    } else if (columns > panel_width) {
-      columns = even_part(shape.columns, columns - panel_width, panel_width);
+    } else if (columns > tile_width) {
+      columns = even_part(shape.columns, columns - tile_width, tile_width);
     } else {
       break;
     }
@@ -99,7 +102,7 @@ class ProductStep : public BandStep {
       : kernels_(planner.kernels),
         shape_(shape),
         threads_(planner.threads_for(shape.cycles())),
-        blocking_(choose_blocking(shape, kernels_.panel_width, threads_)),
+        blocking_(choose_blocking(shape, kernels_.tile_width, threads_)),
         left_(std::move(left)),
         input_(step.operands[0], planner),
         table_(std::move(table)),

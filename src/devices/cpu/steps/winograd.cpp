@@ -88,7 +88,7 @@ class WinogradStep : public Step {
     const std::int64_t owners = std::clamp<std::int64_t>(tiles / kFewestTiles, 1, threads_);
     blocks_ = Grid(tiles, outputs,
                    {.rows = even_part(divide_up(tiles, owners), kMostTiles),
-                    .columns = even_part(outputs, kMostOutputs, kernels_.panel_width)});
+                    .columns = even_part(outputs, kMostOutputs, kernels_.tile_width)});
     const Box& block = blocks_.block();
     const auto room_for = [&](std::int64_t channels) {
       return planner.each_thread.reserve(block.rows * tile_stride(channels) * sizeof(float));
