@@ -100,7 +100,7 @@ def _choose(logits: Array, progress: _Progress, settings: _Settings) -> _Progres
 def _begin(
     sampler: Sampler, vocabulary: int, tokens: list[int], length: int, device: str
 ) -> tuple[_Progress, _Settings]:
-    """An upload waits for the prompt to be run, so greedy decoding does without."""
+    """Makes only the arrays that these settings need, since each is an upload to wait for."""
     seen = draws = numbers = None
     if sampler.penalty != 1:
         seen = xp.asarray(np.isin(np.arange(vocabulary), tokens), device=device)
