@@ -25,7 +25,7 @@ constexpr std::int64_t kGap = 16;
 // The size of a task.
 constexpr std::int64_t kFewestTiles = 24;
 constexpr std::int64_t kMostTiles = 30;
-constexpr std::int64_t kMostOutputs = 32;
+constexpr std::int64_t kUsualOutputs = 32;
 
 /// A filter of three taps at each of the six points, over that point's divisor.
 std::array<double, kIn> transform_taps(double g0, double g1, double g2) {
@@ -88,7 +88,7 @@ class WinogradStep : public Step {
     const std::int64_t owners = std::clamp<std::int64_t>(tiles / kFewestTiles, 1, threads_);
     blocks_ = Grid(tiles, outputs,
                    {.rows = even_part(divide_up(tiles, owners), kMostTiles),
-                    .columns = even_part(outputs, kMostOutputs, kernels_.tile_width)});
+                    .columns = even_part(outputs, kUsualOutputs, kernels_.tile_width)});
     const Box& block = blocks_.block();
     const auto room_for = [&](std::int64_t channels) {
       return planner.each_thread.reserve(block.rows * tile_stride(channels) * sizeof(float));
