@@ -21,6 +21,8 @@ def run_suite(suite, device, examples, extra):
     if device == "mlx":
         environment["ARRAY_API_TESTS_SKIP_DTYPES"] = "float64,complex128"
         extra = [f"--xfails-file={HERE / 'expected_failures_mlx.txt'}", *extra]
+    elif "mlx" in envoi.devices():
+        extra = [f"--xfails-file={HERE / 'expected_failures_beside_mlx.txt'}", *extra]
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.json")
         command = [sys.executable, "-m", "pytest", "array_api_tests", "-q", "--tb=short"]

@@ -72,6 +72,12 @@ def from_dlpack(x: Any, /, *, device: DeviceLike = None, copy: bool | None = Non
         return asarray(x, device=device, copy=copy)
     except _CopyNeeded as error:
         raise BufferError(str(error)) from None
+    except _core.UnsupportedError as error:
+        raise _UnsupportedTransfer(str(error)) from None
+
+
+class _UnsupportedTransfer(_core.UnsupportedError, BufferError):
+    """The standard asks from_dlpack for a BufferError."""
 
 
 class _CopyNeeded(ValueError):
