@@ -9,7 +9,7 @@
 
 namespace envoi::ir {
 
-inline constexpr std::size_t kMaxRank = 32;
+inline constexpr std::size_t kMaxRank = 64;
 
 /// Values have no layout: element order is row-major wherever it matters.
 struct Type {

@@ -47,6 +47,25 @@ def test_a_python_number_takes_the_arrays_dtype(device):
     assert (np.float64(2) * xp.ones(2, dtype=xp.float32, device=device)).dtype == xp.float32
 
 
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+def test_the_most_dimensions(dtype, device):
+    most = xp.__array_namespace_info__().capabilities()["max dimensions"]
+    shape = (2, *[1] * (most - 2), 3)
+
+    def compute(library, values):
+        x = library.reshape(values, shape)
+        y = library.concat([x * x, library.flip(x, axis=-1)], axis=1)
+        return library.sum(library.moveaxis(y, 0, -1) + 1, axis=-2, keepdims=True)
+
+    values = np.arange(6).astype(dtype)
+    array = xp.asarray(values, device=device)
+    result = compute(xp, array)
+    assert (most, result.device) == (32, device)
+    np.testing.assert_array_equal(np.asarray(result), compute(np, values), strict=True)
+    with pytest.raises(envoi.Error, match="at most 32 axes"):
+        xp.reshape(array, (1, *shape))
+
+
 @pytest.mark.parametrize("device", ["mlx"])
 def test_mlx_says_that_it_lacks_float64(device):
     assert set(STANDARD) - set(xp.__array_namespace_info__().dtypes(device=device)) == {
@@ -56,6 +75,9 @@ def test_mlx_says_that_it_lacks_float64(device):
     assert xp.asarray([1.5], device=device).dtype == xp.float32
     with pytest.raises(envoi.UnsupportedError, match="mlx device has no float64"):
         xp.asarray(np.zeros(2), device=device)
+    for expected in (BufferError, envoi.UnsupportedError):
+        with pytest.raises(expected, match="mlx device has no float64"):
+            xp.from_dlpack(np.zeros(2), device=device)
 
 
 @pytest.mark.parametrize(

@@ -174,8 +174,8 @@ FAULTS = {
     ),
     "not UTF-8 text": lambda p, m: m.update(name="for\0ward"),
     r"limit is 2\^48 elements": lambda p, m: add_weight(p, [0, 2**62, 2**62]),
-    "rank 33 is above the limit of 32": lambda p, m: add_node(m, node("Reshape", 0, shape=[
-        0, *[add_size(m, "literal", 1)] * 32
+    "rank 65 is above the limit of 64": lambda p, m: add_node(m, node("Reshape", 0, shape=[
+        0, *[add_size(m, "literal", 1)] * 64
     ])),
     "more than 4096 terms": lambda p, m: doubled_size(m, 13),
     "more than 67108864 terms in its sizes": repeat_a_long_size,

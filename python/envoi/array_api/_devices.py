@@ -12,7 +12,7 @@ from envoi._model import devices as device_names
 from envoi.array_api import _dtypes
 from envoi.array_api._dtypes import DType
 
-MAX_DIMENSIONS = 31
+MAX_DIMENSIONS = 32
 
 
 class Device:

@@ -39,7 +39,9 @@ ir::Dims strides_of(const Tensor& tensor) {
 /// The caller keeps the view inside the array's memory.
 nb::object view(const EagerArray& base, const ir::Dims& shape, const ir::Dims& strides,
                 std::int64_t offset) {
-  ir::require(shape.size() <= ir::kMaxRank - 1, "an array has at most ", ir::kMaxRank - 1, " axes");
+  // The rest are for the axes that functions add on the way, as complex numbers do.
+  constexpr std::size_t kMaxAxes = ir::kMaxRank / 2;
+  ir::require(shape.size() <= kMaxAxes, "an array has at most ", kMaxAxes, " axes");
   const Tensor& memory = base.tensor;
   EagerArray result{
       {memory.dtype, {}, memory.data, {}, memory.space, memory.owner}, base.engine, base.writable};
