@@ -71,7 +71,7 @@ def test_the_wheel_holds_only_what_is_public(wheel, workspace):
 def test_the_wheel_carries_the_licences_of_what_it_compiled_in(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = {Path(name).name for name in archive.namelist() if ".dist-info/licenses/" in name}
-    assert names >= {"LICENSE", "flatbuffers", "highway", "nanobind", "xxhash"}
+    assert names >= {"LICENSE", "flatbuffers", "highway", "nanobind", "robin_map", "xxhash"}
 
 
 def test_the_sdist_holds_no_build_products(sdist):
