@@ -131,7 +131,7 @@ def main() -> int:
             peer_error = max(
                 models.relative_error(peer_logits[shape, kind], unquantized) for kind in peers
             )
-            all_right &= max(error, peer_error) <= 2 * eager_error
+            all_right &= error <= 2 * peer_error and max(error, peer_error) <= 2 * eager_error
             errors = " / ".join(f"{x:.1e}" for x in (error, eager_error, peer_error))
             held = [f"{x / MIB:,.0f}" for x in (path.stat().st_size + cache_bytes, *memory)]
             sizes.append([shape, weights, *held, errors])
