@@ -90,7 +90,8 @@ class Simplifier {
     if (node.is<ir::Broadcast>() && inputs[0].node().is<ir::Broadcast>()) {
       return build(node.op, {inputs[0].input(0)});
     }
-    if (node.is<ir::Matmul>() && inputs[0].shape().back() == 1) {
+    // Only a Matmul tells a device not to round a half type before it adds a bias.
+    if (node.is<ir::Matmul>() && inputs[0].shape().back() == 1 && !ir::is_half(node.type.dtype)) {
       return outer_product(inputs[0], inputs[1], value.shape());
     }
     if (node.is<ir::Elementwise, ir::Cast, ir::Bitcast>()) {

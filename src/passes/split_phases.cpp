@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <map>
 
 #include "ir/rewrite.h"
 #include "passes/optimize.h"
@@ -28,12 +29,15 @@ std::optional<std::size_t> find_spread_axis(const ir::Convolution& op, const Sha
   return std::nullopt;
 }
 
-Value convolve(const ir::Convolution& op, Value x, Value weight);
+/// A vector that is added to the channels.
+using Bias = std::optional<Value>;
+
+Value convolve(const ir::Convolution& op, Value x, Value weight, const Bias& bias);
 
 /// Output `period * q + phase` of the uncropped result meets only every `period`th tap, on the
 /// inputs up to q. Phases with equally many taps become the channels of one plain convolution.
 Value convolve_by_phases(ir::Convolution op, std::size_t spatial, Value x, Value weight,
-                         const Shape& shape) {
+                         const Bias& bias, const Shape& shape) {
   const auto axis = static_cast<std::int64_t>(spatial) + 1;
   const std::int64_t period = op.input_dilations[spatial];
   const std::int64_t taps = weight.shape()[axis].value();
@@ -56,7 +60,8 @@ Value convolve_by_phases(ir::Convolution op, std::size_t spatial, Value x, Value
           slice(weight, axis, taps - 1 - phase - period * (count - 1), count, period));
     }
     op.before[spatial] = count - 1;
-    parts.push_back(reshape(convolve(op, x, emit(ir::Concat{0}, filters)), by_phase));
+    const Bias biases = bias ? Bias(emit(ir::Concat{0}, ir::Values(filters.size(), *bias))) : bias;
+    parts.push_back(reshape(convolve(op, x, emit(ir::Concat{0}, filters), biases), by_phase));
   }
 
   ir::Dims axes = ir::identity_axes(shape.size() + 1);
@@ -67,10 +72,21 @@ Value convolve_by_phases(ir::Convolution op, std::size_t spatial, Value x, Value
   return slice(reshape(all, uncropped), axis, start, shape[axis]);
 }
 
-Value convolve(const ir::Convolution& op, Value x, Value weight) {
+Value convolve(const ir::Convolution& op, Value x, Value weight, const Bias& bias) {
   const Value whole = emit(op, {x, weight});
-  const std::optional<std::size_t> axis = find_spread_axis(op, weight.shape());
-  return axis ? convolve_by_phases(op, *axis, x, weight, whole.shape()) : whole;
+  if (const std::optional<std::size_t> axis = find_spread_axis(op, weight.shape())) {
+    return convolve_by_phases(op, *axis, x, weight, bias, whole.shape());
+  }
+  return bias ? whole + broadcast(*bias, whole.shape()) : whole;
+}
+
+/// The vector that `addend` repeats, if it varies along the channels alone.
+Bias as_bias(Value addend) {
+  const Size channels = addend.shape().back();
+  const Value source = addend.node().is<ir::Broadcast>() ? addend.input(0) : addend;
+  const bool is_vector =
+      source.shape().back() == channels && ir::product(source.shape()) == channels;
+  return is_vector ? Bias(reshape(source, {channels})) : std::nullopt;
 }
 
 }  // namespace
@@ -84,11 +100,31 @@ ir::Graph split_phases(const ir::Graph& graph) {
   if (std::none_of(graph.begin(), graph.end(), can_split)) {
     return graph;
   }
-  return rewrite(graph, [&](ir::Graph& /*result*/, ir::ValueId old, const ir::Values& inputs) {
-    return can_split(graph[old])
-               ? std::optional(convolve(*graph[old].as<ir::Convolution>(), inputs[0], inputs[1]))
-               : std::nullopt;
-  });
+  const std::vector<int> uses = count_uses(graph);
+  // The operands of each convolution that is split, in the new graph.
+  std::map<ir::ValueId, ir::Values> operands;
+  const auto split = [&](ir::ValueId old, const Bias& bias) {
+    const ir::Values& inputs = operands.at(old);
+    return convolve(*graph[old].as<ir::Convolution>(), inputs[0], inputs[1], bias);
+  };
+  return rewrite(graph,
+                 [&](ir::Graph& /*result*/, ir::ValueId old,
+                     const ir::Values& inputs) -> std::optional<Value> {
+                   const ir::Node& node = graph[old];
+                   if (can_split(node)) {
+                     operands[old] = inputs;
+                     return split(old, std::nullopt);
+                   }
+                   // The phases are stored before they are interleaved, and a half type is rounded
+                   // there.
+                   if (node.is(ir::ElementOp::Add) && operands.contains(node.inputs[0]) &&
+                       uses[node.inputs[0]] == 1) {
+                     if (const Bias bias = as_bias(inputs[1])) {
+                       return split(node.inputs[0], bias);
+                     }
+                   }
+                   return std::nullopt;
+                 });
 }
 
 }  // namespace envoi::passes

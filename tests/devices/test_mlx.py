@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import envoi
 from envoi import _core
+from support.running import export
 
 pytestmark = pytest.mark.parametrize("device", ["mlx"])
 
@@ -277,6 +278,21 @@ def test_matmul_accumulates_widely(run, dtype):
 def test_float64_is_refused_when_loading(device):
     with pytest.raises(envoi.UnsupportedError, match=r"mlx device has no float64"):
         load(device, [torch.zeros(2).double()], lambda g, x: g.add("elementwise", x, op="exp"))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.double(),
+        lambda x: x.double().exp().float(),
+        lambda x: x.double().sum().float(),
+        lambda x: (x.double() @ x.double().T).float(),
+    ],
+    ids=["result", "exp", "sum", "matmul"],
+)
+def test_float64_inside_a_model_is_refused_but_for_arithmetic(device, function):
+    with pytest.raises(envoi.UnsupportedError, match=r"mlx device has no float64"):
+        envoi.load(envoi.export(export(function, torch.ones(2, 3))), device=device)
 
 
 def test_an_axis_beyond_int32_is_refused(device):

@@ -38,6 +38,16 @@ test_reductions = table_test(
     ),
     Case("bool", over(0, names="sum any all amax cumsum max"), booleans(3, 5)),
     Case("half_mean", over(1, names="mean var"), floats(2, 4000, dtype=torch.float16) + 100),
+    Case(
+        "quantiles",
+        lambda x, q: [
+            x.quantile(q, 1),
+            x.nanquantile(q, 1, interpolation="nearest"),
+            x.quantile(0.3),
+        ],
+        floats(3, 9).index_fill(1, torch.tensor([2]), NAN).masked_fill(torch.eye(3, 9).bool(), 1),
+        torch.tensor([0, 0.37, 1]),
+    ),
     Case("nan", over(1, names="max min amax cummax cummin median"), WITH_NAN),
     Case(
         "correction", lambda x: [x.var(1, correction=2), *torch.var_mean(x, 0, False)], floats(3, 5)

@@ -1,5 +1,6 @@
 """Walks an fx graph and lowers each of its nodes."""
 
+import functools
 import inspect
 import operator
 from collections.abc import Sequence
@@ -18,7 +19,8 @@ from envoi._lowering.patterns import rewrite
 from envoi._lowering.registry import UNKNOWN, Site, aten_op, bind, find_handler, named_arguments
 from envoi._lowering.shapes import Dim
 from envoi._lowering.symbolic import Sizes, expression_of
-from envoi._lowering.value import Value, is_integral
+from envoi._lowering.uses import is_arithmetic, is_same_call, shared_nodes
+from envoi._lowering.value import HALF_TYPES, Value, is_integral
 from envoi._lowering.weights import constant
 
 _MAX_DECOMPOSITION_DEPTH = 12
@@ -34,11 +36,15 @@ class NodeError(Unsupported):
 class Interpreter:
     """A tensor is a Value. A number is itself, a Size, or a 0-d Value that is marked as one."""
 
-    def __init__(self, sizes: Sizes, aliases: Aliases, depth: int = 0) -> None:
+    def __init__(
+        self, sizes: Sizes, aliases: Aliases, depth: int = 0, is_decomposition: bool = False
+    ) -> None:
         self.builder = sizes.builder
         self.sizes = sizes
         self.aliases = aliases
         self._depth = depth
+        self._is_decomposition = is_decomposition
+        self._shared = shared_nodes(aliases.nodes)
         self._values: dict[Node, Any] = {}
         # When each view was taken and each root written, counted in writes.
         self._writes = 0
@@ -103,7 +109,8 @@ class Interpreter:
         if handler is None:
             result = self._decompose(node)
         elif isinstance(target, torch._ops.OpOverload):
-            result = handler(site, **bind(target, handler, named_arguments(node), self.read))
+            read = functools.partial(self._read_operand, node)
+            result = handler(site, **bind(target, handler, named_arguments(node), read))
         else:
             keywords = {name: self.read(value) for name, value in node.kwargs.items()}
             arguments = self.read(node.args)
@@ -133,8 +140,22 @@ class Interpreter:
         results = self._lower_graph(module.graph, self.sizes.inside(builder), operands)
         return results if isinstance(results, list) else [results]
 
-    def _lower_graph(self, graph: torch.fx.Graph, sizes: Sizes, operands: Sequence[Any]) -> Any:
-        inner = Interpreter(sizes, Aliases(graph), self._depth + 1)
+    def _read_operand(self, node: Node, operand: Any, as_size: bool) -> Any:
+        """Between the steps of one of torch's functions, a half type is rounded as in eager."""
+        value = self.read(operand, as_size)
+        if not (isinstance(value, Value) and value.dtype in HALF_TYPES and is_arithmetic(node)):
+            return value
+        is_inside = self._is_decomposition or is_same_call(node, operand)
+        return value.rounded() if is_inside else value
+
+    def _lower_graph(
+        self,
+        graph: torch.fx.Graph,
+        sizes: Sizes,
+        operands: Sequence[Any],
+        is_decomposition: bool = False,
+    ) -> Any:
+        inner = Interpreter(sizes, Aliases(graph), self._depth + 1, is_decomposition)
         placeholders = graph.find_nodes(op="placeholder")
         if inner.aliases.written.intersection(placeholders):
             raise Unsupported("it changes one of its operands in place")
@@ -160,10 +181,12 @@ class Interpreter:
             sizes.define(symbol, operand if axis is None else operand.shape[axis])
         for guard in traced.guards:
             assume(sizes, guard, str(aten_op(node.target)))
-        return self._lower_graph(traced.module.graph, sizes, operands)
+        return self._lower_graph(traced.module.graph, sizes, operands, is_decomposition=True)
 
     def _run_node(self, node: Node) -> None:
         result = self.evaluate(node)
+        if node in self._shared and isinstance(result, Value):
+            self.builder.shared.add(result.id)
         if not is_in_place(node):
             self._values[node], self._times[node] = result, self._writes
             return

@@ -14,6 +14,14 @@ def beneath(value: Value, *ops: str) -> Value:
     return value
 
 
+def before_rounding(value: Value) -> Value:
+    """Undoes `Value.rounded`, for a kernel that reads its operand from memory anyway."""
+    if value.op != "cast" or (wide := value.inputs[0]).op != "cast":
+        return value
+    source = wide.inputs[0]
+    return source if source.dtype == value.dtype and holds(wide.dtype, value.dtype) else value
+
+
 def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
     """Whether a cast from `narrow` to `wide` is one between floats that loses nothing."""
     floats = wide.is_floating_point and narrow.is_floating_point

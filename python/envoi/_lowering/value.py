@@ -72,6 +72,14 @@ class Value:
     def widened(self) -> Value:
         return self.to(compute_type(self.dtype))
 
+    def rounded(self) -> Value:
+        """Keeps fusion from passing a half type on with more precision than it has."""
+        source = self
+        while source.op in ("broadcast", "permute", "reshape", "slice"):
+            source = source.inputs[0]
+        is_exact = source.op in ("cast", "constant", "input", "literal")
+        return self if is_exact else self.widened().to(self.dtype)
+
     def checked(self, ok: Value, message: str) -> Value:
         return self.then("check", ok.broadcast(self.shape), message=message)
 

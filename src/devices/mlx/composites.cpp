@@ -60,6 +60,11 @@ mx::array matmul(const Arrays& operands) {
   return mx::matmul(to_kernel_type(operands[0]), to_kernel_type(operands[1]));
 }
 
+mx::array matmul_and_add(const Arrays& operands) {
+  return mx::addmm(to_kernel_type(operands[2]), to_kernel_type(operands[0]),
+                   to_kernel_type(operands[1]));
+}
+
 mx::array convolution(const ir::Convolution& op, const Arrays& operands) {
   return mx::conv_general(to_kernel_type(operands[0]), to_kernel_type(operands[1]),
                           to_ints(op.strides), to_ints(ir::to_dims(op.before)),

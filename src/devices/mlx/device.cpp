@@ -5,6 +5,7 @@
 
 #include <cstring>
 
+#include "devices/mlx/operators.h"
 #include "devices/mlx/plan.h"
 
 namespace envoi::mlx_device {
@@ -16,12 +17,7 @@ class Device final : public runtime::Device {
 
   ir::Graph optimize(ir::Graph graph, const passes::Evaluator& evaluate) override {
     graph = passes::optimize(graph, evaluate);
-    for (const ir::Node& node : graph) {
-      // Python's arithmetic gives 0-d values, which are folded or left to MLX's CPU.
-      if (node.type.dtype == DType::Float64 && node.type.rank() > 0) {
-        refuse_float64();
-      }
-    }
+    require_no_float64_tensors(graph);
     return graph;
   }
 

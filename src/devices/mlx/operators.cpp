@@ -181,8 +181,7 @@ mx::array argsort(const ir::ArgSort& op, const mx::array& x) {
   return mx::argsort(mx::contiguous(keys), -1);
 }
 
-/// The result may be of a wider type than the node's.
-mx::array compute_widely(const ir::Node& node, const Arrays& in) {
+mx::array dispatch(const ir::Node& node, const Arrays& in) {
   const mx::Shape shape = to_mlx(node.type.shape);
   const auto cases = ir::Overloaded{
       [&](const ir::Iota&) { return mx::arange(shape[0]); },
@@ -222,19 +221,12 @@ mx::array compute_widely(const ir::Node& node, const Arrays& in) {
 }  // namespace
 
 mx::array compute(const ir::Node& node, const Arrays& operands) {
-  const auto is_float64 = [](const mx::array& x) { return x.dtype() == mx::float64; };
-  if (node.type.dtype == DType::Float64 || std::ranges::any_of(operands, is_float64)) {
-    return float64_scalar(node, operands);
-  }
-  mx::array result = compute_widely(node, operands);
+  const mx::array result = dispatch(node, operands);
   if (result.shape() != to_mlx(node.type.shape)) {
     throw DeviceError(
         ir::text("mlx: ", ir::op_name(node.op), " gave another shape than ", node.type));
   }
-  if (result.dtype() == mx::float64) {
-    result = mx::astype(result, mx::float32);
-  }
-  return mx::astype(result, to_mlx(node.type.dtype));
+  return result.dtype() == mx::float64 ? mx::astype(result, mx::float32) : result;
 }
 
 }  // namespace envoi::mlx_device

@@ -38,13 +38,18 @@ inline mx::array number(double value, const mx::array& like) {
 mx::array elementwise(ir::ElementOp op, const Arrays& operands);
 mx::array cast(const mx::array& x, mx::Dtype dtype);
 
-// scalars.cpp
-/// A 0-d node that takes or gives float64, as Python's arithmetic on a float does.
-mx::array float64_scalar(const ir::Node& node, const Arrays& operands);
+// float64.cpp
+bool touches_float64(const ir::Graph& graph, const ir::Node& node);
+/// Allows only the float64 arithmetic that Python does on a float, and that some operators do
+/// between tensors of other types, such as on the ranks of a quantile.
+void require_no_float64_tensors(const ir::Graph& graph);
+mx::array compute_in_float64(const ir::Node& node, const Arrays& operands);
 
 // composites.cpp
 bool has_kernel(const ir::Graph& graph, const ir::Node& node);
 mx::array matmul(const Arrays& operands);
+/// (left, right, addend), in one kernel that rounds once.
+mx::array matmul_and_add(const Arrays& operands);
 mx::array convolution(const ir::Convolution& op, const Arrays& operands);
 mx::array row_softmax(const mx::array& x);
 mx::array layer_norm(const ir::LayerNorm& op, const Arrays& operands);
@@ -62,7 +67,8 @@ Arrays scales_and_biases(const AffineForm& form, const Arrays& scales_and_zeros)
 /// `operands` end with those scales and biases.
 mx::array quantized_matmul(const ir::QuantizedMatmul& op, const Arrays& operands);
 
-/// Any node that is not an input, a constant, a literal or a Check.
+/// Any node that is not an input, a constant, a literal or a Check, and has nothing in float64.
+/// The result may be of a wider type than the node's.
 mx::array compute(const ir::Node& node, const Arrays& operands);
 
 }  // namespace envoi::mlx_device

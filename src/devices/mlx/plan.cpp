@@ -90,6 +90,7 @@ Plan::Plan(const ir::Graph& graph, std::span<const runtime::Donation> donations,
     : worker_(&worker), is_donated_(graph.input_count(), false) {
   worker.run([&] {
     graph_ = recipes::expand_composites(graph, has_kernel);
+    roundings_ = choose_roundings(graph_);
     on_gpu_ = on_gpu();
     function_ = [this](const Arrays& sources) { return trace(sources); };
     // On its CPU, which also does any float64, MLX would call a C++ compiler at run time.
@@ -141,6 +142,24 @@ void Plan::add_affine(const ir::Node& node, WeightCache& weights) {
   });
 }
 
+bool Plan::takes_in_matmul(const ir::Node& node) const {
+  return !node.inputs.empty() && roundings_[node.inputs[0]] == Rounding::InSum;
+}
+
+mx::array Plan::result_of(ir::ValueId id, const Arrays& operands, const Arrays& values) const {
+  const ir::Node& node = graph_[id];
+  if (touches_float64(graph_, node)) {
+    return compute_in_float64(node, operands);
+  }
+  const mx::Dtype dtype = to_mlx(node.type.dtype);
+  if (takes_in_matmul(node)) {
+    const std::vector<ir::ValueId>& factors = graph_[node.inputs[0]].inputs;
+    return mx::astype(matmul_and_add({values[factors[0]], values[factors[1]], operands[1]}), dtype);
+  }
+  const mx::array result = compute(node, operands);
+  return roundings_[id] == Rounding::Later ? result : mx::astype(result, dtype);
+}
+
 Arrays Plan::build(const Arrays& sources, const std::vector<bool>& wanted, Profile* profile) const {
   const mx::array placeholder(false);
   Arrays values;
@@ -165,8 +184,11 @@ Arrays Plan::build(const Arrays& sources, const std::vector<bool>& wanted, Profi
       values.push_back(*source++);
     } else if (node.is<ir::Check>()) {
       values.push_back(operands[0]);
+    } else if (const ir::ValueId id = values.size();
+               !wanted[id] || roundings_[id] == Rounding::InSum) {
+      values.push_back(placeholder);
     } else {
-      values.push_back(wanted[values.size()] ? compute(node, operands) : placeholder);
+      values.push_back(result_of(id, operands, values));
       if (profile != nullptr) {
         const auto start = KernelEvent::Clock::now();
         mx::eval(values.back());
@@ -279,13 +301,16 @@ std::size_t Plan::held_bytes() const {
 }
 
 std::string Plan::name_of(const ir::Node& node) const {
-  return ir::text(on_gpu_ ? "mlx gpu: " : "mlx cpu: ", ir::to_string(node.op), " -> ", node.type);
+  const bool is_on_gpu = on_gpu_ && !touches_float64(graph_, node);
+  return ir::text(is_on_gpu ? "mlx gpu: " : "mlx cpu: ", takes_in_matmul(node) ? "matmul + " : "",
+                  ir::to_string(node.op), " -> ", node.type);
 }
 
 std::string Plan::describe() const {
   std::string lines;
-  for (const ir::Node& node : graph_) {
-    if (!node.is<ir::Input, ir::Constant, ir::Literal>()) {
+  for (ir::ValueId id = 0; id < graph_.size(); ++id) {
+    const ir::Node& node = graph_[id];
+    if (!node.is<ir::Input, ir::Constant, ir::Literal>() && roundings_[id] != Rounding::InSum) {
       lines += name_of(node) + "\n";
     }
   }

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "devices/mlx/rounding.h"
 #include "devices/mlx/storage.h"
 #include "devices/mlx/worker.h"
 #include "runtime/device.h"
@@ -25,6 +26,9 @@ class Plan final : public runtime::Plan {
 
  private:
   void add_affine(const ir::Node& node, WeightCache& weights);
+  [[nodiscard]] bool takes_in_matmul(const ir::Node& node) const;
+  [[nodiscard]] mx::array result_of(ir::ValueId id, const Arrays& operands,
+                                    const Arrays& values) const;
   /// The value of each node. Those that are not `wanted` are placeholders. With a profile each
   /// node is evaluated alone, since MLX tells nothing of its own kernels.
   [[nodiscard]] Arrays build(const Arrays& sources, const std::vector<bool>& wanted,
@@ -41,6 +45,7 @@ class Plan final : public runtime::Plan {
   void require_checks_pass(const Arrays& passed) const;
 
   ir::Graph graph_;
+  std::vector<Rounding> roundings_;
   Worker* worker_;
   bool on_gpu_ = false;
   std::vector<bool> is_donated_;

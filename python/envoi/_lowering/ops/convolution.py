@@ -70,12 +70,12 @@ def convolution(
         input_dilations=strides if transposed else ones,
         groups=groups,
     )
+    result = result if bias is None else result + bias
     for axis, amounts in enumerate(zip(before, after, strict=True), 1):
         # The padding of a transposed convolution may crop more than its window adds.
         head, tail = (maximum(-amount, 0) for amount in amounts)
         result = result.slice(axis, head, result.shape[axis] - head - tail)
-    result = (result if bias is None else result + bias).move(-1, 1)
-    return result.squeeze(*range(weight.rank - x.rank))
+    return result.move(-1, 1).squeeze(*range(weight.rank - x.rank))
 
 
 @lowers("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")

@@ -3,9 +3,10 @@
 import torch
 
 from envoi._lowering.ops.gather import checked_indices, positions_of
+from envoi._lowering.promotion import float_type
 from envoi._lowering.registry import Site, lowers
 from envoi._lowering.shapes import Dim
-from envoi._lowering.value import Operand, Value, is_integral
+from envoi._lowering.value import Operand, Value
 
 
 def _totals(bins: Value, weights: Value, count: Dim) -> Value:
@@ -24,15 +25,17 @@ def bincount(site: Site, x: Value, weights: Value | None, minlength: Dim) -> Val
 
 @lowers("histc")
 def histogram(site: Site, x: Value, bins: int, min: Operand, max: Operand) -> Value:
-    x = x.flatten().to(torch.float32) if is_integral(x.dtype) else x.flatten().widened()
+    """A half type is rounded at each step, which decides the bin."""
+    x = x.flatten().to(float_type(x.dtype))
     low, high = site.builder.lift(min, x.dtype), site.builder.lift(max, x.dtype)
     if min == max and x.count != 0:
         low, high = x.reduce("minimum", [0]), x.reduce("maximum", [0])
     margin = low.equal(high).to(x.dtype)
-    low, high = low - margin, high + margin
+    low, high = (low - margin).rounded(), (high + margin).rounded()
     inside = (x >= low) & (x <= high)
+    place = ((x - low).rounded() * bins).rounded() / (high - low).rounded()
     # Scattering clamps, which puts the upper edge into the last bin.
-    numbers = inside.select((x - low) * bins / (high - low), 0).to(torch.int64)
+    numbers = inside.select(place, 0).to(torch.int64)
     return _totals(numbers, inside.to(torch.int64), bins)
 
 

@@ -2,13 +2,9 @@
 
 from collections.abc import Sequence
 
-import torch
-
-from envoi._core import Size, maximum
 from envoi._lowering.registry import DType, Site, lowers
 from envoi._lowering.shapes import Dim
-from envoi._lowering.value import Operand, Value, compute_type, is_integral
-from envoi._lowering.weights import constant
+from envoi._lowering.value import Operand, Value
 
 
 def _filling(word: str, default: Operand) -> None:
@@ -62,64 +58,6 @@ def fill(site: Site, x: Value, value: Operand = 0) -> Value:
 @lowers("eye")
 def eye(site: Site, n: Dim, dtype: DType, m: Dim | None = None) -> Value:
     return site.builder.iota(n).unsqueeze(1).equal(site.builder.iota(n if m is None else m))
-
-
-@lowers("arange")
-def arange(site: Site, end: Operand, dtype: DType, start: Operand = 0, step: Operand = 1) -> Value:
-    builder = site.builder
-    start, end, step = (
-        builder.read_size(x) if isinstance(x, Value) and is_integral(x.dtype) else x
-        for x in (start, end, step)
-    )
-    length: Dim
-    if (
-        isinstance(start, int | Size)
-        and isinstance(end, int | Size)
-        and isinstance(step, int | Size)
-    ):
-        length = maximum(end - start if step == 1 else -((start - end) // step), 0)
-    elif isinstance(site.node.meta["val"].shape[0], int):
-        length = site.node.meta["val"].shape[0]
-    else:
-        span = builder.lift(end, torch.float64) - start
-        length = builder.read_size((span / step).apply("ceil").maximum(0).to(torch.int64))
-    terms = (start, step)
-    if is_integral(site.dtype) or all(isinstance(term, int | Size) for term in terms):
-        steps = builder.iota(length)
-    elif (
-        isinstance(length, int) and isinstance(start, int | float) and isinstance(step, int | float)
-    ):
-        # torch computes in float64, which a GPU may lack.
-        return constant(builder, (torch.arange(length).double() * step + start).to(site.dtype))
-    else:
-        steps = builder.iota(length).to(compute_type(site.dtype))
-    steps = steps if step == 1 else steps * step
-    return steps if start == 0 else steps + start
-
-
-@lowers("prims::iota")
-def iota(site: Site, length: Dim, start: Dim, step: Dim, dtype: DType) -> Value:
-    return site.builder.iota(length) * step + start
-
-
-@lowers("linspace")
-def linspace(site: Site, start: Operand, end: Operand, steps: Dim, dtype: DType) -> Value:
-    """Each half is counted from its own end, so that both ends are exact."""
-    builder = site.builder
-    if (
-        is_integral(site.dtype)
-        and isinstance(steps, int)
-        and isinstance(start, int | float)
-        and isinstance(end, int | float)
-    ):
-        # torch computes in float64, which a GPU may lack.
-        return constant(builder, torch.linspace(start, end, steps, dtype=site.dtype))
-    wide = torch.float64 if is_integral(site.dtype) else compute_type(site.dtype)
-    first, last = (builder.lift(bound, site.dtype).to(wide) for bound in (start, end))
-    step = (last - first) / maximum(steps - 1, 1)
-    position = builder.iota(steps)
-    rising, falling = first + step * position, last - step * ((steps - 1) - position)
-    return (position < maximum(steps // 2, 1)).select(rising, falling)
 
 
 @lowers(

@@ -13,7 +13,7 @@ from envoi._lowering.ops.views import repeat_along
 from envoi._lowering.quantized import quantized_product
 from envoi._lowering.registry import Site, lowers
 from envoi._lowering.shapes import Dim, broadcast_shapes, product
-from envoi._lowering.value import Operand, Value
+from envoi._lowering.value import HALF_TYPES, Operand, Value
 
 
 def matrix_product(left: Value, right: Value) -> Value:
@@ -64,9 +64,10 @@ def linear(site: Site, x: Value, weight: Value, bias: Value | None) -> Value:
 
 
 def _add_scaled(x: Value, result: Value, beta: Operand, alpha: Operand) -> Value:
-    if not (is_one(alpha) and is_one(beta)):
-        result, x = result.widened() * alpha, x.widened()
-    # With a beta of 0, not even NaN comes through.
+    """A half type is rounded once. With a beta of 0, not even NaN comes through."""
+    if result.dtype in HALF_TYPES and not (is_one(alpha) and is_one(beta)):
+        return result.scale_shift(alpha, -0.0 if beta == 0 else x.widened() * beta)
+    result = result if is_one(alpha) else result * alpha
     return result if beta == 0 else result + (x if is_one(beta) else x * beta)
 
 
@@ -79,7 +80,7 @@ def addmm(site: Site, x: Value, mat1: Value, mat2: Value, beta: Operand, alpha: 
 def baddbmm(
     site: Site, x: Value, batch1: Value, batch2: Value, beta: Operand, alpha: Operand
 ) -> Value:
-    return _add_scaled(x, matrix_product(batch1, batch2), beta, alpha)
+    return _add_scaled(x, matrix_product(batch1, batch2), beta, alpha).rounded()
 
 
 @lowers("addbmm")
@@ -96,7 +97,7 @@ def bilinear(site: Site, input1: Value, input2: Value, weight: Value, bias: Valu
     mixed = matrix_product(input1, weight.move(1, 0).reshape((left, outputs * right)))
     last = input1.rank - 1
     terms = mixed.split_axis(last, outputs, right).widened() * input2.unsqueeze(last)
-    result = terms.reduce("sum", [last + 1]).squeeze(last + 1)
+    result = terms.reduce("sum", [last + 1]).squeeze(last + 1).to(site.dtype)
     return result if bias is None else result + bias
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from envoi._lowering.matching import operand_orders, split_scale
+from envoi._lowering.matching import before_rounding, operand_orders, split_scale
 from envoi._lowering.ops.matmul import attend, unrepeated_heads
 from envoi._lowering.value import Value, compute_type
 
@@ -61,6 +61,14 @@ def _mask(scores: _Scores) -> Value | None:
     return None if bias is None else bias.reshape(shape)
 
 
+def _has_other_uses(weights: Value, softmax: Value) -> bool:
+    """The scores are then computed anyway, and a fused kernel would compute them again."""
+    shared = weights.builder.shared
+    while weights is not softmax and weights.id not in shared:
+        weights = weights.inputs[0]
+    return weights.id in shared
+
+
 def attention(value: Value) -> Value | None:
     weights, values = value.inputs
     softmax = _unwrapped(weights, value.dtype)
@@ -69,7 +77,8 @@ def attention(value: Value) -> Value | None:
     queries, keys = scores.product.inputs
     rows, columns = scores.product.shape[-2:]
     if (
-        weights.shape[-2:] != (rows, columns)
+        _has_other_uses(weights, softmax)
+        or weights.shape[-2:] != (rows, columns)
         or softmax.shape[-1] != columns
         or keys.rank != queries.rank
         or values.rank != weights.rank
@@ -78,7 +87,7 @@ def attention(value: Value) -> Value | None:
         return None
     scale, keys = scores.scale, keys.move(-1, -2)
     if (scaled := split_scale(queries)) and 0 < scaled[1] < math.inf:
-        queries, scale = scaled[0], scale * scaled[1]
+        queries, scale = before_rounding(scaled[0]), scale * scaled[1]
     values = values.reshape((*queries.shape[:-2], *values.shape[-2:]))
     attended = attend(
         queries, keys, values, _mask(scores), scale=scale, causal=False, zero_masked_rows=False

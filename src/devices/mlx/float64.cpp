@@ -1,3 +1,6 @@
+#include <algorithm>
+#include <array>
+
 #include "devices/mlx/operators.h"
 
 // Every call here names MLX's CPU, since its GPU has no float64.
@@ -8,11 +11,29 @@ using ir::ElementOp;
 
 constexpr mx::Device::DeviceType kCpu = mx::Device::cpu;
 
+/// Only what MLX really computes in float64. Its exp, sin, cos and erf go through float32.
+constexpr std::array kArithmetic = {
+    ElementOp::Negate,   ElementOp::Abs,      ElementOp::Sqrt,      ElementOp::Log2,
+    ElementOp::Floor,    ElementOp::Ceil,     ElementOp::Rint,      ElementOp::Add,
+    ElementOp::Subtract, ElementOp::Multiply, ElementOp::Divide,    ElementOp::Pow,
+    ElementOp::Fmod,     ElementOp::Minimum,  ElementOp::Maximum,   ElementOp::Equal,
+    ElementOp::NotEqual, ElementOp::Less,     ElementOp::LessEqual, ElementOp::Select};
+
+bool runs_in_float64(const ir::Node& node) {
+  if (const auto* op = node.as<ir::Elementwise>()) {
+    return std::ranges::find(kArithmetic, op->op) != kArithmetic.end();
+  }
+  if (node.is<ir::Cast>()) {
+    return node.type.dtype != DType::UInt64;
+  }
+  return node.is<ir::Constant, ir::Bitcast, ir::Reshape, ir::Broadcast, ir::Permute>();
+}
+
 mx::array zero() {
   return mx::array(0.0, mx::float64);
 }
 
-mx::array cast_scalar(const mx::array& x, mx::Dtype dtype) {
+mx::array convert(const mx::array& x, mx::Dtype dtype) {
   if (dtype == mx::float64) {
     return mx::astype(x, dtype, kCpu);
   }
@@ -30,7 +51,6 @@ mx::array truncated_remainder(const mx::array& a, const mx::array& b) {
   return mx::where(is_negative, mx::negative(magnitude, kCpu), magnitude, kCpu);
 }
 
-/// Only what MLX really computes in float64. Its exp, sin, cos and erf go through float32.
 mx::array arithmetic(ElementOp op, const Arrays& in) {
   switch (op) {
     case ElementOp::Negate:
@@ -80,17 +100,46 @@ mx::array arithmetic(ElementOp op, const Arrays& in) {
 
 }  // namespace
 
-mx::array float64_scalar(const ir::Node& node, const Arrays& operands) {
+bool touches_float64(const ir::Graph& graph, const ir::Node& node) {
+  const auto is_float64 = [&](ir::ValueId id) { return graph[id].type.dtype == DType::Float64; };
+  return node.type.dtype == DType::Float64 || std::ranges::any_of(node.inputs, is_float64);
+}
+
+void require_no_float64_tensors(const ir::Graph& graph) {
+  const auto is_tensor = [&](ir::ValueId id) {
+    return graph[id].type.dtype == DType::Float64 && graph[id].type.rank() > 0;
+  };
+  // A 0-d value may yet be folded, once the sizes are known.
+  for (ir::ValueId id = 0; id < graph.size(); ++id) {
+    const bool has_tensors = is_tensor(id) || std::ranges::any_of(graph[id].inputs, is_tensor);
+    if (has_tensors && !runs_in_float64(graph[id])) {
+      refuse_float64();
+    }
+  }
+  if (std::ranges::any_of(graph.outputs(), is_tensor)) {
+    refuse_float64();
+  }
+}
+
+mx::array compute_in_float64(const ir::Node& node, const Arrays& operands) {
+  if (!runs_in_float64(node)) {
+    refuse_float64();
+  }
+  const mx::array& x = operands[0];
   if (const auto* op = node.as<ir::Elementwise>()) {
     return arithmetic(op->op, operands);
   }
-  if (node.is<ir::Cast>() && node.type.dtype != DType::UInt64) {
-    return cast_scalar(operands[0], to_mlx(node.type.dtype));
+  if (node.is<ir::Cast>()) {
+    return convert(x, to_mlx(node.type.dtype));
   }
   if (node.is<ir::Bitcast>()) {
-    return mx::view(operands[0], to_mlx(node.type.dtype), kCpu);
+    return mx::view(x, to_mlx(node.type.dtype), kCpu);
   }
-  refuse_float64();
+  if (const auto* op = node.as<ir::Permute>()) {
+    return mx::transpose(x, to_ints(op->axes), kCpu);
+  }
+  const mx::Shape shape = to_mlx(node.type.shape);
+  return node.is<ir::Reshape>() ? mx::reshape(x, shape, kCpu) : mx::broadcast_to(x, shape, kCpu);
 }
 
 }  // namespace envoi::mlx_device
