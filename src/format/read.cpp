@@ -260,7 +260,7 @@ class MethodReader {
       return ir::RmsNorm{op->epsilon()};
     }
     if (const auto* op = node.op_as_Attention()) {
-      return ir::Attention{op->scale(), op->causal(), op->zero_masked_rows()};
+      return ir::Attention{op->scale(), op->causal(), op->zero_masked_rows(), op->wide_weights()};
     }
     if (const auto* op = node.op_as_ReadSize()) {
       return ir::ReadSize{op->symbol()};

@@ -294,15 +294,18 @@ struct RmsNorm {
 /// (q [B, L, H, D], k [B, S, G, D], v [B, S, G, E], optional mask [B, H, L, S]) gives [B, L, H, E].
 /// Head h uses group h / (H / G). The mask is bool, where false stands for -inf, or has the dtype
 /// of q and is added to the scaled scores. With `causal`, query i sees keys 0 to i. A query whose
-/// scores are all -inf gives zeros with `zero_masked_rows`, and NaN without.
+/// scores are all -inf gives zeros with `zero_masked_rows`, and NaN without. Without
+/// `wide_weights`, a device may round the softmax's result to a half type before it meets v.
 struct Attention {
   static constexpr std::string_view kName = "attention";
   double scale = 1;
   bool causal = false;
   bool zero_masked_rows = false;
+  bool wide_weights = false;
   static auto fields() {
     return std::tuple(Field{"scale", &Attention::scale}, Field{"causal", &Attention::causal},
-                      Field{"zero_masked_rows", &Attention::zero_masked_rows});
+                      Field{"zero_masked_rows", &Attention::zero_masked_rows},
+                      Field{"wide_weights", &Attention::wide_weights});
   }
 };
 

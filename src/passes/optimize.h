@@ -43,4 +43,8 @@ ir::Graph optimize(const ir::Graph& graph, const Evaluator& evaluate);
 /// large reduction runs over contiguous memory. It suits the cpu, and is not part of `optimize`.
 ir::Graph split_reductions(const ir::Graph& graph);
 
+/// For a device that scatters in no fixed order: sums and products of a half type are rounded once,
+/// and not after each update.
+ir::Graph widen_scatters(const ir::Graph& graph);
+
 }  // namespace envoi::passes

@@ -45,7 +45,7 @@ Value attention_without_features(const ir::Attention& op, Values inputs) {
     shape.back() = 1;
     operand = zeros(operand.graph(), operand.dtype(), shape);
   }
-  return emit(ir::Attention{1, op.causal, op.zero_masked_rows}, inputs);
+  return emit(ir::Attention{1, op.causal, op.zero_masked_rows, op.wide_weights}, inputs);
 }
 
 /// What a result that has elements is, when one of its operands has none.

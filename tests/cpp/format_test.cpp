@@ -54,7 +54,7 @@ ir::Program every_operator() {
   reduce(ir::Reduction::ArgMinimum, emit(ir::Matmul{}, {x, broadcast(vector, {4, 4})}), {2});
   emit(ir::LayerNorm{0.25},
        {emit(ir::RmsNorm{0.5}, {emit(ir::Softmax{}, {x}), vector}), vector, vector});
-  emit(ir::Attention{0.125, true, false}, {x, x, x});
+  emit(ir::Attention{0.125, true, false, true}, {x, x, x});
   emit(ir::CachedAttention{0.75, 5}, {x, x, x, coordinates(graph, {n, 9}, 1)});
   const Value codes = full(graph, ir::Literal{DType::UInt8, 3}, {5, 4});
   emit(ir::Dequantize{4, DType::Float16}, {codes, broadcast(vector, {5, 4})});

@@ -146,6 +146,25 @@ def test_convolutions_and_pools(dtype, device):
 
 
 @each_dtype
+@pytest.mark.usefixtures("features")
+def test_grouped_convolutions(dtype, device):
+    rows = [
+        (nn.Conv2d(128, 128, 3, 1, 1, groups=32), (5, 128, 29, 30)),
+        (nn.Conv2d(64, 64, 3, 2, 1, groups=8), (9, 64, 41, 40)),
+        (nn.Conv2d(6, 18, 5, 1, 2, groups=6), (2, 6, 9, 9)),
+        (nn.Conv2d(15, 5, (1, 4), 1, "same", groups=5), (1, 15, 7, 9)),
+        (nn.Conv3d(12, 8, 3, 1, 2, 2, groups=2), (1, 12, 5, 6, 7)),
+        (nn.Conv2d(168, 168, 3, 1, 1, groups=3), (3, 168, 14, 15)),
+        (nn.Conv2d(60, 45, 1, groups=3), (2, 60, 11, 9)),
+        (nn.Conv2d(512, 600, 3, 1, 1, groups=2), (1, 512, 4, 4)),
+        (nn.Conv1d(96, 96, 128, 1, 64, groups=2), (1, 96, 70)),
+        (nn.ConvTranspose2d(32, 12, 4, 2, 1, groups=2), (1, 32, 9, 9)),
+    ]
+    kernels = check_layers(rows, dtype, device)
+    assert ("cuDNN" in kernels) == (dtype == torch.float32)
+
+
+@each_dtype
 @pytest.mark.parametrize(
     ("queries", "keys", "size"),
     [(197, 197, 64), (49, 49, 32), (128, 128, 64), (1, 700, 128), (70, 33, 20)],

@@ -242,6 +242,7 @@ def test_attention_masks(run, queries, keys, masking):
         weights = scores.softmax(-1).nan_to_num(0 if zero_masked_rows else NAN)
         expected = torch.einsum("bhls,bshe->blhe", weights, v.repeat_interleave(2, 2))
         options = {"scale": 0.3, "causal": causal, "zero_masked_rows": zero_masked_rows}
+        options["wide_weights"] = False
         assert_close(run("attention", q, k, v, *mask, **options), expected, equal_nan=True)
 
 

@@ -81,6 +81,37 @@ def test_a_product_and_its_bias_are_rounded_once(dtype, device):
     assert [name for name in exact if not torch.equal(results[name], exact[name].to(dtype))] == []
 
 
+@pytest.mark.parametrize("dtype", [BFLOAT, torch.float16], ids=str)
+def test_attention_keeps_its_weights_wide_where_eager_does(dtype, device):
+    queries, keys = floats(1, 3, 20, 16, dtype=dtype), floats(1, 3, 70, 16, dtype=dtype)
+    values = floats(1, 3, 70, 24, dtype=dtype)
+    values[0, 0, 5, :2] = torch.tensor([torch.inf, -torch.inf])
+    inputs = (queries, keys, values)
+    model = load(export(F.scaled_dot_product_attention, *inputs), device)
+    assert_matches(model(*inputs), F.scaled_dot_product_attention(*inputs))
+
+
+@pytest.mark.parametrize("device", ["mlx", "cuda"])
+def test_a_parallel_scatter_sums_in_float32(device):
+    """The cpu device adds in eager's order, and rounds as it does."""
+    inputs = (torch.zeros(3, 8, dtype=BFLOAT), integers(900, low=0, high=3), near_sixteen(900, 8))
+
+    def scatter(x, rows, updates):
+        return x.index_put([rows], updates.to(x.dtype), accumulate=True)
+
+    exact = scatter(inputs[0].double(), *inputs[1:])
+    assert_matches(load(export(scatter, *inputs), device)(*inputs), exact.to(BFLOAT), exact=True)
+
+
+@pytest.mark.parametrize(("dtype", "largest"), [(torch.float32, 6), (torch.float64, 15)], ids=str)
+def test_integer_powers_are_exact(dtype, largest, device):
+    def power(bases, exponents):
+        return (bases.to(dtype) ** exponents.to(dtype)).long()
+
+    inputs = (torch.arange(-11, 12)[:, None], torch.arange(largest + 1))
+    assert_matches(load(export(power, *inputs), device)(*inputs), torch.pow(*inputs))
+
+
 def ranges(start, end):
     return [
         function(start, end, steps, dtype=dtype)

@@ -35,7 +35,12 @@ OVER_A_LIMIT = {
     "product": (lambda g: g.add("matmul", [ones(g, 2**22, 2**22)] * 2), r"2\^56 operations"),
     "scores": (
         lambda g: g.add(
-            "attention", [ones(g, 1, 2**32, 1, 1)] * 3, scale=1, causal=True, zero_masked_rows=True
+            "attention",
+            [ones(g, 1, 2**32, 1, 1)] * 3,
+            scale=1,
+            causal=True,
+            zero_masked_rows=True,
+            wide_weights=False,
         ),
         r"2\^56 operations",
     ),

@@ -45,6 +45,11 @@ bool has_dense_rows(const View& view) {
   return true;
 }
 
+bool adds_floats(const Instruction& instruction) {
+  return instruction.kind == Instruction::Kind::Apply && instruction.op == ir::ElementOp::Add &&
+         ir::is_float(instruction.dtype);
+}
+
 class Arranger {
  public:
   Arranger(fusion::Schedule& schedule, PackedWeights& weights)
@@ -54,6 +59,7 @@ class Arranger {
     std::vector<View>& operands = step.operands;
     switch (route_of(schedule_, step)) {
       case Route::Window:
+      case Route::NarrowGroups:
         arrange_window(operands);
         break;
       case Route::Product:
@@ -181,9 +187,13 @@ class Arranger {
       schedule_.steps.push_back(std::move(step));
       return;
     }
+    Step epilogue{.result = step.result, .body = step.body, .scatters = step.scatters};
+    // A sum may cancel all the digits that a half type would keep.
+    if (std::ranges::any_of(step.body.code, adds_floats)) {
+      step.result.dtype = ir::compute_type(step.result.dtype);
+    }
     const DType dtype = step.result.dtype;
     const BufferId result = add_buffer({.dtype = dtype, .count = step.result.count()});
-    Step epilogue{.result = step.result, .body = step.body, .scatters = step.scatters};
     for (Instruction& instruction : epilogue.body.code) {
       if (instruction.kind == Instruction::Kind::Anchor) {
         instruction.kind = Instruction::Kind::Load;

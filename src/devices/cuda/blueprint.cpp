@@ -51,6 +51,8 @@ std::vector<Choices> write_kernels(Route route, const StepContext& context) {
     }
     case Route::Window:
       return {window_kernels(context)};
+    case Route::NarrowGroups:
+      return {narrow_group_kernels(context)};
     case Route::Product:
       return {product_kernels(context)};
     case Route::FloatProduct:

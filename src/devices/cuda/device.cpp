@@ -30,7 +30,7 @@ class CudaDevice final : public runtime::Device {
   [[nodiscard]] Space space() const override { return Space::Cuda; }
 
   ir::Graph optimize(ir::Graph graph, const passes::Evaluator& evaluate) override {
-    return passes::optimize(graph, evaluate);
+    return passes::optimize(passes::widen_scatters(graph), evaluate);
   }
 
   std::unique_ptr<runtime::Plan> plan(const ir::Graph& graph,

@@ -10,6 +10,8 @@ namespace envoi::cuda {
 namespace {
 
 constexpr std::size_t kMaxSpatialAxes = 3;
+/// The input channels of a group. With more, the tensor cores are quicker.
+constexpr std::int64_t kMaxNarrowGroup = 12;
 constexpr std::int64_t kMaxLibrarySize = std::numeric_limits<std::int32_t>::max();
 
 using OptionalRoute = std::optional<Route>;
@@ -27,8 +29,9 @@ OptionalRoute convolution_route(const ir::Convolution& op, const ir::Type& resul
   if (op.groups == input.back() && op.groups == result.dims().back()) {
     return Route::Window;
   }
-  if (ir::is_half(result.dtype) && op.groups == 1) {
-    return Route::Product;
+  if (ir::is_half(result.dtype)) {
+    const bool is_narrow = op.groups > 1 && input.back() / op.groups <= kMaxNarrowGroup;
+    return is_narrow ? Route::NarrowGroups : Route::Product;
   }
   const bool fits = std::max(result.count(), ir::product(input)) <= kMaxLibrarySize;
   return if_true(fits && op.before == op.after && result.dtype != DType::Float64, Route::Cudnn);

@@ -15,6 +15,7 @@ enum class Route : std::uint8_t {
   Scan,
   Sort,
   Window,
+  NarrowGroups,
   Product,
   FloatProduct,
   Matvec,

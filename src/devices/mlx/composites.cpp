@@ -89,8 +89,8 @@ mx::array rms_norm(const ir::RmsNorm& op, const Arrays& operands) {
 mx::array attention(const ir::Attention& op, const Arrays& operands) {
   // Without a fused kernel for the shape MLX keeps scores in the type of q, where float16
   // overflows.
-  const auto prepare = [](const mx::array& x) {
-    return x.dtype() == mx::float16 ? to_compute_type(x) : to_kernel_type(x);
+  const auto prepare = [&](const mx::array& x) {
+    return x.dtype() == mx::float16 || op.wide_weights ? to_compute_type(x) : to_kernel_type(x);
   };
   const mx::array q = swap_heads(prepare(operands[0]));
   const mx::array k = swap_heads(prepare(operands[1]));

@@ -123,6 +123,17 @@ TEST_F(ChoicesTest, ConvolutionOfThreeChannels) {
   expect_every_choice_agrees(ir::emit(op, {computed({2, 38, 38, 3}), constant({64, 7, 7, 3})}));
 }
 
+TEST_F(ChoicesTest, ConvolutionOfNarrowGroups) {
+  const ir::Convolution op{{2, 1}, {1, 1}, {0, 1}, {1, 1}, {1, 1}, 9};
+  expect_every_choice_agrees(ir::emit(op, {computed({11, 57, 43, 36}), constant({72, 3, 3, 4})}));
+}
+
+TEST_F(ChoicesTest, ConvolutionOfWideGroups) {
+  const ir::Convolution op{{1, 1}, {1, 1}, {1, 1}, {1, 1}, {1, 1}, 3};
+  const Value result = ir::emit(op, {computed({2, 13, 11, 168}), constant({108, 3, 3, 56})});
+  expect_every_choice_agrees(result + ir::broadcast(constant({108}), result.shape()));
+}
+
 TEST_F(ChoicesTest, MaskedAttention) {
   const Value mask = ir::broadcast(constant({2, 1, 70, 328}), {2, 4, 70, 328});
   const ir::Values operands = {computed({2, 70, 4, 40}), computed({2, 328, 2, 40}),

@@ -179,6 +179,18 @@ TEST_P(CompileTest, ProductsAndWindows) {
   expect_compiles({Route::Product, Route::Window});
 }
 
+TEST_P(CompileTest, GroupedConvolutions) {
+  const Value image = input(DType::BFloat16, {2, 9, 9, 48});
+  const ir::Values filters = {input(DType::BFloat16, {24, 3, 3, 4}),
+                              input(DType::BFloat16, {20, 3, 3, 24})};
+  for (const Value filter : filters) {
+    const std::int64_t groups = 48 / filter.shape().back().value();
+    output(
+        ir::emit(ir::Convolution{{1, 1}, {1, 0}, {1, 1}, {1, 1}, {1, 1}, groups}, {image, filter}));
+  }
+  expect_compiles({Route::NarrowGroups, Route::Product});
+}
+
 TEST_P(CompileTest, LargeProducts) {
   const Value image = input(DType::BFloat16, {64, 28, 28, 128});
   const Value filters = input(DType::BFloat16, {128, 3, 3, 128});
@@ -192,6 +204,7 @@ TEST_P(CompileTest, Attention) {
   const Value single = input(DType::Float32, {2, 50, 4, 40});
   const Value mask = input(DType::Bool, {2, 4, 50, 50});
   output(ir::emit(ir::Attention{.scale = 0.1}, {half, half, half, mask}));
+  output(ir::emit(ir::Attention{.scale = 0.1, .wide_weights = true}, {half, half, half}));
   output(ir::emit(ir::Attention{.scale = 0.1, .causal = true}, {single, single, single}));
   expect_compiles({Route::HalfAttention, Route::FloatAttention});
 }

@@ -177,6 +177,12 @@ def _scores(
     return (columns <= rows.unsqueeze(1)).select(scores, -math.inf) if causal else scores
 
 
+def _has_fused_kernel(*operands: Value) -> bool:
+    """In every version of torch. That kernel rounds the weights, and the other way does not."""
+    first = operands[0].shape
+    return all(x.rank == 4 and (x.shape[0], x.shape[3]) == (first[0], first[3]) for x in operands)
+
+
 @lowers("scaled_dot_product_attention")
 def attention(
     site: Site,
@@ -203,9 +209,9 @@ def attention(
         scale = site.builder.lift(width, query.widened().dtype).apply("rsqrt")
     if not isinstance(scale, int | float):
         query, scale = query.scale_shift(scale, -0.0), 1.0
-    return attend(
-        query, key, value, attn_mask, scale=float(scale), causal=is_causal, zero_masked_rows=True
-    )
+    flags = {"causal": is_causal, "zero_masked_rows": True}
+    flags["wide_weights"] = not _has_fused_kernel(query, key, value)
+    return attend(query, key, value, attn_mask, scale=float(scale), **flags)
 
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu")

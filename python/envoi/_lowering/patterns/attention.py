@@ -89,9 +89,8 @@ def attention(value: Value) -> Value | None:
     if (scaled := split_scale(queries)) and 0 < scaled[1] < math.inf:
         queries, scale = before_rounding(scaled[0]), scale * scaled[1]
     values = values.reshape((*queries.shape[:-2], *values.shape[-2:]))
-    attended = attend(
-        queries, keys, values, _mask(scores), scale=scale, causal=False, zero_masked_rows=False
-    )
+    flags = {"causal": False, "zero_masked_rows": False, "wide_weights": False}
+    attended = attend(queries, keys, values, _mask(scores), scale=scale, **flags)
     return attended.reshape(value.shape)
 
 

@@ -63,6 +63,7 @@ void write_scoring(KernelWriter& writer, const StepContext& context) {
   writer.real("kScale", attention.scale);
   writer.flag("kCausal", attention.causal);
   writer.flag("kZeroMaskedRows", attention.zero_masked_rows);
+  writer.flag("kWideWeights", attention.wide_weights);
   writer.line("constexpr int64 kWindow = ", cached == nullptr ? 0 : cached->window, ";");
   writer.condition("HAS_POSITIONS", cached != nullptr);
   if (cached != nullptr) {

@@ -40,6 +40,8 @@ Launch scan_kernel(const StepContext& context);
 std::vector<Launch> sort_kernels(const StepContext& context);
 /// A Pool or a depthwise Convolution.
 Choices window_kernels(const StepContext& context);
+/// A Convolution in a half type, with few channels in a group.
+Choices narrow_group_kernels(const StepContext& context);
 /// A Matmul, QuantizedMatmul or Convolution on the tensor cores.
 Choices product_kernels(const StepContext& context);
 /// A QuantizedMatmul of any form.
@@ -91,6 +93,9 @@ struct Axis {
 
 /// Depth, height and width. Those that the operator lacks have size 1.
 std::array<Axis, 3> axes_of(const StepContext& context);
+
+/// 1, unless the step is a grouped Convolution.
+std::int64_t count_groups(const StepContext& context);
 
 /// Defines what kernels/geometry.cuh expects, for a Matmul, Convolution or Pool.
 void write_geometry(KernelWriter& writer, const StepContext& context);

@@ -33,7 +33,7 @@ void write_wgmma(KernelWriter& writer, DType dtype, int columns) {
 fusion::View weight_matrix(const StepContext& context, const ProductSizes& sizes) {
   fusion::View weights = context.step.operands[1];
   const bool is_matmul = std::holds_alternative<ir::Matmul>(context.anchor());
-  weights.dims = {sizes.columns, sizes.depth};
+  weights.dims = {sizes.columns * sizes.sections, sizes.depth};
   weights.strides = is_matmul ? ir::Dims{weights.strides[1], weights.strides[0]}
                               : ir::Dims{weights.strides[0], 1};
   return weights;
@@ -85,9 +85,13 @@ Launch tile_kernel(const StepContext& context, const ProductSizes& sizes, const 
   KernelWriter writer = context.writer();
   writer.operand("left", step.operands[0]);
   write_right(writer, context, sizes);
-  write_tiles(writer, context, sizes, tiling, natural_width(step.body));
+  write_tiles(writer, context, sizes, tiling,
+              dividing_width(natural_width(step.body), sizes.columns));
+  const std::int64_t inputs = step.operands[0].dims.back() / sizes.sections;
+  writer.size("kSections", sizes.sections);
+  writer.size("kSectionInputs", inputs);
   writer.flag("kWholeDepth", tiling.steps * tiling.splits * kTileDepth == sizes.depth);
-  writer.flag("kLeftInChunks", is_in_chunks(step.operands[0]));
+  writer.flag("kLeftInChunks", is_in_chunks(step.operands[0]) && inputs % 8 == 0);
   writer.number("kSplits", tiling.splits);
   writer.number("kPendingProducts", context.gpu.has_wgmma() && tiling.stages > 3 ? 1 : 0);
   writer.number("kMaxBatch", is_short ? 8 : 2);
@@ -157,9 +161,10 @@ std::optional<TensorMap> left_map(const StepContext& context, std::uint32_t rows
 
 bool can_stream(const StepContext& context, const ProductSizes& sizes) {
   const fusion::View weights = weight_matrix(context, sizes);
-  return context.gpu.has_wgmma() && !is_quantized(context.step) && sizes.columns % 32 == 0 &&
-         sizes.rows < (1 << 30) && context.step.body.code.size() <= kMaxShortBody &&
-         is_in_chunks(weights) && weights.strides[0] >= sizes.depth && left_map(context, 1);
+  return context.gpu.has_wgmma() && !is_quantized(context.step) && sizes.sections == 1 &&
+         sizes.columns % 32 == 0 && sizes.rows < (1 << 30) &&
+         context.step.body.code.size() <= kMaxShortBody && is_in_chunks(weights) &&
+         weights.strides[0] >= sizes.depth && left_map(context, 1);
 }
 
 Launch stream_kernel(const StepContext& context, const ProductSizes& sizes, const Tiling& tiling) {
@@ -187,12 +192,14 @@ Launch stream_kernel(const StepContext& context, const ProductSizes& sizes, cons
 
 Choices product_kernels(const StepContext& context) {
   const fusion::Step& step = context.step;
+  const std::int64_t groups = count_groups(context);
   const ProductSizes sizes{.rows = step.body.rows,
-                           .columns = step.body.columns,
+                           .columns = step.body.columns / groups,
                            .depth = is_quantized(step)
                                         ? step.operands[0].dims.back()
-                                        : ir::product(step.operands[1].dims) / step.body.columns};
-  const bool is_trivial = sizes.rows * sizes.columns * sizes.depth < kMinWorkToChoose;
+                                        : ir::product(step.operands[1].dims) / step.body.columns,
+                           .sections = groups};
+  const bool is_trivial = sizes.rows * step.body.columns * sizes.depth < kMinWorkToChoose;
   Choices choices;
   for (const Tiling& tiling : ranked_tilings(sizes, can_stream(context, sizes), context.gpu)) {
     choices.push_back((tiling.streams ? stream_kernel : tile_kernel)(context, sizes, tiling));

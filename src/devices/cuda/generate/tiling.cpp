@@ -39,7 +39,7 @@ constexpr auto kStreamedTiles = std::to_array<Tile>({{64, 128, 1},
                                                      {256, 128, 2}});
 
 std::int64_t tile_count(const ProductSizes& sizes, const Tile& tile) {
-  return divide_up(sizes.rows, tile.rows) * divide_up(sizes.columns, tile.columns);
+  return divide_up(sizes.rows, tile.rows) * divide_up(sizes.columns, tile.columns) * sizes.sections;
 }
 
 /// In units of 64 results.

@@ -15,6 +15,8 @@ struct ProductSizes {
   std::int64_t rows;
   std::int64_t columns;
   std::int64_t depth;
+  /// A grouped convolution is so many such products, side by side.
+  std::int64_t sections = 1;
 };
 
 struct Tile {

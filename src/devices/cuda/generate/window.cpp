@@ -7,6 +7,9 @@
 namespace envoi::cuda {
 namespace {
 
+constexpr int kThreads = 128;
+constexpr std::int64_t kMaxUnrolledProducts = 384;
+
 template <class Operator>
 std::array<Axis, 3> axes_of(const Operator& op, std::span<const std::int64_t> window,
                             const fusion::Step& step) {
@@ -25,7 +28,7 @@ std::array<Axis, 3> axes_of(const Operator& op, std::span<const std::int64_t> wi
   return axes;
 }
 
-/// A depthwise convolution's weights [channels, window..., 1], as [window..., 1, channels].
+/// A convolution's weights [outputs, window..., inputs], as [window..., inputs, outputs].
 fusion::View channels_last(fusion::View weights) {
   std::ranges::rotate(weights.dims, weights.dims.begin() + 1);
   std::ranges::rotate(weights.strides, weights.strides.begin() + 1);
@@ -33,7 +36,6 @@ fusion::View channels_last(fusion::View weights) {
 }
 
 Launch window_kernel(const StepContext& context, int width) {
-  constexpr int kThreads = 128;
   const fusion::Step& step = context.step;
   const auto* pool = std::get_if<ir::Pool>(&context.anchor());
   const DType dtype = step.result.dtype;
@@ -56,7 +58,41 @@ Launch window_kernel(const StepContext& context, int width) {
   return launch;
 }
 
+Launch narrow_group_kernel(const StepContext& context, int width, int positions) {
+  const fusion::Step& step = context.step;
+  const fusion::View& filter = step.operands[1];
+  const std::int64_t group_inputs = filter.dims.back();
+  const std::array axes = axes_of(context);
+  const std::int64_t taps = axes[0].window * axes[1].window * axes[2].window;
+
+  KernelWriter writer = context.writer();
+  writer.operand("input", step.operands[0]);
+  write_geometry(writer, context);
+  writer.size("kColumns", step.body.columns);
+  writer.number("kGroupInputs", group_inputs);
+  writer.size("kGroupOutputs", step.body.columns / count_groups(context));
+  writer.number("kInputWidth", pack_width(step.operands[0], dividing_width(8, group_inputs)));
+  writer.number("kWidth", width);
+  writer.number("kPositions", positions);
+  // With more taps in flight a thread waits less, as long as it has the registers.
+  const std::int64_t room = kMaxUnrolledProducts / (group_inputs * width * positions);
+  writer.number("kTapsTogether",
+                taps <= room ? taps : (axes[2].window <= room ? axes[2].window : 1));
+  write_code(writer, "Filter", view_reader(channels_last(filter), filter.dims.size() - 1), width);
+  write_code(writer, "Body", step.body, width);
+  const std::int64_t total = divide_up(step.body.rows, positions) * step.body.columns / width;
+  Launch launch = writer.finish("convolution", "narrow_groups.cuh",
+                                {.blocks = divide_up(total, kThreads), .threads = kThreads});
+  launch.variant = ir::text("width ", width, ", positions ", positions);
+  return launch;
+}
+
 }  // namespace
+
+std::int64_t count_groups(const StepContext& context) {
+  const auto* convolution = std::get_if<ir::Convolution>(&context.anchor());
+  return convolution != nullptr ? convolution->groups : 1;
+}
 
 std::array<Axis, 3> axes_of(const StepContext& context) {
   if (const auto* pool = std::get_if<ir::Pool>(&context.anchor())) {
@@ -117,6 +153,22 @@ Choices window_kernels(const StepContext& context) {
     width /= 2;
   }
   return {window_kernel(context, width)};
+}
+
+Choices narrow_group_kernels(const StepContext& context) {
+  const fusion::Kernel& body = context.step.body;
+  const int width = dividing_width(8, body.columns / count_groups(context));
+  // A small step is quickest with many short threads.
+  const std::int64_t items = body.rows * body.columns / width;
+  const bool is_small = items < context.gpu.multiprocessors * 512;
+  Choices choices = {narrow_group_kernel(context, width, is_small ? 1 : 4)};
+  if (context.max_choices > 1 && items >= context.gpu.multiprocessors * kThreads) {
+    choices.push_back(narrow_group_kernel(context, width, is_small ? 2 : 8));
+  }
+  if (context.max_choices > 2 && !is_small) {
+    choices.push_back(narrow_group_kernel(context, width, 2));
+  }
+  return choices;
 }
 
 }  // namespace envoi::cuda

@@ -93,13 +93,34 @@ INLINE void weigh(Scores& scores, Progress& progress) {
   }
 }
 
+/// Two values of a half type, with infinities replaced by the largest finite values.
+INLINE uint32 finite_pair(uint32 pair) {
+  if constexpr (kSame<Element, float16>) {
+    asm("min.f16x2 %0, %0, %1; max.f16x2 %0, %0, %2;"
+        : "+r"(pair)
+        : "r"(0x7bff7bff), "r"(0xfbfffbff));
+  } else {
+    asm("min.bf16x2 %0, %0, %1; max.bf16x2 %0, %0, %2;"
+        : "+r"(pair)
+        : "r"(0x7f7f7f7f), "r"(0xff7fff7f));
+  }
+  return pair;
+}
+
+/// With kWideWeights, what rounding took from the weights is multiplied too. That may be 0 or
+/// negative, so it must not meet an infinity.
 INLINE void multiply_values(const Scores& weights, uint32 values, Progress& progress) {
   const int lane = threadIdx.x % 32;
   UNROLL for (int key = 0; key < kWarpKeys; key += 16) {
     uint32 left[4];
+    uint32 rest[4];
     UNROLL for (int i = 0; i < 4; ++i) {
       const float* pair = &weights[key / 8 + i / 2][i % 2 * 2];
       left[i] = encode_pair<Element>(pair[0], pair[1]);
+      if constexpr (kWideWeights) {
+        const Pack<Element, 2> rounded{{left[i]}};
+        rest[i] = encode_pair<Element>(pair[0] - rounded[0], pair[1] - rounded[1]);
+      }
     }
     UNROLL for (int column = 0; column < ValueRows::kPadded; column += 16) {
       uint32 right[4];
@@ -107,6 +128,13 @@ INLINE void multiply_values(const Scores& weights, uint32 values, Progress& prog
           right, values + (key + lane % 16) * ValueRows::kBytes + (column + lane / 16 * 8) * 2);
       multiply_add(progress.sums[column / 8], left, right[0], right[1]);
       multiply_add(progress.sums[column / 8 + 1], left, right[2], right[3]);
+      if constexpr (kWideWeights) {
+        UNROLL for (uint32& pair : right) {
+          pair = finite_pair(pair);
+        }
+        multiply_add(progress.sums[column / 8], rest, right[0], right[1]);
+        multiply_add(progress.sums[column / 8 + 1], rest, right[2], right[3]);
+      }
     }
   }
 }

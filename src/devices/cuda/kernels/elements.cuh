@@ -65,7 +65,6 @@ BINARY(add, T(Wrapping<T>(x) + Wrapping<T>(y)))
 BINARY(subtract, T(Wrapping<T>(x) - Wrapping<T>(y)))
 BINARY(multiply, T(Wrapping<T>(x) * Wrapping<T>(y)))
 BINARY(divide, x / y)
-BINARY(pow, ::pow(x, y))
 BINARY(fmod, ::fmod(x, y))
 BINARY(atan2, ::atan2(x, y))
 BINARY(minimum, x < y || x != x ? x : y)
@@ -104,6 +103,21 @@ INLINE float maximum(float x, float y) {
   float result;
   asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(x), "f"(y));
   return result;
+}
+
+/// The library's pow(3, 1) is a little less than 3, which a cast to an integer would show.
+template <class T>
+INLINE T pow(T x, T y) {
+  constexpr T kExactIntegers = kSame<T, float> ? 0x1p24 : 0x1p53;
+  const T estimate = ::pow(x, y);
+  if (!(y >= 1 && y <= 53 && y == ::rint(y) && x == ::rint(x) && abs(estimate) <= kExactIntegers)) {
+    return estimate;
+  }
+  T power = x;
+  NO_UNROLL for (int factors = 1; factors < int(y); ++factors) {
+    power *= x;
+  }
+  return power;
 }
 
 template <class T>

@@ -1,7 +1,8 @@
 // A matmul or convolution in a half type, on the tensor cores: [kRows, kDepth] by [kDepth,
 // kColumns], where a row on the left is a window of the input. A block computes one tile of the
 // result over kSteps tiles of depth, which pass through kStages buffers. With kSplits > 1, a
-// cluster of blocks shares the depth of a tile, and then its rows for the body.
+// cluster of blocks shares the depth of a tile, and then its rows for the body. A grouped
+// convolution is kSections such products, each on kSectionInputs of the input's channels.
 
 #include "product_loaders.cuh"
 
@@ -71,6 +72,7 @@ struct Epilogue {
   const Arguments& arguments;
   index_t first_row;
   index_t first_group;
+  index_t section;
   Body bodies[kBatch];
 
   INLINE Place place(int item) const {
@@ -89,6 +91,7 @@ struct Epilogue {
       result.exists &= result.group < kGroups;
       result.group = lesser(result.group, kGroups - 1);
     }
+    result.group += section * kGroups;
     return result;
   }
 
@@ -125,14 +128,16 @@ INLINE void run(const Arguments& arguments) {
   constexpr uint32 kColumnTiles = divide_up(kColumns, kTileColumns);
   const int split = blockIdx.x % kSplits;
   const index_t first_column = index_t(blockIdx.x / kSplits % kColumnTiles) * kTileColumns;
-  const index_t first_row = index_t(blockIdx.x / kSplits / kColumnTiles) * kTileRows;
+  const index_t section = blockIdx.x / kSplits / kColumnTiles % uint32(kSections);
+  const index_t first_row =
+      index_t(blockIdx.x / kSplits / kColumnTiles / uint32(kSections)) * kTileRows;
   const auto depth_of = [&](int step) { return index_t(split * kSteps + step) * kTileDepth; };
   const auto stage_of = [](uint32 step) {
     return shared_address(shared_memory) + step % kStages * kStageBytes;
   };
-  const LeftLoader left(arguments.left, first_row);
-  const RightLoader right{arguments, first_column};
-  Epilogue epilogue{arguments, first_row + split * kOwnRows, first_column / kWidth};
+  const LeftLoader left(arguments.left + section * kSectionInputs * kChannelPitch, first_row);
+  const RightLoader right{arguments, first_column, section};
+  Epilogue epilogue{arguments, first_row + split * kOwnRows, first_column / kWidth, section};
 
   // A block's shared memory can be written only once the block is known to run.
   if constexpr (kSplits > 1) {

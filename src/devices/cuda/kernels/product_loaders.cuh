@@ -40,8 +40,8 @@ struct LeftLoader {
 
   INLINE bool find(int pass, count_t depth, const Element*& source) const {
     const bool in_depth = kWholeDepth || depth < kDepth;
-    const Point tap = tap_distance(kTaps == 1 ? 0 : depth / kChannels);
-    const index_t channel = kTaps == 1 ? depth : depth % kChannels;
+    const Point tap = tap_distance(kTaps == 1 ? 0 : depth / kSectionInputs);
+    const index_t channel = kTaps == 1 ? depth : depth % kSectionInputs;
     source = input + (origins[pass].offset + (tap.offset + channel * kChannelPitch));
     return exists[pass] & in_depth & is_inside(origins[pass], tap);
   }
@@ -71,6 +71,8 @@ struct RightLoader {
   static constexpr int kWords = 8 / kCodesPerWord;
   const Arguments& arguments;
   index_t first_column;
+  /// Always 0.
+  index_t section;
 
   INLINE index_t column_of(int row) const {
     return lesser<index_t>(first_column + row, kColumns - 1);
@@ -123,10 +125,12 @@ struct RightLoader {
 struct RightLoader {
   const Arguments& arguments;
   index_t first_column;
+  index_t section;
 
   INLINE bool find(int row, index_t depth, const Element*& source) const {
     const index_t column = first_column + row;
-    source = arguments.right + (column * kRightColumnPitch + depth * kRightDepthPitch);
+    source = arguments.right +
+             ((section * kColumns + column) * kRightColumnPitch + depth * kRightDepthPitch);
     return (kColumns % kTileColumns == 0 || column < kColumns) & (kWholeDepth || depth < kDepth);
   }
 

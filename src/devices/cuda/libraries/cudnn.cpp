@@ -58,17 +58,6 @@ Cudnn& cudnn() {
   return *api;
 }
 
-cudnnDataType_t data_type(DType dtype) {
-  switch (dtype) {
-    case DType::Float16:
-      return CUDNN_DATA_HALF;
-    case DType::BFloat16:
-      return CUDNN_DATA_BFLOAT16;
-    default:
-      return CUDNN_DATA_FLOAT;
-  }
-}
-
 /// cuDNN needs two spatial axes at least.
 std::vector<int> spatial(std::span<const std::int64_t> entries, int filler) {
   std::vector<int> result(entries.size() == 1 ? 1 : 0, filler);
@@ -83,11 +72,11 @@ std::vector<int> channels_second(const ir::Dims& dims) {
   return result;
 }
 
-std::shared_ptr<cudnnTensorStruct> describe_tensor(DType dtype, const ir::Dims& dims) {
+std::shared_ptr<cudnnTensorStruct> describe_tensor(const ir::Dims& dims) {
   const Cudnn& api = cudnn();
   auto tensor = api.make(api.cudnnCreateTensorDescriptor, api.cudnnDestroyTensorDescriptor);
   const std::vector<int> sizes = channels_second(dims);
-  api.check(api.cudnnSetTensorNdDescriptorEx(tensor.get(), CUDNN_TENSOR_NHWC, data_type(dtype),
+  api.check(api.cudnnSetTensorNdDescriptorEx(tensor.get(), CUDNN_TENSOR_NHWC, CUDNN_DATA_FLOAT,
                                              static_cast<int>(sizes.size()), sizes.data()));
   return tensor;
 }
@@ -96,14 +85,12 @@ std::shared_ptr<cudnnFilterStruct> describe_filter(const fusion::View& weights) 
   const Cudnn& api = cudnn();
   auto filter = api.make(api.cudnnCreateFilterDescriptor, api.cudnnDestroyFilterDescriptor);
   const std::vector<int> sizes = channels_second(weights.dims);
-  api.check(api.cudnnSetFilterNdDescriptor(filter.get(), data_type(weights.dtype),
-                                           CUDNN_TENSOR_NHWC, static_cast<int>(sizes.size()),
-                                           sizes.data()));
+  api.check(api.cudnnSetFilterNdDescriptor(filter.get(), CUDNN_DATA_FLOAT, CUDNN_TENSOR_NHWC,
+                                           static_cast<int>(sizes.size()), sizes.data()));
   return filter;
 }
 
-std::shared_ptr<cudnnConvolutionStruct> describe_convolution(const ir::Convolution& op,
-                                                             DType dtype) {
+std::shared_ptr<cudnnConvolutionStruct> describe_convolution(const ir::Convolution& op) {
   const Cudnn& api = cudnn();
   auto convolution =
       api.make(api.cudnnCreateConvolutionDescriptor, api.cudnnDestroyConvolutionDescriptor);
@@ -113,18 +100,17 @@ std::shared_ptr<cudnnConvolutionStruct> describe_convolution(const ir::Convoluti
                                                 spatial(op.dilations, 1).data(),
                                                 CUDNN_CROSS_CORRELATION, CUDNN_DATA_FLOAT));
   api.check(api.cudnnSetConvolutionGroupCount(convolution.get(), static_cast<int>(op.groups)));
-  api.check(api.cudnnSetConvolutionMathType(
-      convolution.get(), ir::is_half(dtype) ? CUDNN_TENSOR_OP_MATH : CUDNN_FMA_MATH));
+  api.check(api.cudnnSetConvolutionMathType(convolution.get(), CUDNN_FMA_MATH));
   return convolution;
 }
 
 class CudnnCall final : public LibraryCall {
  public:
   CudnnCall(const fusion::Step& step, const ir::Convolution& op)
-      : input_(describe_tensor(step.result.dtype, step.operands[0].dims)),
-        result_(describe_tensor(step.result.dtype, step.result.dims())),
+      : input_(describe_tensor(step.operands[0].dims)),
+        result_(describe_tensor(step.result.dims())),
         filter_(describe_filter(step.operands[1])),
-        convolution_(describe_convolution(op, step.result.dtype)) {
+        convolution_(describe_convolution(op)) {
     // The FFT and Winograd algorithms lose digits, and spread a NaN beyond its windows.
     Cudnn& api = cudnn();
     const std::scoped_lock lock(api.mutex);

@@ -26,6 +26,7 @@ class LibraryCall {
 };
 
 /// Each loads its library when it is first called. Neither uses TF32, nor sums in a half type.
+/// cuDNN's step is in float32. cuBLASLt's may have a float32 result of half operands.
 std::unique_ptr<LibraryCall> make_cublas_call(const fusion::Step& step);
 std::unique_ptr<LibraryCall> make_cudnn_call(const fusion::Step& step);
 
