@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils import _pytree as pytree
 
 import envoi
 from support.running import export, load
@@ -279,3 +280,19 @@ def test_bad_data_is_an_error(function, bad, message, device):
     with pytest.raises(envoi.InputError, match=message):
         model(x, torch.tensor([1, bad]))
     torch.testing.assert_close(model(x, good), function(x, good))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x, i: x.unique(return_inverse=True, return_counts=True), lambda x, i: i.bincount(x)],
+    ids=["unique", "bincount"],
+)
+def test_counting_floats_is_right_unless_torch_mistraces_it(function, device):
+    inputs = torch.tensor([0.5, 2.5, 0.5]), torch.tensor([1, 3, 1])
+    exported, expected = export(function, *inputs), function(*inputs)
+    traced = [node.meta["val"].dtype for node in exported.graph.output_node().args[0]]
+    if traced == [x.dtype for x in pytree.tree_leaves(expected)]:
+        torch.testing.assert_close(load(exported, device)(*inputs), expected)
+    else:
+        with pytest.raises(envoi.UnsupportedError, match=r"traces a result as .* use torch 2\.14"):
+            envoi.export(exported)

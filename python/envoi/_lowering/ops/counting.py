@@ -2,6 +2,7 @@
 
 import torch
 
+from envoi._lowering.builder import Unsupported
 from envoi._lowering.ops.gather import checked_indices, positions_of
 from envoi._lowering.promotion import float_type
 from envoi._lowering.registry import Site, lowers
@@ -14,8 +15,19 @@ def _totals(bins: Value, weights: Value, count: Dim) -> Value:
     return empty.then("scatter", weights, bins, combine="add")
 
 
+def _require_traced_as(dtype: torch.dtype, example: torch.Tensor) -> None:
+    """Every later operator would be traced with the wrong dtype too."""
+    if example.dtype != dtype:
+        raise Unsupported(
+            f"this version of torch traces a result as {example.dtype}, not {dtype}; use torch 2.14"
+        )
+
+
 @lowers("bincount")
 def bincount(site: Site, x: Value, weights: Value | None, minlength: Dim) -> Value:
+    if weights is not None:
+        is_single = weights.dtype == torch.float32
+        _require_traced_as(torch.float32 if is_single else torch.float64, site.node.meta["val"])
     bins = x.to(torch.int64)
     largest = bins.pad([1], [0], minlength - 1).reduce("maximum", [0]).reshape([])
     count = site.builder.read_size(largest + 1, low=0)
@@ -43,6 +55,8 @@ def histogram(site: Site, x: Value, bins: int, min: Operand, max: Operand) -> Va
 def unique(
     site: Site, x: Value, sorted: bool, return_inverse: bool, return_counts: bool
 ) -> list[Value]:
+    for position in filter(site.needs, (1, 2)):
+        _require_traced_as(torch.int64, site.node.meta["val"][position])
     builder, flat = site.builder, x.flatten()
     order = flat.to(torch.uint8 if x.dtype == torch.bool else x.dtype).then(
         "argsort", descending=False
