@@ -20,8 +20,10 @@ void copy(Buffer& target, const Buffer& source, Device& device, Stream stream) {
   }
 }
 
-BufferPtr on_host(const BufferPtr& buffer, Device& device, Stream stream) {
-  if (buffer->space() == Space::Host) {
+BufferPtr on_host(const BufferPtr& buffer, Device& device, Stream stream,
+                  std::size_t alignment = 1) {
+  if (buffer->space() == Space::Host &&
+      reinterpret_cast<std::uintptr_t>(buffer->data()) % alignment == 0) {
     return buffer;
   }
   auto result = std::make_shared<HostBuffer>(buffer->bytes());
@@ -71,7 +73,10 @@ Array to_device(Array array, Device& device, Stream stream) {
 }
 
 Tensor to_tensor(const Array& array, Space space, Device& device, Stream stream) {
-  BufferPtr buffer = space == Space::Host ? on_host(array.buffer, device, stream) : array.buffer;
+  // A device aligns a complex number only as its parts, and torch reads it whole.
+  BufferPtr buffer = space == Space::Host
+                         ? on_host(array.buffer, device, stream, dtype_size(array.dtype))
+                         : array.buffer;
   return {array.dtype, array.layout.dims, buffer->data(), {}, space, buffer};
 }
 

@@ -276,24 +276,52 @@ def test_matmul_accumulates_widely(run, dtype):
     assert_same(run("matmul", a, b), (a.long() @ b.long()).to(dtype))
 
 
-def test_float64_is_refused_when_loading(device):
-    with pytest.raises(envoi.UnsupportedError, match=r"mlx device has no float64"):
-        load(device, [torch.zeros(2).double()], lambda g, x: g.add("elementwise", x, op="exp"))
+def in_float64(x, rows):
+    names = "exp expm1 log log1p log2 log10 sin cos tan asin acos atan sinh cosh tanh asinh acosh"
+    names += " atanh erf sqrt rsqrt floor ceil trunc round sigmoid"
+    return [
+        [getattr(torch, name)(x) for name in names.split()],
+        [F.silu(x), F.gelu(x), F.gelu(x, approximate="tanh"), x.clamp(-1, 0.5), x.atan2(x.flip(0))],
+        [x.sum(0), x.prod(1), x.amax(1), x.amin(), x.cumsum(1), x.cumprod(0), x.softmax(1)],
+        [F.layer_norm(x, [7]), F.batch_norm(x, x[0], x[1].abs()), F.max_pool1d(x, 3, 2, 1)],
+        [x.T, x[:, 1::2], x.roll(2, 1), F.pad(x, (1, 2), value=0.1), x.unfold(1, 3, 2), x[rows]],
+        [torch.cat([x, x]), x.index_add(0, rows, x[:3]), x.index_copy(0, rows[:2], x[:2])],
+        [x[:4].long(), x[:4].abs().mul(2**61).to(torch.uint64), x.bool(), x.half(), x.float()],
+        [torch.complex(x, x.flip(1))[:4].exp()],
+    ]
+
+
+def test_float64_runs_on_the_cpu_of_mlx(device):
+    torch.manual_seed(0)
+    x, rows = torch.randn(6, 7, dtype=torch.float64), torch.tensor([2, 0, 2])
+    x[4, 1], x[5, 3] = NAN, -INF
+    model = envoi.load(envoi.export(export(in_float64, x, rows)), device=device)
+    assert_close(model(x, rows), in_float64(x, rows), rtol=1e-13, atol=1e-15, equal_nan=True)
+    steps = [line for line in model._core.describe_last_run().splitlines() if "float64" in line]
+    assert steps
+    assert all(step.startswith("mlx cpu: ") for step in steps)
+
+
+def test_complex128_results_are_aligned_for_torch(device):
+    x = torch.randn(2, 3)
+    result = envoi.load(envoi.export(export(torch.Tensor.cdouble, x)), device=device)(x)
+    assert result.data_ptr() % result.itemsize == 0
+    assert_same(result, x.cdouble())
 
 
 @pytest.mark.parametrize(
-    "function",
+    ("function", "operator"),
     [
-        lambda x: x.double(),
-        lambda x: x.double().exp().float(),
-        lambda x: x.double().sum().float(),
-        lambda x: (x.double() @ x.double().T).float(),
+        (lambda x: x @ x.T, "matmul"),
+        (lambda x: x.argmax(1), "reduce"),
+        (lambda x: x.sort().values, "argsort"),
+        (lambda x: x.cummax(1).values, "scan"),
     ],
-    ids=["result", "exp", "sum", "matmul"],
 )
-def test_float64_inside_a_model_is_refused_but_for_arithmetic(device, function):
-    with pytest.raises(envoi.UnsupportedError, match=r"mlx device has no float64"):
-        envoi.load(envoi.export(export(function, torch.ones(2, 3))), device=device)
+def test_other_float64_operators_are_refused_when_loading(device, function, operator):
+    program = envoi.export(export(function, torch.ones(2, 3, dtype=torch.float64)))
+    with pytest.raises(envoi.UnsupportedError, match=f"mlx device has no float64 {operator}"):
+        envoi.load(program, device=device)
 
 
 def test_an_axis_beyond_int32_is_refused(device):

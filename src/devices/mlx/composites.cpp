@@ -43,7 +43,7 @@ bool has_kernel(const ir::Graph& graph, const ir::Node& node) {
   if (node.is<ir::QuantizedMatmul>()) {
     return has_quantized_kernel(graph, node);
   }
-  if (!ir::is_float(node.type.dtype) || node.is<ir::Pool>()) {
+  if (!ir::is_float(node.type.dtype) || node.type.dtype == DType::Float64 || node.is<ir::Pool>()) {
     return false;
   }
   if (const auto* op = node.as<ir::Convolution>()) {

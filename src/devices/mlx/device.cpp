@@ -17,7 +17,7 @@ class Device final : public runtime::Device {
 
   ir::Graph optimize(ir::Graph graph, const passes::Evaluator& evaluate) override {
     graph = passes::optimize(graph, evaluate);
-    require_no_float64_tensors(graph);
+    require_float64_runs(graph);
     return graph;
   }
 

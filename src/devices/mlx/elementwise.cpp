@@ -46,55 +46,13 @@ mx::array gelu(const mx::array& x) {
   return x * number(0.5, x) * (number(1, x) + erf);
 }
 
-/// 1 + tanh(u) is 2 * sigmoid(2 * u), which does not cancel.
 mx::array gelu_tanh(const mx::array& x) {
-  const double slope = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-  return gated(x, x * (number(slope, x) + number(slope * 0.044715, x) * x * x));
+  return gated(x, x * (number(kGeluSlope, x) + number(kGeluSlope * kGeluCubic, x) * x * x));
 }
 
 /// The functions of one float that have no exact result.
 mx::array transcendental(ElementOp op, const mx::array& x) {
   switch (op) {
-    case ElementOp::Rsqrt:
-      return mx::rsqrt(x);
-    case ElementOp::Exp:
-      return mx::exp(x);
-    case ElementOp::Expm1:
-      return mx::expm1(x);
-    case ElementOp::Log:
-      return mx::log(x);
-    case ElementOp::Log1p:
-      return mx::log1p(x);
-    case ElementOp::Log2:
-      return mx::log2(x);
-    case ElementOp::Log10:
-      return mx::log10(x);
-    case ElementOp::Sin:
-      return mx::sin(x);
-    case ElementOp::Cos:
-      return mx::cos(x);
-    case ElementOp::Tan:
-      return mx::tan(x);
-    case ElementOp::Asin:
-      return mx::arcsin(x);
-    case ElementOp::Acos:
-      return mx::arccos(x);
-    case ElementOp::Atan:
-      return mx::arctan(x);
-    case ElementOp::Sinh:
-      return mx::sinh(x);
-    case ElementOp::Cosh:
-      return mx::cosh(x);
-    case ElementOp::Tanh:
-      return mx::tanh(x);
-    case ElementOp::Asinh:
-      return mx::arcsinh(x);
-    case ElementOp::Acosh:
-      return mx::arccosh(x);
-    case ElementOp::Atanh:
-      return mx::arctanh(x);
-    case ElementOp::Erf:
-      return mx::erf(x);
     case ElementOp::Sigmoid:
       return gated(number(1, x), x);
     case ElementOp::Silu:
@@ -104,7 +62,7 @@ mx::array transcendental(ElementOp op, const mx::array& x) {
     case ElementOp::GeluTanh:
       return gelu_tanh(x);
     default:
-      throw UnsupportedError(ir::text("the mlx device has no ", ir::info(op).name));
+      return library_function(op, x, mx::default_device());
   }
 }
 
@@ -178,6 +136,53 @@ mx::array binary(ElementOp op, const mx::array& a, const mx::array& b) {
 }
 
 }  // namespace
+
+mx::array library_function(ElementOp op, const mx::array& x, mx::Device device) {
+  switch (op) {
+    case ElementOp::Rsqrt:
+      return mx::rsqrt(x, device);
+    case ElementOp::Exp:
+      return mx::exp(x, device);
+    case ElementOp::Expm1:
+      return mx::expm1(x, device);
+    case ElementOp::Log:
+      return mx::log(x, device);
+    case ElementOp::Log1p:
+      return mx::log1p(x, device);
+    case ElementOp::Log2:
+      return mx::log2(x, device);
+    case ElementOp::Log10:
+      return mx::log10(x, device);
+    case ElementOp::Sin:
+      return mx::sin(x, device);
+    case ElementOp::Cos:
+      return mx::cos(x, device);
+    case ElementOp::Tan:
+      return mx::tan(x, device);
+    case ElementOp::Asin:
+      return mx::arcsin(x, device);
+    case ElementOp::Acos:
+      return mx::arccos(x, device);
+    case ElementOp::Atan:
+      return mx::arctan(x, device);
+    case ElementOp::Sinh:
+      return mx::sinh(x, device);
+    case ElementOp::Cosh:
+      return mx::cosh(x, device);
+    case ElementOp::Tanh:
+      return mx::tanh(x, device);
+    case ElementOp::Asinh:
+      return mx::arcsinh(x, device);
+    case ElementOp::Acosh:
+      return mx::arccosh(x, device);
+    case ElementOp::Atanh:
+      return mx::arctanh(x, device);
+    case ElementOp::Erf:
+      return mx::erf(x, device);
+    default:
+      throw UnsupportedError(ir::text("the mlx device has no ", ir::info(op).name));
+  }
+}
 
 mx::array elementwise(ElementOp op, const Arrays& operands) {
   if (op == ElementOp::Select) {

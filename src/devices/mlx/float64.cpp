@@ -1,9 +1,10 @@
 #include <algorithm>
-#include <array>
+#include <numbers>
 
 #include "devices/mlx/operators.h"
+#include "ir/print.h"
 
-// Every call here names MLX's CPU, since its GPU has no float64.
+// Every call here on a float64 array names MLX's CPU, since its GPU has no such type.
 namespace envoi::mlx_device {
 namespace {
 
@@ -11,26 +12,8 @@ using ir::ElementOp;
 
 constexpr mx::Device::DeviceType kCpu = mx::Device::cpu;
 
-/// Only what MLX really computes in float64. Its exp, sin, cos and erf go through float32.
-constexpr std::array kArithmetic = {
-    ElementOp::Negate,   ElementOp::Abs,      ElementOp::Sqrt,      ElementOp::Log2,
-    ElementOp::Floor,    ElementOp::Ceil,     ElementOp::Rint,      ElementOp::Add,
-    ElementOp::Subtract, ElementOp::Multiply, ElementOp::Divide,    ElementOp::Pow,
-    ElementOp::Fmod,     ElementOp::Minimum,  ElementOp::Maximum,   ElementOp::Equal,
-    ElementOp::NotEqual, ElementOp::Less,     ElementOp::LessEqual, ElementOp::Select};
-
-bool runs_in_float64(const ir::Node& node) {
-  if (const auto* op = node.as<ir::Elementwise>()) {
-    return std::ranges::find(kArithmetic, op->op) != kArithmetic.end();
-  }
-  if (node.is<ir::Cast>()) {
-    return node.type.dtype != DType::UInt64;
-  }
-  return node.is<ir::Constant, ir::Bitcast, ir::Reshape, ir::Broadcast, ir::Permute>();
-}
-
-mx::array zero() {
-  return mx::array(0.0, mx::float64);
+mx::array scalar(double value) {
+  return mx::array(value, mx::float64);
 }
 
 mx::array convert(const mx::array& x, mx::Dtype dtype) {
@@ -38,10 +21,13 @@ mx::array convert(const mx::array& x, mx::Dtype dtype) {
     return mx::astype(x, dtype, kCpu);
   }
   if (dtype == mx::bool_) {
-    return mx::not_equal(x, zero(), kCpu);
+    return mx::not_equal(x, scalar(0), kCpu);
   }
   const mx::Dtype step = mx::issubdtype(dtype, mx::floating) ? mx::float32 : mx::int64;
-  return mx::astype(mx::astype(x, step, kCpu), dtype, kCpu);
+  const mx::array result = mx::astype(mx::astype(x, step, kCpu), dtype, kCpu);
+  return dtype == mx::uint64
+             ? mx::where(mx::less(x, scalar(0), kCpu), result, mx::astype(x, dtype, kCpu), kCpu)
+             : result;
 }
 
 /// MLX's remainder takes the sign of the divisor, and is exact only where the signs agree.
@@ -49,6 +35,22 @@ mx::array truncated_remainder(const mx::array& a, const mx::array& b) {
   const mx::array magnitude = mx::remainder(mx::abs(a, kCpu), mx::abs(b, kCpu), kCpu);
   const mx::array is_negative = mx::less(mx::view(a, mx::int64, kCpu), mx::array(0), kCpu);
   return mx::where(is_negative, mx::negative(magnitude, kCpu), magnitude, kCpu);
+}
+
+/// x * sigmoid(gate).
+mx::array gated(const mx::array& x, const mx::array& gate) {
+  const mx::array power = mx::exp(mx::negative(gate, kCpu), kCpu);
+  return mx::divide(x, mx::add(scalar(1), power, kCpu), kCpu);
+}
+
+mx::array gelu(const mx::array& x) {
+  const mx::array erf = mx::erf(mx::divide(x, scalar(std::numbers::sqrt2), kCpu), kCpu);
+  return mx::multiply(mx::divide(x, scalar(2), kCpu), mx::add(scalar(1), erf, kCpu), kCpu);
+}
+
+mx::array gelu_tanh(const mx::array& x) {
+  const mx::array cubic = mx::multiply(mx::square(x, kCpu), scalar(kGeluSlope * kGeluCubic), kCpu);
+  return gated(x, mx::multiply(x, mx::add(scalar(kGeluSlope), cubic, kCpu), kCpu));
 }
 
 mx::array arithmetic(ElementOp op, const Arrays& in) {
@@ -59,14 +61,23 @@ mx::array arithmetic(ElementOp op, const Arrays& in) {
       return mx::abs(in[0], kCpu);
     case ElementOp::Sqrt:
       return mx::sqrt(in[0], kCpu);
-    case ElementOp::Log2:
-      return mx::log2(in[0], kCpu);
     case ElementOp::Floor:
       return mx::floor(in[0], kCpu);
     case ElementOp::Ceil:
       return mx::ceil(in[0], kCpu);
+    case ElementOp::Trunc:
+      return mx::where(mx::less(in[0], scalar(0), kCpu), mx::ceil(in[0], kCpu),
+                       mx::floor(in[0], kCpu), kCpu);
     case ElementOp::Rint:
       return mx::round(in[0], kCpu);
+    case ElementOp::Sigmoid:
+      return gated(scalar(1), in[0]);
+    case ElementOp::Silu:
+      return gated(in[0], in[0]);
+    case ElementOp::Gelu:
+      return gelu(in[0]);
+    case ElementOp::GeluTanh:
+      return gelu_tanh(in[0]);
     case ElementOp::Add:
       return mx::add(in[0], in[1], kCpu);
     case ElementOp::Subtract:
@@ -79,6 +90,8 @@ mx::array arithmetic(ElementOp op, const Arrays& in) {
       return mx::power(in[0], in[1], kCpu);
     case ElementOp::Fmod:
       return truncated_remainder(in[0], in[1]);
+    case ElementOp::Atan2:
+      return mx::arctan2(in[0], in[1], kCpu);
     case ElementOp::Minimum:
       return mx::minimum(in[0], in[1], kCpu);
     case ElementOp::Maximum:
@@ -93,9 +106,59 @@ mx::array arithmetic(ElementOp op, const Arrays& in) {
       return mx::less_equal(in[0], in[1], kCpu);
     case ElementOp::Select:
       return mx::where(in[0], in[1], in[2], kCpu);
+    case ElementOp::Clip:
+      return mx::minimum(mx::maximum(in[0], in[1], kCpu), in[2], kCpu);
+    case ElementOp::ScaleShift:
+      return mx::add(mx::multiply(in[0], in[1], kCpu), in[2], kCpu);
     default:
-      refuse_float64();
+      return library_function(op, in[0], kCpu);
   }
+}
+
+mx::array reduce(const ir::Reduce& op, const mx::array& x) {
+  const std::vector<int> axes = to_ints(op.axes);
+  constexpr bool kKeepAxes = true;
+  switch (op.kind) {
+    case ir::Reduction::Sum:
+      return mx::sum(x, axes, kKeepAxes, kCpu);
+    case ir::Reduction::Product:
+      return mx::prod(x, axes, kKeepAxes, kCpu);
+    case ir::Reduction::Minimum:
+      return mx::min(x, axes, kKeepAxes, kCpu);
+    default:
+      return mx::max(x, axes, kKeepAxes, kCpu);
+  }
+}
+
+mx::array scan(ir::Reduction kind, const mx::array& x) {
+  constexpr bool kReverse = false;
+  constexpr bool kInclusive = true;
+  return kind == ir::Reduction::Sum ? mx::cumsum(x, -1, kReverse, kInclusive, kCpu)
+                                    : mx::cumprod(x, -1, kReverse, kInclusive, kCpu);
+}
+
+/// An operator that only moves elements can move their bits, as int64, on any device.
+mx::array move_bits(const ir::Node& node, Arrays operands) {
+  for (mx::array& operand : operands) {
+    if (operand.dtype() == mx::float64) {
+      operand = mx::view(operand, mx::int64, kCpu);
+    }
+  }
+  return mx::view(compute(node, operands), mx::float64, kCpu);
+}
+
+/// Products are left out: a model that has them in float64 would hardly use the GPU at all.
+bool runs_in_float64(const ir::Node& node) {
+  if (const auto* op = node.as<ir::Reduce>()) {
+    return op->kind != ir::Reduction::ArgMinimum && op->kind != ir::Reduction::ArgMaximum;
+  }
+  if (const auto* op = node.as<ir::Scan>()) {
+    return op->kind == ir::Reduction::Sum || op->kind == ir::Reduction::Product;
+  }
+  if (const auto* op = node.as<ir::Scatter>()) {
+    return op->combine != ir::Combine::Minimum && op->combine != ir::Combine::Maximum;
+  }
+  return !node.is<ir::Matmul, ir::Convolution, ir::Attention, ir::CachedAttention, ir::ArgSort>();
 }
 
 }  // namespace
@@ -105,41 +168,29 @@ bool touches_float64(const ir::Graph& graph, const ir::Node& node) {
   return node.type.dtype == DType::Float64 || std::ranges::any_of(node.inputs, is_float64);
 }
 
-void require_no_float64_tensors(const ir::Graph& graph) {
-  const auto is_tensor = [&](ir::ValueId id) {
-    return graph[id].type.dtype == DType::Float64 && graph[id].type.rank() > 0;
-  };
-  // A 0-d value may yet be folded, once the sizes are known.
-  for (ir::ValueId id = 0; id < graph.size(); ++id) {
-    const bool has_tensors = is_tensor(id) || std::ranges::any_of(graph[id].inputs, is_tensor);
-    if (has_tensors && !runs_in_float64(graph[id])) {
-      refuse_float64();
+void require_float64_runs(const ir::Graph& graph) {
+  for (const ir::Node& node : graph) {
+    if (touches_float64(graph, node) && !runs_in_float64(node)) {
+      throw UnsupportedError(ir::text("the mlx device has no float64 ", ir::to_string(node.op),
+                                      ", since Apple's GPUs have no float64; use the cpu device, "
+                                      "or export the model in float32"));
     }
-  }
-  if (std::ranges::any_of(graph.outputs(), is_tensor)) {
-    refuse_float64();
   }
 }
 
-mx::array compute_in_float64(const ir::Node& node, const Arrays& operands) {
-  if (!runs_in_float64(node)) {
-    refuse_float64();
-  }
-  const mx::array& x = operands[0];
-  if (const auto* op = node.as<ir::Elementwise>()) {
-    return arithmetic(op->op, operands);
-  }
-  if (node.is<ir::Cast>()) {
-    return convert(x, to_mlx(node.type.dtype));
-  }
-  if (node.is<ir::Bitcast>()) {
-    return mx::view(x, to_mlx(node.type.dtype), kCpu);
-  }
-  if (const auto* op = node.as<ir::Permute>()) {
-    return mx::transpose(x, to_ints(op->axes), kCpu);
-  }
+mx::array compute_in_float64(const ir::Node& node, const Arrays& in) {
   const mx::Shape shape = to_mlx(node.type.shape);
-  return node.is<ir::Reshape>() ? mx::reshape(x, shape, kCpu) : mx::broadcast_to(x, shape, kCpu);
+  const auto cases =
+      ir::Overloaded{[&](const ir::Elementwise& op) { return arithmetic(op.op, in); },
+                     [&](const ir::Cast& op) { return convert(in[0], to_mlx(op.dtype)); },
+                     [&](const ir::Bitcast& op) { return mx::view(in[0], to_mlx(op.dtype), kCpu); },
+                     [&](const ir::Reshape&) { return mx::reshape(in[0], shape, kCpu); },
+                     [&](const ir::Broadcast&) { return mx::broadcast_to(in[0], shape, kCpu); },
+                     [&](const ir::Scatter& op) { return scatter(op.combine, in); },
+                     [&](const ir::Reduce& op) { return reduce(op, in[0]); },
+                     [&](const ir::Scan& op) { return scan(op.kind, in[0]); },
+                     [&](const auto&) { return move_bits(node, in); }};
+  return std::visit(cases, node.op);
 }
 
 }  // namespace envoi::mlx_device

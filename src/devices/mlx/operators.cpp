@@ -89,39 +89,6 @@ mx::array gather(const Arrays& operands, const mx::Shape& shape) {
   return mx::reshape(mx::gather(data, indices, leading_axes(indices.size()), block), shape);
 }
 
-mx::array scatter(Combine combine, const Arrays& operands) {
-  const Arrays indices = clamped_indices(operands, 2);
-  const std::vector<int> axes = leading_axes(indices.size());
-  const mx::array& data = operands[0];
-  mx::Shape shape = indices[0].shape();
-  for (const int size : block_shape(data, indices.size())) {
-    shape.push_back(size);
-  }
-  const mx::array updates = mx::reshape(operands[1], shape);
-  // Metal cannot scatter 64-bit values. MLX's CPU can, in the same memory.
-  const mx::Device device = data.itemsize() == 8 ? mx::Device::cpu : mx::default_device();
-  if (combine == Combine::Replace) {
-    return mx::scatter(data, indices, updates, axes, device);
-  }
-
-  const mx::array target = to_number(to_compute_type(data));
-  const mx::array values = to_number(to_compute_type(updates));
-  if (combine == Combine::Add) {
-    return mx::scatter_add(target, indices, values, axes, device);
-  }
-  if (combine == Combine::Multiply) {
-    return mx::scatter_prod(target, indices, values, axes, device);
-  }
-  mx::array extremes = combine == Combine::Minimum
-                           ? mx::scatter_min(target, indices, values, axes, device)
-                           : mx::scatter_max(target, indices, values, axes, device);
-  if (!is_float(data)) {
-    return extremes;
-  }
-  return with_nan_at(mx::scatter_max(nan_flags(target), indices, nan_flags(values), axes),
-                     extremes);
-}
-
 /// MLX skips NaN, where the IR points at the first one.
 mx::array position_of_extreme(Reduction kind, const mx::array& x, int axis) {
   mx::array position = kind == Reduction::ArgMinimum ? mx::argmin(to_number(x), axis, true)
@@ -219,6 +186,39 @@ mx::array dispatch(const ir::Node& node, const Arrays& in) {
 }
 
 }  // namespace
+
+mx::array scatter(Combine combine, const Arrays& operands) {
+  const Arrays indices = clamped_indices(operands, 2);
+  const std::vector<int> axes = leading_axes(indices.size());
+  const mx::array& data = operands[0];
+  mx::Shape shape = indices[0].shape();
+  for (const int size : block_shape(data, indices.size())) {
+    shape.push_back(size);
+  }
+  // Metal cannot scatter 64-bit values. MLX's CPU can, in the same memory.
+  const mx::Device device = data.itemsize() == 8 ? mx::Device::cpu : mx::default_device();
+  const mx::array updates = mx::reshape(operands[1], shape, device);
+  if (combine == Combine::Replace) {
+    return mx::scatter(data, indices, updates, axes, device);
+  }
+
+  const mx::array target = to_number(to_compute_type(data));
+  const mx::array values = to_number(to_compute_type(updates));
+  if (combine == Combine::Add) {
+    return mx::scatter_add(target, indices, values, axes, device);
+  }
+  if (combine == Combine::Multiply) {
+    return mx::scatter_prod(target, indices, values, axes, device);
+  }
+  mx::array extremes = combine == Combine::Minimum
+                           ? mx::scatter_min(target, indices, values, axes, device)
+                           : mx::scatter_max(target, indices, values, axes, device);
+  if (!is_float(data)) {
+    return extremes;
+  }
+  return with_nan_at(mx::scatter_max(nan_flags(target), indices, nan_flags(values), axes),
+                     extremes);
+}
 
 mx::array compute(const ir::Node& node, const Arrays& operands) {
   const mx::array result = dispatch(node, operands);

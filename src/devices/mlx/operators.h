@@ -2,12 +2,18 @@
 
 #include <mlx/ops.h>
 
+#include <numbers>
+
 #include "devices/mlx/storage.h"
 #include "ir/graph.h"
 
 /// The IR's operators as lazy MLX arrays, with the IR's semantics wherever MLX's differ.
 /// Only a Worker calls these.
 namespace envoi::mlx_device {
+
+/// The tanh form of GELU is x * sigmoid(slope * (x + cubic * x^3)), which does not cancel.
+inline constexpr double kGeluSlope = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+inline constexpr double kGeluCubic = 0.044715;
 
 inline bool on_gpu() {
   return mx::default_device() == mx::Device::gpu;
@@ -19,7 +25,7 @@ inline bool is_float(const mx::array& x) {
 
 /// A half type as float32, and any other type as it is.
 inline mx::array to_compute_type(const mx::array& x) {
-  return is_float(x) ? mx::astype(x, mx::float32) : x;
+  return is_float(x) && x.itemsize() == 2 ? mx::astype(x, mx::float32) : x;
 }
 
 /// The type in which MLX's float functions and sums are accurate to float32. On its CPU that is
@@ -35,15 +41,16 @@ inline mx::array number(double value, const mx::array& like) {
 }
 
 // elementwise.cpp
+/// Such as exp or asin.
+mx::array library_function(ir::ElementOp op, const mx::array& x, mx::Device device);
 mx::array elementwise(ir::ElementOp op, const Arrays& operands);
 mx::array cast(const mx::array& x, mx::Dtype dtype);
 
 // float64.cpp
 bool touches_float64(const ir::Graph& graph, const ir::Node& node);
-/// Allows only the float64 arithmetic that Python does on a float, and that some operators do
-/// between tensors of other types, such as on the ranks of a quantile.
-void require_no_float64_tensors(const ir::Graph& graph);
-mx::array compute_in_float64(const ir::Node& node, const Arrays& operands);
+/// Throws for the first float64 node that `compute_in_float64` and the recipes do not cover.
+void require_float64_runs(const ir::Graph& graph);
+mx::array compute_in_float64(const ir::Node& node, const Arrays& in);
 
 // composites.cpp
 bool has_kernel(const ir::Graph& graph, const ir::Node& node);
@@ -67,6 +74,8 @@ Arrays scales_and_biases(const AffineForm& form, const Arrays& scales_and_zeros)
 /// `operands` end with those scales and biases.
 mx::array quantized_matmul(const ir::QuantizedMatmul& op, const Arrays& operands);
 
+// operators.cpp
+mx::array scatter(ir::Combine combine, const Arrays& operands);
 /// Any node that is not an input, a constant, a literal or a Check, and has nothing in float64.
 /// The result may be of a wider type than the node's.
 mx::array compute(const ir::Node& node, const Arrays& operands);

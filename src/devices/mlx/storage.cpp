@@ -25,12 +25,6 @@ mx::array allocate_array(std::size_t bytes, const mx::Shape& shape, mx::Dtype dt
 
 }  // namespace
 
-void refuse_float64() {
-  throw UnsupportedError(
-      "the mlx device has no float64, since Apple's GPUs have none; use the cpu device, or export "
-      "the model in float32");
-}
-
 mx::Dtype to_mlx(DType dtype) {
   switch (dtype) {
     case DType::Bool:

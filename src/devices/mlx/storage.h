@@ -17,8 +17,6 @@ namespace envoi::mlx_device {
 namespace mx = ::mlx::core;
 using Arrays = std::vector<mx::array>;
 
-[[noreturn]] void refuse_float64();
-
 mx::Dtype to_mlx(DType dtype);
 
 /// These throw UnsupportedError for a number beyond int32, in which MLX counts along an axis.
