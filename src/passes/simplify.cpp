@@ -59,11 +59,6 @@ class Simplifier {
     return simpler ? *simpler : share(plain);
   }
 
- private:
-  Value build(const ir::Op& op, const Values& inputs) {
-    return build(inputs.front().graph(), op, inputs);
-  }
-
   Value share(Value value) {
     const std::uint64_t hash = hash_of(value.node());
     const auto [first, last] = seen_.equal_range(hash);
@@ -74,6 +69,11 @@ class Simplifier {
     }
     seen_.emplace(hash, value.id());
     return value;
+  }
+
+ private:
+  Value build(const ir::Op& op, const Values& inputs) {
+    return build(inputs.front().graph(), op, inputs);
   }
 
   std::optional<Value> simplify(Value value, const Values& inputs) {
@@ -90,8 +90,7 @@ class Simplifier {
     if (node.is<ir::Broadcast>() && inputs[0].node().is<ir::Broadcast>()) {
       return build(node.op, {inputs[0].input(0)});
     }
-    // Only a Matmul tells a device not to round a half type before it adds a bias.
-    if (node.is<ir::Matmul>() && inputs[0].shape().back() == 1 && !ir::is_half(node.type.dtype)) {
+    if (node.is<ir::Matmul>() && inputs[0].shape().back() == 1) {
       return outer_product(inputs[0], inputs[1], value.shape());
     }
     if (node.is<ir::Elementwise, ir::Cast, ir::Bitcast>()) {
@@ -181,12 +180,27 @@ class Simplifier {
   std::unordered_multimap<std::uint64_t, ir::ValueId> seen_;
 };
 
+/// The Matmuls in a half type that meet a bias. As multiplications, a device might round them
+/// first.
+std::vector<bool> find_biased_halves(const ir::Graph& graph) {
+  std::vector<bool> found(graph.size());
+  for (const ir::Node& node : graph) {
+    const bool is_sum = node.is(ir::ElementOp::Add) || node.is(ir::ElementOp::ScaleShift);
+    if (is_sum && ir::is_half(node.type.dtype) && graph[node.inputs[0]].is<ir::Matmul>()) {
+      found[node.inputs[0]] = true;
+    }
+  }
+  return found;
+}
+
 }  // namespace
 
 ir::Graph simplify(const ir::Graph& graph) {
   Simplifier simplifier;
+  const std::vector<bool> stays_whole = find_biased_halves(graph);
   return rewrite(graph, [&](ir::Graph& result, ir::ValueId old, const Values& inputs) {
-    return simplifier.build(result, graph[old].op, inputs);
+    return stays_whole[old] ? simplifier.share(emit(graph[old].op, inputs))
+                            : simplifier.build(result, graph[old].op, inputs);
   });
 }
 

@@ -127,6 +127,13 @@ test_steps_are_rounded_as_in_eager = table_test(
     Case("cosine_similarity", F.cosine_similarity, halves(40, 5), halves(40, 5)),
     Case("tanhshrink", F.tanhshrink, halves(40) / 16),
     Case("histc", lambda x: x.histc(50, -3, 9), halves(200), exact=True),
+    Case(
+        "narrow_integer_bounds",
+        lambda: [
+            torch.logspace(2, 0, 5, dtype=torch.uint8),
+            torch.logspace(-100, 100, 5, 1.02, dtype=torch.int8),
+        ],
+    ),
     Case("ranges", lambda: ranges(-2.3, 4)),
     Case("ranges_between_tensors", ranges, torch.tensor(-2), torch.tensor(4.3)),
 )
@@ -146,3 +153,30 @@ def test_attention_is_fused_unless_its_weights_are_used(gives_weights, device):
     if gives_weights:
         with torch.no_grad():
             assert_matches(load(program, device)(*inputs), module(*inputs))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda weights, v: weights @ v.type_as(weights),
+        lambda weights, v: weights @ v + weights.new_ones(16),
+        lambda weights, v: [weights @ v, weights @ -v],
+    ],
+    ids=["type_as", "new_ones", "two_products"],
+)
+def test_attention_is_fused_if_nothing_else_reads_its_weights(use):
+    def attend(q, k, v):
+        return use((q @ k.mT * 0.25).softmax(-1), v)
+
+    assert "softmax" not in str(envoi.export(export(attend, *(halves(2, 8, 16) for _ in "qkv"))))
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_an_outer_product_without_a_bias_fuses_into_a_sum(device):
+    def outer_sum(columns, rows):
+        return (columns @ rows).sum(0)
+
+    inputs = near_sixteen(5, 9, 1).to(BFLOAT) - 14, near_sixteen(5, 1, 8).to(BFLOAT) - 14
+    model = load(export(outer_sum, *inputs), device)
+    assert_matches(model(*inputs), outer_sum(*inputs), exact=True)
+    assert "matmul" not in model._core.describe_last_run()

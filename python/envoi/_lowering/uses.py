@@ -11,16 +11,31 @@ from envoi._lowering.registry import aten_op
 _ARITHMETIC_TAGS = {torch.Tag.pointwise, torch.Tag.reduction}
 
 
+def _name_of(node: Node) -> str:
+    op = aten_op(node.target)
+    return op.overloadpacket.__name__ if isinstance(op, torch._ops.OpOverload) else ""
+
+
+def _reads_elements(user: Node, operand: Node) -> bool:
+    """Some operators take only the shape or the dtype of an operand."""
+    name = _name_of(user)
+    if name.startswith("new_") or name.endswith("_like"):
+        return operand in user.args[1:]
+    return not name.endswith("_as") or user.args[0] is operand
+
+
 def shared_nodes(nodes: Sequence[Node]) -> set[Node]:
-    """Those with several uses that lead to an output, and need more than a size or a type."""
+    """Those whose elements reach the outputs in several ways, not all of which are products."""
     is_needed: dict[Node, bool] = {}
     shared = set()
     for node in reversed(nodes):
-        uses = sum(is_needed.get(user, True) for user in node.users)
-        if uses > 1:
+        users = [
+            user for user in node.users if is_needed.get(user, True) and _reads_elements(user, node)
+        ]
+        if len(users) > 1 and not all(_name_of(user) in ("matmul", "bmm") for user in users):
             shared.add(node)
         gives_tensors = isinstance(node.meta.get("val"), torch.Tensor | list | tuple)
-        is_needed[node] = gives_tensors and (uses > 0 or is_in_place(node))
+        is_needed[node] = gives_tensors and (bool(users) or is_in_place(node))
     return shared
 
 

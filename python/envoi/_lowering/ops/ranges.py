@@ -76,11 +76,12 @@ def linspace(site: Site, start: Operand, end: Operand, steps: Dim, dtype: DType)
 def logspace(
     site: Site, start: Operand, end: Operand, steps: Dim, base: float, dtype: DType
 ) -> Value:
-    """The bounds and their difference have the result's dtype, unless there is only one step."""
+    """Unless there is only one step, the bounds take the result's dtype first."""
     builder = site.builder
     wide = site.dtype if site.dtype.is_complex else torch.float64
     first, last = (builder.lift(bound, site.dtype) for bound in (start, end))
-    exponents = _spaced(first.to(wide), last.to(wide), (last - first).to(wide), steps)
+    span = last.to(wide) - first.to(wide) if is_integral(site.dtype) else (last - first).to(wide)
+    exponents = _spaced(first.to(wide), last.to(wide), span, steps)
     is_single = builder.lift(steps, torch.int64).equal(1)
     return builder.lift(base, wide).apply(
         "pow", is_single.select(builder.lift(start, wide), exponents)
