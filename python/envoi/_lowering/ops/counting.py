@@ -55,8 +55,8 @@ def histogram(site: Site, x: Value, bins: int, min: Operand, max: Operand) -> Va
 def unique(
     site: Site, x: Value, sorted: bool, return_inverse: bool, return_counts: bool
 ) -> list[Value]:
-    for position in filter(site.needs, (1, 2)):
-        _require_traced_as(torch.int64, site.node.meta["val"][position])
+    for result in filter(site.needs, (1, 2)):
+        _require_traced_as(torch.int64, site.node.meta["val"][result])
     builder, flat = site.builder, x.flatten()
     order = flat.to(torch.uint8 if x.dtype == torch.bool else x.dtype).then(
         "argsort", descending=False
