@@ -171,6 +171,7 @@ class Array:
         """The same host memory. bfloat16 comes as uint16."""
     def _to_dlpack(self) -> Any: ...
 
+def mark_as_copy(capsule: Any) -> None: ...
 def adopt(array: object, engine: Engine, /) -> PublicArray:
     """Shares the memory of a DLPack array or capsule. Raises BufferError."""
 

@@ -16,18 +16,24 @@ PAGE = HERE.parents[1] / "docs" / "array-api.md"
 COLUMNS = ("passed", "xfailed", "skipped", "failed")
 
 
+def expected_failures(device):
+    names = [] if device == "cpu" else [device]
+    if device != "mlx" and "mlx" in envoi.devices():
+        names.append("beside_mlx")
+    return "".join((HERE / f"expected_failures_{name}.txt").read_text() for name in names)
+
+
 def run_suite(suite, device, examples, extra):
     environment = os.environ | {"ARRAY_API_TESTS_MODULE": "envoi.array_api", "ENVOI_DEVICE": device}
     if device == "mlx":
         environment["ARRAY_API_TESTS_SKIP_DTYPES"] = "float64,complex128"
-        extra = [f"--xfails-file={HERE / 'expected_failures_mlx.txt'}", *extra]
-    elif "mlx" in envoi.devices():
-        extra = [f"--xfails-file={HERE / 'expected_failures_beside_mlx.txt'}", *extra]
     with tempfile.TemporaryDirectory() as folder:
-        report = Path(folder, "report.json")
+        report, xfails = Path(folder, "report.json"), Path(folder, "xfails.txt")
+        xfails.write_text(expected_failures(device))
         command = [sys.executable, "-m", "pytest", "array_api_tests", "-q", "--tb=short"]
         command += ["--disable-deadline", f"--max-examples={examples}", "--disable-warnings"]
-        command += ["--json-report", f"--json-report-file={report}", *extra]
+        command += ["--json-report", f"--json-report-file={report}"]
+        command += [f"--xfails-file={xfails}", *extra]
         subprocess.run(command, cwd=suite, env=environment, check=False)
         summary = json.loads(report.read_text())["summary"]
     # Hypothesis does not always draw the example that a test is expected to fail on.

@@ -1,6 +1,7 @@
 """The array object: dtypes, errors, and exchange with other libraries."""
 
 import copy
+import ctypes
 import pickle
 import threading
 
@@ -64,6 +65,29 @@ def test_the_most_dimensions(dtype, device):
     np.testing.assert_array_equal(np.asarray(result), compute(np, values), strict=True)
     with pytest.raises(envoi.Error, match="at most 32 axes"):
         xp.reshape(array, (1, *shape))
+
+
+def is_marked_as_copy(capsule):
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    address = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor_versioned")
+    return bool(ctypes.c_uint64.from_address(address + 24).value & 2)
+
+
+@pytest.mark.parametrize("copy", [None, True, False])
+@pytest.mark.parametrize("max_version", [None, (0, 0), (1, 0), (2, 0)])
+def test_a_capsule_in_host_memory(copy, max_version, device):
+    x = xp.asarray([1.5, 2.5], dtype=xp.float32, device=device)
+    options = {"dl_device": (1, 0), "copy": copy, "max_version": max_version}
+    if device == "cuda" and copy is False:
+        with pytest.raises(BufferError, match="cannot be shared"):
+            x.__dlpack__(**options)
+        return
+    capsule, must_copy = x.__dlpack__(**options), bool(copy) or device == "cuda"
+    if max_version and max_version[0] > 0:
+        assert is_marked_as_copy(capsule) == must_copy
+    theirs = torch.from_dlpack(capsule)
+    x[0] = 7
+    assert (theirs.device.type, theirs.tolist()) == ("cpu", [1.5 if must_copy else 7, 2.5])
 
 
 @pytest.mark.parametrize("device", ["mlx"])

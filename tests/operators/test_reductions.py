@@ -47,6 +47,7 @@ test_reductions = table_test(
         ],
         floats(3, 9).index_fill(1, torch.tensor([2]), NAN).masked_fill(torch.eye(3, 9).bool(), 1),
         torch.tensor([0, 0.37, 1]),
+        since="2.14",
     ),
     Case("nan", over(1, names="max min amax cummax cummin median"), WITH_NAN),
     Case(

@@ -191,13 +191,15 @@ def to_dlpack(
         raise ValueError("host memory has no stream")
     # PyTorch cannot take negative strides, and only versioned capsules can say "read-only".
     is_awkward = min(x._strides, default=0) < 0 or (max_version is None and not x._is_writable)
-    if wanted != here:
-        x = _copying.astype(x, x.dtype, device="cpu")
-    elif copy or (copy is None and is_awkward):
-        x = _copying.copy(x)
+    is_copy = wanted != here or copy or (copy is None and is_awkward)
+    if is_copy:
+        x = _copying.copy(x) if wanted == here else _copying.astype(x, x.dtype, device="cpu")
     if wanted == _CUDA and stream not in (None, _DEFAULT_STREAM, _NO_STREAM):
         synchronize(0)
-    return x._to_dlpack().__dlpack__(max_version=max_version)
+    capsule = x._to_dlpack().__dlpack__(max_version=max_version)
+    if is_copy:
+        _core.mark_as_copy(capsule)
+    return capsule
 
 
 def to_host(x: Array) -> npt.NDArray[Any]:

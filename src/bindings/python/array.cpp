@@ -222,6 +222,22 @@ nb::list call(runtime::Function& function, const nb::tuple& operands) {
   return results;
 }
 
+/// Sets DLPack's flag for that, which nanobind does not. A capsule without a version has no flags.
+void mark_as_copy(const nb::capsule& capsule) {
+  /// How DLManagedTensorVersioned begins.
+  struct Header {
+    std::uint32_t major;
+    std::uint32_t minor;
+    void* context;
+    void (*deleter)(Header*);
+    std::uint64_t flags;
+  };
+  constexpr std::uint64_t kIsCopied = 2;
+  if (PyCapsule_IsValid(capsule.ptr(), "dltensor_versioned") != 0) {
+    static_cast<Header*>(capsule.data())->flags |= kIsCopied;
+  }
+}
+
 void bind_array(nb::module_& module) {
   using Self = const EagerArray&;
   nb::class_<EagerArray>(module, "Array")
@@ -246,6 +262,7 @@ void bind_array(nb::module_& module) {
       .def("_to_numpy", &to_numpy)
       .def("_to_dlpack", [](Self self) { return share<nb::array_api>(self, self.tensor.dtype); });
   module.def("adopt", &adopt);
+  module.def("mark_as_copy", &mark_as_copy);
   module.def("register_array_types", [](nb::handle array_type, nb::handle dtypes) {
     registry = {array_type.inc_ref(), dtypes.inc_ref()};
   });
