@@ -157,8 +157,7 @@ class Array:
     def _is_writable(self) -> bool: ...
     def _view(self, shape: Sequence[int], strides: Sequence[int], offset: int, /) -> PublicArray:
         """The caller keeps the view inside the memory. Empty strides mean dense."""
-    def _basic_index(self, key: object) -> PublicArray | None:
-        """The view that ints and slices give. None for other keys, and for one out of range."""
+    def __getitem__(self, key: Any, /) -> PublicArray: ...
     def _item(self) -> Any: ...
     def _copy_to(self, engine: Engine, /) -> PublicArray:
         """This array is dense."""

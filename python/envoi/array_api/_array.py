@@ -104,9 +104,9 @@ class Array(_core.Array):
             raise ValueError("to_device takes no stream: CUDA work goes on the default stream")
         return xp.asarray(self, device=device)
 
-    def __getitem__(self, key: Any, /) -> Array:
-        view = self._basic_index(key)
-        return xp._indexing.get_item(self, key) if view is None else view
+    def _index(self, key: Any) -> Array:
+        """The base class's `__getitem__` takes ints and slices itself, and leaves the rest here."""
+        return xp._indexing.get_item(self, key)
 
     def __setitem__(self, key: Any, value: Any, /) -> None:
         xp._indexing.set_item(self, key, value)

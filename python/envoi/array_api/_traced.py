@@ -154,9 +154,6 @@ class Traced(Array):
 
     _item = _dense = __array__ = __dlpack__ = __reduce__ = _needs_values
 
-    def _basic_index(self, key: object) -> None:
-        return None
-
     def _derive(self, name: str, layout: Sequence[int] | None, **attributes: Any) -> Traced:
         def make_view(base: Traced) -> Traced:
             return self._trace.emit(name, base, **attributes)

@@ -3,6 +3,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <array>
 #include <cstring>
 #include <utility>
 
@@ -94,6 +95,23 @@ nb::object basic_index(const EagerArray& base, nb::handle key) {
     }
   }
   return view(base, shape, strides, offset);
+}
+
+/// `array[key]`. A slot of the type is much quicker to call than a method.
+PyObject* subscript(PyObject* self, PyObject* key) {
+  try {
+    const EagerArray* array = as_array(self);
+    nb::object result = array != nullptr ? basic_index(*array, key) : nb::none();
+    if (result.is_none()) {
+      return PyObject_CallMethod(self, "_index", "(O)", key);
+    }
+    return result.release().ptr();
+  } catch (nb::python_error& error) {
+    error.restore();
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+  return nullptr;
 }
 
 /// The first element, as a Python number.
@@ -240,7 +258,9 @@ void mark_as_copy(const nb::capsule& capsule) {
 
 void bind_array(nb::module_& module) {
   using Self = const EagerArray&;
-  nb::class_<EagerArray>(module, "Array")
+  static std::array<PyType_Slot, 2> slots = {
+      {{Py_mp_subscript, reinterpret_cast<void*>(subscript)}, {}}};
+  nb::class_<EagerArray>(module, "Array", nb::type_slots(slots.data()))
       .def_prop_ro("shape", [](Self self) { return to_tuple(self.tensor.shape); })
       .def_prop_ro("ndim", [](Self self) { return self.tensor.shape.size(); })
       .def_prop_ro("dtype",
@@ -253,7 +273,6 @@ void bind_array(nb::module_& module) {
       .def_prop_ro("_is_dense", [](Self self) { return self.tensor.strides.empty(); })
       .def_ro("_is_writable", &EagerArray::writable)
       .def("_view", &view)
-      .def("_basic_index", &basic_index, "key"_a.none())
       .def("_item", &item)
       .def("_copy_to", &copy_to)
       .def("_copy_from", &copy_from)
