@@ -7,7 +7,7 @@
 
 HWY_BEFORE_NAMESPACE();
 /// Functions of float32 values, computed in double to about 30 bits. Nothing overflows or cancels
-/// there, so textbook formulas and short Taylor series give nearly correct rounding.
+/// there, so textbook formulas and short polynomials give nearly correct rounding.
 namespace envoi::cpu::ENVOI_ISA::wide {
 
 using Tag = hn::ScalableTag<double>;
@@ -69,18 +69,38 @@ HWY_INLINE Doubles sigmoid(Doubles x) {
   return hn::Div(all(1), hn::Add(exp(hn::Neg(x)), all(1)));
 }
 
-HWY_INLINE Doubles log(Doubles x) {
+/// The exponent that the field of a double stands for.
+HWY_INLINE Doubles unbiased(hn::Vec<hn::RebindToUnsigned<Tag>> field) {
+  return hn::Sub(hn::Or(hn::BitCast(kDoubles, field), all(0x1p52)), all(0x1p52 + 1023));
+}
+
+/// For a finite x above 0.
+HWY_INLINE Doubles ordinary_log(Doubles x) {
   // x = m * 2^e, with m between sqrt(1/2) and sqrt(2).
   const auto scaled = hn::BitCast(kBits, hn::Mul(x, all(std::numbers::sqrt2)));
   const auto biased = hn::ShiftRight<52>(scaled);
-  const Doubles e = hn::Sub(hn::Or(hn::BitCast(kDoubles, biased), all(0x1p52)), all(0x1p52 + 1023));
-  const Doubles power = hn::BitCast(kDoubles, hn::ShiftLeft<52>(biased));
-  const Doubles s = hn::Div(hn::Sub(x, power), hn::Add(x, power));
-  constexpr double kSeries[] = {2, 2.0 / 3, 2.0 / 5, 2.0 / 7, 2.0 / 9, 2.0 / 11};
-  Doubles result = hn::MulAdd(e, all(ln2), hn::Mul(s, polynomial(hn::Mul(s, s), kSeries)));
-  result = hn::IfThenElse(hn::Eq(x, all(kInfinite)), x, result);
+  const auto shift = hn::Sub(hn::ShiftLeft<52>(biased), hn::BitCast(kBits, all(1)));
+  const Doubles f = hn::Sub(hn::BitCast(kDoubles, hn::Sub(hn::BitCast(kBits, x), shift)), all(1));
+  // A fit of log(1 + f) / f. Unlike the shorter series, it leaves the divider to the caller.
+  constexpr double kFit[] = {0.9999999999859, -0.5000000002882,  0.3333333433848, -0.2499999419736,
+                             0.1999988075459, -0.1666693665647,  0.1429099583279, -0.1249764885305,
+                             0.1100507141305, -0.09921063343973, 0.1003180238876, -0.09908108048751,
+                             0.05372976823196};
+  return hn::MulAdd(unbiased(biased), all(ln2), hn::Mul(f, polynomial(f, kFit)));
+}
+
+HWY_INLINE bool are_ordinary(Doubles x) {
+  return hn::AllTrue(kDoubles, hn::And(hn::Gt(x, all(0)), hn::Lt(x, all(kInfinite))));
+}
+
+HWY_INLINE Doubles any_log(Doubles x) {
+  Doubles result = hn::IfThenElse(hn::Lt(x, all(kInfinite)), ordinary_log(x), x);
   result = hn::IfThenElse(hn::Eq(x, all(0)), all(-kInfinite), result);
   return hn::IfThenElse(hn::Lt(x, all(0)), all(kNaN), result);
+}
+
+HWY_INLINE Doubles log(Doubles x) {
+  return HWY_LIKELY(are_ordinary(x)) ? ordinary_log(x) : any_log(x);
 }
 
 HWY_INLINE Doubles log2(Doubles x) {
@@ -121,9 +141,44 @@ HWY_INLINE Doubles acosh(Doubles x) {
   return hn::IfThenElse(hn::Lt(x, all(1)), all(kNaN), result);
 }
 
+/// With (1 + x) / (1 - x) = m * 2^e, it is e * ln(2) / 2 + atanh((m - 1) / (m + 1)).
 HWY_INLINE Doubles atanh(Doubles x) {
-  const Doubles far = hn::Mul(log(hn::Div(hn::Add(all(1), x), hn::Sub(all(1), x))), all(0.5));
-  return hn::IfThenElse(hn::Lt(hn::Abs(x), all(1e-5)), x, far);
+  const Doubles above = hn::Add(all(1), x);
+  const Doubles below = hn::Sub(all(1), x);
+  // The difference of two numbers' bits is close to the logarithm of their ratio.
+  const auto ratio = hn::Sub(hn::BitCast(kBits, above), hn::BitCast(kBits, below));
+  const auto biased = hn::ShiftRight<52>(hn::Add(ratio, hn::BitCast(kBits, all(1.5))));
+  const Doubles power = hn::BitCast(kDoubles, hn::ShiftLeft<52>(biased));
+  const Doubles s = hn::Div(hn::NegMulAdd(below, power, above), hn::MulAdd(below, power, above));
+  constexpr double kSeries[] = {1, 1.0 / 3, 1.0 / 5, 1.0 / 7, 1.0 / 9, 1.0 / 11};
+  const Doubles rest = hn::Mul(s, polynomial(hn::Mul(s, s), kSeries));
+  const Doubles far = hn::MulAdd(unbiased(biased), all(ln2 / 2), rest);
+  const Doubles result = hn::IfThenElse(hn::Lt(hn::Abs(x), all(1e-5)), x, far);
+  const Doubles edge =
+      hn::IfThenElse(hn::Eq(hn::Abs(x), all(1)), hn::Mul(x, all(kInfinite)), all(kNaN));
+  return hn::IfThenElse(hn::Lt(hn::Abs(x), all(1)), result, edge);
+}
+
+/// asin |x| up to a half. Where |x| is more, acos |x| / 2, which needs the same fit.
+HWY_INLINE Doubles small_angle(Doubles x, hn::Mask<Tag> is_far) {
+  constexpr double kFit[] = {1.00000000025,   0.166666572139,  0.07500591502,  0.0445052420099,
+                             0.0318841430133, 0.0141988278259, 0.0378063617092};
+  const Doubles square =
+      hn::IfThenElse(is_far, hn::NegMulAdd(hn::Abs(x), all(0.5), all(0.5)), hn::Mul(x, x));
+  return hn::Mul(hn::IfThenElse(is_far, hn::Sqrt(square), hn::Abs(x)), polynomial(square, kFit));
+}
+
+HWY_INLINE Doubles asin(Doubles x) {
+  const auto is_far = hn::Gt(hn::Abs(x), all(0.5));
+  const Doubles angle = small_angle(x, is_far);
+  return hn::CopySign(hn::IfThenElse(is_far, hn::NegMulAdd(angle, all(2), all(pi / 2)), angle), x);
+}
+
+HWY_INLINE Doubles acos(Doubles x) {
+  const auto is_far = hn::Gt(hn::Abs(x), all(0.5));
+  const Doubles angle = hn::CopySign(small_angle(x, is_far), x);
+  const Doubles far = hn::MulAdd(angle, all(2), hn::IfThenElseZero(hn::Lt(x, all(0)), all(pi)));
+  return hn::IfThenElse(is_far, far, hn::Sub(all(pi / 2), angle));
 }
 
 // The functions from here on give NaN for the rare operands that they leave to the C library.
@@ -177,16 +232,11 @@ HWY_INLINE Doubles atan(Doubles x) {
   return atan2(x, all(1));
 }
 
-HWY_INLINE Doubles asin(Doubles x) {
-  return atan2(x, hn::Sqrt(hn::NegMulAdd(x, x, all(1))));
-}
-
-HWY_INLINE Doubles acos(Doubles x) {
-  return atan2(hn::Sqrt(hn::NegMulAdd(x, x, all(1))), x);
-}
-
 HWY_INLINE Doubles pow(Doubles x, Doubles y) {
-  const Doubles magnitude = exp(hn::Mul(y, log(hn::Abs(x))));
+  if (HWY_LIKELY(are_ordinary(x))) {
+    return exp(hn::Mul(y, ordinary_log(x)));
+  }
+  const Doubles magnitude = exp(hn::Mul(y, any_log(hn::Abs(x))));
   const Doubles rounded = hn::Add(y, all(kRounder));
   const auto whole =
       hn::And(hn::Eq(hn::Sub(rounded, all(kRounder)), y), hn::Lt(hn::Abs(y), all(0x1p50)));
