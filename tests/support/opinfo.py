@@ -23,8 +23,8 @@ from support.running import copies, export, load
 
 DTYPES = (torch.float32, torch.bfloat16, torch.int64, torch.bool)
 BATCH = 40
-#: Its softmax takes scores in the thousands. PyTorch's tests of its own compiler skip it.
-ILL_CONDITIONED = ("nn.functional.multi_head_attention_forward",)
+#: PyTorch's tolerance for these samples on another device than its CPU: `test_compare_cpu`.
+ACROSS_DEVICES = {"rtol": 1e-3, "atol": 1e-3}
 
 _WIDER = {
     torch.bfloat16: torch.float64,
@@ -36,11 +36,10 @@ _WIDER = {
 
 class Outcome(enum.StrEnum):
     MATCHES = "matches eager PyTorch"
-    MATCHES_WIDER = "matches PyTorch in float64, where eager's own rounding is larger"
-    ILL_CONDITIONED = "is nearer to float64's result than moving its inputs by one ULP would be"
+    MATCHES_FLOAT32 = "is in bfloat16, and matches eager PyTorch run in float32"
+    MATCHES_ACROSS_DEVICES = "is in float32, and matches within PyTorch's tolerance between devices"
     UNSPECIFIED = "has the right types, and PyTorch leaves the values open"
     REFUSED = "is refused at export"
-    NEEDS_FLOAT64 = "computes in float64, so mlx refuses to load it; right on the other devices"
     NOT_EXPORTED = "fails in eager PyTorch, or torch.export fails or changes its result"
     REFUSED_CORE = "is refused although it decomposes to Core ATen"
     WRONG = "is wrong"
@@ -83,11 +82,17 @@ class Sample:
         args, kwargs = pytree.tree_unflatten(leaves, self._nesting)
         return pytree.tree_leaves(self.entry.op(*args, **kwargs))
 
-    def in_float64(self, tensors=None):
-        wider = (x.to(_WIDER.get(x.dtype, x.dtype), copy=True) for x in tensors or self.tensors)
+    def _in_dtypes(self, dtypes):
+        wider = (x.to(dtypes.get(x.dtype, x.dtype), copy=True) for x in self.tensors)
+        return self(*wider, dtypes=dtypes)
+
+    def in_float32(self):
+        return self._in_dtypes({torch.bfloat16: torch.float32})
+
+    def in_float64(self):
         torch.set_default_dtype(torch.float64)
         try:
-            return self(*wider, dtypes=_WIDER)
+            return self._in_dtypes(_WIDER)
         finally:
             torch.set_default_dtype(torch.float32)
 
@@ -168,9 +173,11 @@ def _draws(node):
     return all(given.get(name, True) for name in ("dropout_p", "train", "training"))
 
 
-def _mismatch(actual, expected):
+def _mismatch(actual, expected, **tolerance):
     try:
-        torch.testing.assert_close(actual, expected, equal_nan=True, check_device=False)
+        torch.testing.assert_close(
+            actual, expected, equal_nan=True, check_device=False, **tolerance
+        )
     except (AssertionError, TypeError) as error:
         return " ".join(str(error).split())[:300]
     return None
@@ -192,19 +199,16 @@ def _is_as_close_as_eager(actual, expected, exact):
     return bool((near_exact | torch.isclose(actual, expected, rtol, atol, equal_nan=True)).all())
 
 
-def _is_within_conditioning(sample, actual):
-    generator = torch.Generator().manual_seed(0)
-
-    def nudged(x):
-        direction = torch.randn(x.shape, generator=generator) * torch.inf
-        return x.nextafter(direction.to(x.dtype)) if x.is_floating_point() else x
-
-    exact = sample.in_float64()
-    neighbours = [sample.in_float64(list(map(nudged, sample.tensors))) for _ in range(32)]
-    return all(
-        (ours - wanted).abs().max() <= max((other - wanted).abs().max() for other in others)
-        for ours, wanted, *others in zip(actual, exact, *neighbours, strict=True)
-    )
+def _near_miss(sample, actual, expected):
+    """The outcome of a sample that misses the default tolerance against eager in its own dtype."""
+    if not all(map(_is_as_close_as_eager, actual, expected, sample.in_float64())):
+        return Outcome.WRONG
+    if all(x.dtype != torch.bfloat16 for x in (*sample.tensors, *expected)):
+        is_close = _mismatch(actual, expected, **ACROSS_DEVICES) is None
+        return Outcome.MATCHES_ACROSS_DEVICES if is_close else Outcome.WRONG
+    # As PyTorch tests its compiler, which also keeps half types in float32: `reference_in_float`.
+    reference = [x.to(like.dtype) for x, like in zip(sample.in_float32(), expected, strict=True)]
+    return Outcome.MATCHES_FLOAT32 if _mismatch(actual, reference) is None else Outcome.WRONG
 
 
 def _sorts_alike(x, order, expected):
@@ -245,13 +249,9 @@ def _compare(sample, actual, nodes):
     if _is_unspecified(sample, nodes) or _breaks_ties_differently(sample, actual, expected):
         return Verdict(Outcome.UNSPECIFIED)
     try:
-        if all(map(_is_as_close_as_eager, actual, expected, sample.in_float64())):
-            return Verdict(Outcome.MATCHES_WIDER)
+        return Verdict(_near_miss(sample, actual, expected), problem)
     except RuntimeError:
-        pass
-    if sample.entry.name in ILL_CONDITIONED and _is_within_conditioning(sample, actual):
-        return Verdict(Outcome.ILL_CONDITIONED)
-    return Verdict(Outcome.WRONG, problem)
+        return Verdict(Outcome.WRONG, problem)
 
 
 def _refusals(samples, exported, error):
@@ -292,14 +292,6 @@ def _judge(samples, devices):
         inputs = [sample.tensors for sample in samples]
         results = {device: load(program, device)(*copies(inputs)) for device in devices}
     except envoi.UnsupportedError as error:
-        if "has no float64" in str(error) and len(samples) == 1:
-            others = [device for device in devices if device != "mlx"]
-            verdict = _judge(samples, others)[samples[0]] if others else Verdict(Outcome.MATCHES)
-            return {
-                samples[0]: verdict
-                if verdict.outcome in FAILURES
-                else Verdict(Outcome.NEEDS_FLOAT64)
-            }
         if "cannot lower" not in str(error) or not (refused := _refusals(samples, exported, error)):
             return apart(Outcome.CRASHES, error)
         return refused | _judge([sample for sample in samples if sample not in refused], devices)
