@@ -2,21 +2,37 @@
 
 #include <gtest/gtest.h>
 
+#include <cstdlib>
 #include <fstream>
 #include <future>
 #include <random>
 #include <vector>
+
+#include "envoi/error.h"
 
 namespace envoi::cuda {
 namespace {
 
 namespace fs = std::filesystem;
 
+/// What an entry of these tests takes on disk.
+constexpr std::uintmax_t kEntryBytes = 8192;
+
 class DiskCacheTest : public testing::Test {
  protected:
   void TearDown() override { fs::remove_all(folder_); }
 
   [[nodiscard]] fs::path only_file() const { return fs::directory_iterator(folder_)->path(); }
+  [[nodiscard]] std::ptrdiff_t file_count() const {
+    return std::distance(fs::directory_iterator(folder_), {});
+  }
+
+  /// Files that are written in a row may get the same time.
+  void age_files() const {
+    for (const fs::directory_entry& file : fs::directory_iterator(folder_)) {
+      fs::last_write_time(file, file.last_write_time() - std::chrono::hours(1));
+    }
+  }
 
   const fs::path folder_ =
       fs::path(testing::TempDir()) / ("envoi-" + std::to_string(std::random_device()()));
@@ -58,7 +74,68 @@ TEST_F(DiskCacheTest, ConcurrentWritersNeverHideTheEntry) {
     writer = std::async(std::launch::async, write_and_read);
   }
   writers.clear();
-  EXPECT_EQ(std::distance(fs::directory_iterator(folder_), {}), 1);
+  EXPECT_EQ(file_count(), 1);
+}
+
+TEST_F(DiskCacheTest, TheEntriesUsedLongestAgoMakeRoom) {
+  const DiskCache small(folder_, 3 * kEntryBytes);
+  for (const char* key : {"first", "second", "third"}) {
+    small.store(key, value_);
+    age_files();
+  }
+  EXPECT_EQ(small.find("first"), value_);
+  DiskCache(folder_, 3 * kEntryBytes).store("fourth", value_);
+  EXPECT_EQ(small.find("second"), std::nullopt);
+  for (const char* key : {"first", "third", "fourth"}) {
+    EXPECT_EQ(small.find(key), value_) << key;
+  }
+}
+
+TEST_F(DiskCacheTest, StaysWithinItsLimitAndDeletesOnlyItsOwnFiles) {
+  const DiskCache small(folder_, 64 * kEntryBytes);
+  fs::create_directories(folder_);
+  std::ofstream(folder_ / "notes.txt") << value_;
+  std::ofstream(folder_ / "draft-1-2") << value_;
+  age_files();
+  for (int i = 0; i < 150; ++i) {
+    small.store(std::to_string(i), value_);
+    ASSERT_LE(file_count(), 1 + 64);
+  }
+  EXPECT_GE(file_count(), 1 + 60);
+  EXPECT_TRUE(fs::exists(folder_ / "notes.txt"));
+  EXPECT_FALSE(fs::exists(folder_ / "draft-1-2"));
+}
+
+TEST_F(DiskCacheTest, EvictionByOthersNeverGivesAWrongEntry) {
+  const auto churn = [&] {
+    const DiskCache own(folder_, 4 * kEntryBytes);
+    for (int i = 0; i < 100; ++i) {
+      const std::string key = std::to_string(i % 9);
+      own.store(key, value_ + key);
+      EXPECT_EQ(own.find(key).value_or(value_ + key), value_ + key);
+    }
+  };
+  std::vector<std::future<void>> users(4);
+  for (std::future<void>& user : users) {
+    user = std::async(std::launch::async, churn);
+  }
+  users.clear();
+  EXPECT_LE(file_count(), 4 + 3);
+}
+
+TEST_F(DiskCacheTest, TheLimitComesFromTheEnvironment) {
+  const auto with_limit = [&](const char* limit) {
+    setenv("ENVOI_CACHE_DIR", folder_.c_str(), 1);
+    setenv("ENVOI_CACHE_MAX_BYTES", limit, 1);
+    DiskCache::for_user().store("key", value_);
+    return DiskCache::for_user().find("key");
+  };
+  EXPECT_EQ(with_limit("0"), std::nullopt);
+  EXPECT_EQ(with_limit("8192"), value_);
+  EXPECT_THROW(with_limit("1G"), DeviceError);
+  EXPECT_THROW(with_limit("-1"), DeviceError);
+  unsetenv("ENVOI_CACHE_DIR");
+  unsetenv("ENVOI_CACHE_MAX_BYTES");
 }
 
 TEST_F(DiskCacheTest, FolderThatCannotBeMadeKeepsNothing) {
