@@ -4,21 +4,24 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cctype>
+#include <cstdio>
 #include <cstdlib>
 #include <filesystem>
 #include <map>
 #include <mutex>
 
 #include "envoi/model.h"
+#include "runtime/installed_gpu.h"
 #include "runtime/turns.h"
 
 namespace envoi::runtime {
 namespace {
 
 /// Best first, among those that compute on a GPU and among those that do not.
-const std::array<std::string, 3> kGpuOrder = {"cuda", "mlx", "cpu"};
-const std::array<std::string, 3> kHostOrder = {"cpu", "cuda", "mlx"};
+constexpr std::array kGpuOrder = {"cuda", "mlx", "cpu"};
+constexpr std::array kHostOrder = {"cpu", "cuda", "mlx"};
 
 struct Loaded {
   Driver* driver = nullptr;
@@ -63,7 +66,8 @@ Loaded find_driver(const std::string& name) {
     throw DeviceError(ir::text("unknown device '", name, "': expected auto, cpu, cuda or mlx"));
   }
   static Turns turns;
-  static std::map<std::string, Loaded> drivers;
+  // Never destroyed, since another thread may load a model while the process exits.
+  static auto& drivers = *new std::map<std::string, Loaded>();
   const std::scoped_lock lock(turns);
   if (!drivers.contains(name)) {
     try {
@@ -83,15 +87,47 @@ bool works(const std::string& name, bool on_gpu) {
   }
 }
 
+/// What ENVOI_DEVICE names. Empty if that leaves the choice to us.
+std::string device_from_environment() {
+  const char* variable = std::getenv("ENVOI_DEVICE");
+  const std::string name = variable == nullptr ? "" : variable;
+  return name == "auto" ? "" : name;
+}
+
+std::string best_device() {
+  const auto* gpu = std::ranges::find_if(kGpuOrder, [](auto& name) { return works(name, true); });
+  return gpu == kGpuOrder.end() ? "cpu" : *gpu;
+}
+
+std::string why_not_on_gpu(const std::string& name) {
+  try {
+    find_driver(name);
+    return ir::text("the ", name, " device cannot reach it");
+  } catch (const DeviceError& error) {
+    return error.what();
+  }
+}
+
 }  // namespace
+
+std::optional<std::string> take_unused_gpu_warning() {
+  static std::atomic<bool> is_taken = false;
+  if (is_taken || !device_from_environment().empty() || best_device() != "cpu") {
+    return std::nullopt;
+  }
+  const std::string name(device_for_installed_gpu());
+  if (name.empty() || is_taken.exchange(true)) {
+    return std::nullopt;
+  }
+  return ir::text("this machine has a GPU, but Envoi will run on the CPU, because ",
+                  why_not_on_gpu(name), ". Set ENVOI_DEVICE=cpu to silence this warning.");
+}
 
 std::string resolve_device(const std::string& requested) {
   if (requested != "auto") {
     return requested;
   }
-  const char* variable = std::getenv("ENVOI_DEVICE");
-  std::string chosen = variable == nullptr ? "" : variable;
-  if (!chosen.empty() && chosen != "auto") {
+  if (std::string chosen = device_from_environment(); !chosen.empty()) {
     try {
       find_driver(chosen);
     } catch (const DeviceError& error) {
@@ -99,8 +135,10 @@ std::string resolve_device(const std::string& requested) {
     }
     return chosen;
   }
-  const auto* gpu = std::ranges::find_if(kGpuOrder, [](auto& name) { return works(name, true); });
-  return gpu == kGpuOrder.end() ? "cpu" : *gpu;
+  if (const std::optional<std::string> warning = take_unused_gpu_warning()) {
+    std::fprintf(stderr, "envoi: warning: %s\n", warning->c_str());
+  }
+  return best_device();
 }
 
 std::unique_ptr<Device> open_device(const std::string& name, const DeviceOptions& options) {
@@ -112,9 +150,9 @@ std::unique_ptr<Device> open_device(const std::string& name, const DeviceOptions
 std::vector<std::string> envoi::devices() {
   std::vector<std::string> names;
   for (const bool on_gpu : {true, false}) {
-    for (const std::string& name : on_gpu ? runtime::kGpuOrder : runtime::kHostOrder) {
+    for (const char* name : on_gpu ? runtime::kGpuOrder : runtime::kHostOrder) {
       if (runtime::works(name, on_gpu)) {
-        names.push_back(name);
+        names.emplace_back(name);
       }
     }
   }

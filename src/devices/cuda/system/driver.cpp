@@ -26,6 +26,19 @@ CUcontext primary_context() {
 
 }  // namespace
 
+SharedLibrary open_driver() {
+  SharedLibrary library("libcuda.so.1", "no NVIDIA driver is installed");
+  // The version comes first, since an old driver also lacks functions, whose names tell a user
+  // less.
+  int version = 0;
+  library.find<decltype(&cuDriverGetVersion)>("cuDriverGetVersion")(&version);
+  if (version / 1000 < CUDA_VERSION / 1000) {
+    throw DeviceError(ir::text("the NVIDIA driver supports CUDA ", version / 1000, ", but ",
+                               CUDA_VERSION / 1000, " is needed"));
+  }
+  return library;
+}
+
 const DriverApi& driver() {
   // Never destroyed, since buffers may be freed while the process exits.
   static const auto* api = new DriverApi;
@@ -43,13 +56,6 @@ void check(CUresult result, std::string_view action) {
 
 Gpu find_gpu() {
   const CUdevice device = first_device();
-  int version = 0;
-  check(driver().cuDriverGetVersion(&version), "give its version");
-  if (version / 1000 < CUDA_VERSION / 1000) {
-    throw DeviceError(ir::text("The NVIDIA driver supports CUDA ", version / 1000, ", but ",
-                               CUDA_VERSION / 1000, " is needed"));
-  }
-
   const auto attribute = [&](CUdevice_attribute which) {
     int value = 0;
     check(driver().cuDeviceGetAttribute(&value, which, device), "describe the GPU");
@@ -65,7 +71,7 @@ Gpu find_gpu() {
           .shared_bytes = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR),
           .portable = portable != nullptr && std::string_view(portable) == "1"};
   if (gpu.capability < 80) {
-    throw DeviceError(ir::text("The ", gpu.name, " has compute capability ", gpu.capability / 10,
+    throw DeviceError(ir::text("the ", gpu.name, " has compute capability ", gpu.capability / 10,
                                ".", gpu.capability % 10, ", but 8.0 is needed"));
   }
   return gpu;

@@ -11,15 +11,17 @@
 
 namespace envoi::cuda {
 
+/// Throws DeviceError if there is no driver, or it is too old for our version of CUDA.
+SharedLibrary open_driver();
+
 struct DriverApi {
-  SharedLibrary library{"libcuda.so.1", "no NVIDIA driver is installed"};
+  SharedLibrary library = open_driver();
   ENVOI_IMPORT(cuCtxPopCurrent);
   ENVOI_IMPORT(cuCtxPushCurrent);
   ENVOI_IMPORT(cuDeviceGet);
   ENVOI_IMPORT(cuDeviceGetAttribute);
   ENVOI_IMPORT(cuDeviceGetName);
   ENVOI_IMPORT(cuDevicePrimaryCtxRetain);
-  ENVOI_IMPORT(cuDriverGetVersion);
   ENVOI_IMPORT(cuEventCreate);
   ENVOI_IMPORT(cuEventDestroy);
   ENVOI_IMPORT(cuEventElapsedTime);
