@@ -108,7 +108,7 @@ struct Loaded {
 class Model::Implementation {
  public:
   explicit Implementation(std::shared_ptr<Loaded> loaded) : loaded_(std::move(loaded)) {
-    const std::scoped_lock lock(loaded_->turns);
+    const auto turn = loaded_->turns.wait();
     // Nothing is written until all is allocated, so too much state is refused at once.
     while (states_.size() < loaded_->program.contents().program.states.size()) {
       states_.push_back(allocate_state(states_.size()));
@@ -126,7 +126,7 @@ class Model::Implementation {
     require_reachable(options.output_space, "the outputs are wanted");
     std::vector<Array> inputs = borrow_inputs(method, tensors);
 
-    const std::scoped_lock lock(loaded_->turns);
+    const auto turn = loaded_->turns.wait();
     loaded_->executor.begin_call(options.profile);
     for (const std::uint32_t state : method.states) {
       inputs.push_back(states_[state]);
@@ -154,7 +154,7 @@ class Model::Implementation {
   }
 
   void reset() {
-    const std::scoped_lock lock(loaded_->turns);
+    const auto turn = loaded_->turns.wait();
     // One at a time, so that a large cache is never there twice.
     for (std::size_t position = 0; position < states_.size(); ++position) {
       Array fresh = allocate_state(position);
@@ -166,7 +166,7 @@ class Model::Implementation {
   [[nodiscard]] const std::string& device_name() const { return loaded_->device_name; }
 
   [[nodiscard]] std::string describe_last_run() const {
-    const std::scoped_lock lock(loaded_->turns);
+    const auto turn = loaded_->turns.wait();
     return loaded_->executor.describe_call();
   }
 

@@ -8,6 +8,7 @@
 
 #include "passes/capture_constants.h"
 #include "passes/constness.h"
+#include "runtime/interrupt.h"
 
 namespace envoi::runtime {
 namespace {
@@ -226,6 +227,7 @@ std::vector<Array> Routine::perform(const Work& work, std::vector<Array> operand
         std::ranges::move(loop.copy->run({operands.begin(), carried_end}, scope, stream),
                           operands.begin());
         while (read(loop.condition->run(operands, scope, stream)[0]) != 0) {
+          poll_interrupt();
           std::ranges::move(loop.body->run(operands, scope, stream), operands.begin());
         }
         operands.resize(loop.carried);

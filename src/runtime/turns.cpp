@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include "envoi/error.h"
+#include "runtime/interrupt.h"
 
 namespace envoi::runtime {
 namespace {
@@ -22,7 +23,7 @@ bool are_gone(std::uint64_t users) {
 
 }  // namespace
 
-void Turns::lock() {
+void Turns::join_users() {
   std::uint64_t users = users_.load();
   do {
     if (are_gone(users)) {
@@ -31,10 +32,32 @@ void Turns::lock() {
           "here; fork between calls, or start the process with spawn");
     }
   } while (!users_.compare_exchange_weak(users, generation + users % kOneFork + 1));
+}
+
+void Turns::lock() {
+  join_users();
   mutex_.lock();
 }
 
+std::unique_lock<Turns> Turns::wait() {
+  if (holder_ == std::this_thread::get_id()) {
+    throw DeviceError("the model cannot be used by a signal's handler while it is being called");
+  }
+  join_users();
+  try {
+    while (!mutex_.try_lock() && !mutex_.try_lock_for(kInterruptPeriod)) {
+      check_interrupt();
+    }
+  } catch (...) {
+    --users_;
+    throw;
+  }
+  holder_.store(std::this_thread::get_id(), std::memory_order_relaxed);
+  return {*this, std::adopt_lock};
+}
+
 void Turns::unlock() {
+  holder_.store({}, std::memory_order_relaxed);
   mutex_.unlock();
   --users_;
 }

@@ -103,7 +103,7 @@ PyObject* subscript(PyObject* self, PyObject* key) {
     const EagerArray* array = as_array(self);
     nb::object result = array != nullptr ? basic_index(*array, key) : nb::none();
     if (result.is_none()) {
-      return PyObject_CallMethod(self, "_index", "(O)", key);
+      return entering_python([&] { return PyObject_CallMethod(self, "_index", "(O)", key); });
     }
     return result.release().ptr();
   } catch (nb::python_error& error) {
@@ -118,7 +118,7 @@ PyObject* subscript(PyObject* self, PyObject* key) {
 nb::object item(const EagerArray& array) {
   Tensor element = {array.tensor.dtype, {}, array.tensor.data, {}, array.tensor.space};
   if (element.space != Space::Host) {
-    const nb::gil_scoped_release unlocked;
+    const Unlocked unlocked;
     element = array.engine->copy_to(element, Space::Host);
   }
   const DType dtype = ir::real_type(element.dtype);
@@ -185,10 +185,15 @@ void copy_from(const EagerArray& target, const EagerArray& source) {
   target.engine->copy(target.tensor, source.tensor);
 }
 
-/// A copy that no Python object owns, so that a plan can drop it without the GIL.
+/// A copy that no Python object owns, so that a plan can drop it without the GIL. It is not in the
+/// device's memory, which the device would keep for other arrays afterwards.
 WeightHandle to_weight(const EagerArray& array) {
-  const Tensor copy = array.engine->copy_to(array.tensor, Space::Host);
-  ir::Bytes bytes(copy.owner, static_cast<const std::byte*>(copy.data));
+  Tensor copy{array.tensor.dtype, array.tensor.shape};
+  const std::size_t size = ir::product(copy.shape) * dtype_size(copy.dtype);
+  const std::shared_ptr<void> memory(::operator new(size), [](void* at) { ::operator delete(at); });
+  copy.data = memory.get();
+  array.engine->copy(copy, array.tensor);
+  ir::Bytes bytes(memory, static_cast<const std::byte*>(copy.data));
   const ir::Weight weight{{copy.dtype, ir::to_shape(copy.shape)}, [bytes] { return bytes; }};
   return {std::make_shared<ir::Weight>(weight)};
 }
@@ -303,7 +308,7 @@ nb::object to_python(EagerArray array) {
 }
 
 void bind_arrays(nb::module_& module) {
-  const nb::call_guard<nb::gil_scoped_release> unlocked;
+  const nb::call_guard<Unlocked> unlocked;
   nb::class_<Engine>(module, "Engine")
       .def_static("of", &Engine::of, nb::rv_policy::reference, unlocked)
       .def_prop_ro("name", &Engine::name);

@@ -4,6 +4,7 @@
 
 #include <optional>
 
+#include "bindings/python/gil.h"
 #include "runtime/engine.h"
 
 namespace envoi::python {
@@ -33,7 +34,7 @@ class UnlockedIfLong {
   }
 
  private:
-  std::optional<nb::gil_scoped_release> released_;
+  std::optional<Unlocked> released_;
 };
 
 }  // namespace envoi::python

@@ -193,11 +193,11 @@ class ElementFunction {
     const std::array<const EagerArray*, sizeof...(Handles)> arrays = {as_array(handles)...};
     const std::optional<Key> key = key_of(operands, arrays);
     if (!key) {
-      return call_slowly_(handles...);
+      return call_python(call_slowly_, handles...);
     }
     auto variant = variants_.find(*key);
     if (variant == variants_.end()) {
-      const nb::object graph = build_graph_(handles...);
+      const nb::object graph = call_python(build_graph_, handles...);
       auto built = std::make_shared<Variant>(*key->first, nb::cast<const ir::Graph&>(graph));
       variant = variants_.try_emplace(*key, std::move(built)).first;
     }

@@ -13,8 +13,10 @@
 
 #include "bindings/python/bindings.h"
 #include "bindings/python/dlpack.h"
+#include "bindings/python/gil.h"
 #include "ir/text.h"
 #include "runtime/contents.h"
+#include "runtime/drivers.h"
 
 namespace envoi::python {
 namespace {
@@ -192,7 +194,7 @@ class BoundModel {
     if (const std::optional<nb::list>& calls = shared_->calls) {
       outputs = run_recorded(inputs, options, *calls);
     } else {
-      const nb::gil_scoped_release unlocked;
+      const Unlocked unlocked;
       outputs = model().run(inputs, options);
     }
     nb::list results;
@@ -221,7 +223,7 @@ class BoundModel {
     KernelEvent call{.name = method_};
     std::vector<Tensor> outputs;
     {
-      const nb::gil_scoped_release unlocked;
+      const Unlocked unlocked;
       call.start = KernelEvent::Clock::now();
       outputs = model().run(inputs, options);
       call.end = KernelEvent::Clock::now();
@@ -244,8 +246,9 @@ class BoundModel {
 }  // namespace
 
 void bind_model(nb::module_& module) {
-  const nb::call_guard<nb::gil_scoped_release> unlocked;
+  const nb::call_guard<Unlocked> unlocked;
   module.def("devices", &devices, unlocked);
+  module.def("take_unused_gpu_warning", &runtime::take_unused_gpu_warning, unlocked);
   module.def("view_as_bfloat16", &view_as_bfloat16);
   nb::class_<BoundModel>(module, "Model")
       .def(nb::init<const Program&, const std::string&, int>(), unlocked)

@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings/python/bindings.h"
+#include "bindings/python/gil.h"
 #include "runtime/contents.h"
 
 namespace nb = nanobind;
@@ -72,12 +73,11 @@ nb::object find_attachment(const Program& program, std::string_view name) {
 
 void bind_program(nb::module_& module) {
   nb::class_<Program>(module, "Program")
-      .def_static("open", &Program::open, nb::call_guard<nb::gil_scoped_release>())
-      .def_static("open_part", &Program::Contents::open_part,
-                  nb::call_guard<nb::gil_scoped_release>())
+      .def_static("open", &Program::open, nb::call_guard<Unlocked>())
+      .def_static("open_part", &Program::Contents::open_part, nb::call_guard<Unlocked>())
       .def_static("from_bytes", &program_from_bytes)
-      .def("save", &Program::save, nb::call_guard<nb::gil_scoped_release>())
-      .def("check_weights", &Program::check_weights, nb::call_guard<nb::gil_scoped_release>())
+      .def("save", &Program::save, nb::call_guard<Unlocked>())
+      .def("check_weights", &Program::check_weights, nb::call_guard<Unlocked>())
       .def("to_bytes",
            [](const Program& self) { return nb::bytes(self.bytes().data(), self.bytes().size()); })
       .def("method_names", &Program::method_names)
@@ -109,6 +109,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   // Models and arrays that a program still holds when it exits are no leak.
   nb::set_leak_warnings(false);
   envoi::python::bind_errors(module);
+  envoi::python::bind_interruptions(module);
   envoi::python::bind_program(module);
   envoi::python::bind_descriptions(module);
   envoi::python::bind_builder(module);

@@ -42,8 +42,9 @@ struct NvrtcApi {
 };
 
 const NvrtcApi& nvrtc() {
-  static const NvrtcApi api;
-  return api;
+  // Never destroyed, since another thread may be compiling while the process exits.
+  static const auto* api = new NvrtcApi;
+  return *api;
 }
 
 std::vector<std::string> options_for(const Gpu& gpu) {
