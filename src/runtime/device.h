@@ -101,6 +101,9 @@ class Device {
   /// have the nominal length. A device may give null, and then gets a plan for each length.
   virtual std::unique_ptr<Map> plan_map(const ir::Graph& /*graph*/) { return nullptr; }
 
+  /// Frees its copies of weights that no longer exist. It does not throw.
+  virtual void sweep() = 0;
+
   virtual BufferPtr allocate(std::size_t bytes, Stream stream) = 0;
 
   /// Each buffer is on the host or in the device's space, and their sizes are equal. On return, a

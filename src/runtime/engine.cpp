@@ -57,8 +57,8 @@ Function::~Function() {
     return;
   }
   const std::scoped_lock lock(engine_.turns_);
-  executor_.forget(stage_);
   maps_.clear();
+  executor_.forget(stage_);
 }
 
 std::vector<Tensor> Function::run(std::span<const Tensor* const> inputs,

@@ -131,12 +131,14 @@ void Executor::evict_old_plans() {
   }
 }
 
-void Executor::forget(const Stage& stage) {
+void Executor::forget(Stage& stage) {
   auto entry = index_.lower_bound({&stage, {}});
   while (entry != index_.end() && entry->first.first == &stage) {
     plans_.erase(entry->second);
     entry = index_.erase(entry);
   }
+  stage = {};
+  device_->sweep();
 }
 
 std::string Executor::describe_call() const {

@@ -46,8 +46,9 @@ class Executor {
   std::vector<Array> run(const Stage& stage, std::vector<Array> inputs,
                          const ir::Bindings& bindings, Stream stream);
 
-  /// Drops the plans of a stage that is about to go.
-  void forget(const Stage& stage);
+  /// Empties a stage that is about to go, and frees its plans and the device's copies of its
+  /// weights.
+  void forget(Stage& stage);
 
   /// Starts the list of plans that `describe_call` reports. A profile gets the call's kernels.
   void begin_call(Profile* profile = nullptr) {

@@ -72,6 +72,8 @@ class MeteredDevice : public runtime::Device {
     return std::make_unique<MeteredPlan>(device_->plan(graph, donations), cost);
   }
 
+  void sweep() override { device_->sweep(); }
+
   runtime::BufferPtr allocate(std::size_t bytes, runtime::Stream stream) override {
     spend(static_cast<double>(bytes));
     return device_->allocate(bytes, stream);

@@ -1,8 +1,10 @@
 """What test_processes.py runs in a process of its own: python scenarios.py NAME DEVICE."""
 
+import atexit
 import contextlib
 import gc
 import os
+import signal
 import sys
 import threading
 import time
@@ -55,6 +57,100 @@ def python_runs_during_a_call(device):
         with another_thread_calling(model) as call:
             time.sleep(0.01)
         (turns,) = call.result()
+
+
+@contextlib.contextmanager
+def interrupted(handler=signal.default_int_handler, expected=KeyboardInterrupt):
+    """Signals the process soon, and requires that the block ends with that exception.
+
+    The system's timer does it, since a thread would need the GIL.
+    """
+    signal.signal(signal.SIGALRM, handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.1)
+    try:
+        yield
+    except expected:
+        return
+    raise AssertionError("the block ended by itself")
+
+
+def interrupting_calls(device):
+    model = envoi.load(waiting_program(), device)
+    flag = np.array(True)
+    with interrupted():
+        model(flag)
+    assert model(np.array(False)) == (0,)
+
+    with interrupted(lambda *_: sys.exit(), SystemExit):
+        model(flag)
+    with interrupted(lambda *_: model.reset(), envoi.DeviceError):
+        model(flag)
+
+    # The other thread's loop goes on, while this one gives up its wait for a turn.
+    with another_thread_calling(model) as call:
+        for use in (lambda: model(np.array(False)), model.reset, model.fork):
+            with interrupted():
+                while True:
+                    use()
+        assert not call.done()
+    assert call.result()[0] > 0
+    assert model(np.array(False)) == (0,)
+
+
+def interrupting_a_pte(device):
+    import torch
+
+    from support.running import Pte, export
+
+    def count_down(x):
+        return torch.while_loop(lambda x: x.sum() != 0, lambda x: (x - 1,), (x,))
+
+    pte = Pte(export(count_down, torch.ones(1)))
+    pte.assert_whole()
+    run = pte.load(device)
+    with interrupted():
+        run(torch.tensor([0.5]))
+    assert run(torch.tensor([3.0])) == [0]
+
+
+def exit_with_daemons(device):
+    """Leaves a daemon thread in each kind of call, and one that an exit handler waits for."""
+    import envoi.array_api as xp
+
+    path, image = FIXTURES / "wide_convolution.envoi", np.ones((1, 16, 12, 12), np.float32)
+    model, endless = envoi.load(path, device), envoi.load(waiting_program(), device)
+    x = xp.ones((200, 200), dtype=xp.float32, device=device)
+    jitted = envoi.jit(lambda x: x @ x + 1)
+    started, stopped = threading.Semaphore(0), threading.Event()
+
+    def start(action, is_done=lambda: False):
+        def repeat():
+            started.release()
+            while not is_done():
+                action()
+
+        thread = threading.Thread(target=repeat, daemon=True)
+        thread.start()
+        started.acquire()
+        return thread
+
+    for action in (
+        lambda: model(image),
+        lambda: envoi.load(path, device)(image),
+        lambda: x @ x,
+        lambda: x + x,
+        lambda: x[x > 0],
+        lambda: xp.clip(x, np.float32(0), 1),
+        lambda: jitted(x),
+        lambda: envoi.jit(lambda y: y + x)(x),
+    ):
+        action()
+        start(action)
+    for _ in range(2):
+        start(lambda: endless(np.array(True)))
+    joined = start(lambda: model(image), stopped.is_set)
+    atexit.register(lambda: stopped.set() or joined.join())
+    time.sleep(0.1)
 
 
 def in_child(action):
@@ -125,7 +221,8 @@ def fork_during_an_array_call(device):
 
 def usage():
     """Resident bytes, open files and threads."""
-    gc.collect()
+    if gc.isenabled():
+        gc.collect()
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     counts = [len(os.listdir(f"/proc/self/{name}")) for name in ("fd", "task")]
     return np.array([pages * os.sysconf("SC_PAGESIZE"), *counts])
@@ -162,6 +259,59 @@ def memory_over_calls(device):
 def memory_over_loads(device):
     x = np.ones((1, 16, 12, 12), np.float32)
     assert_flat(lambda: envoi.load(FIXTURES / "wide_convolution.envoi", device)(x), 1000)
+
+
+def bytes_in_use(device):
+    """Of the host's memory, and on cuda of the GPU's too."""
+    resident = usage()[0]
+    if device != "cuda":
+        return resident
+    import torch
+
+    torch.cuda.synchronize()
+    free, total = torch.cuda.mem_get_info()
+    return resident + total - free
+
+
+def memory_after_dropping(device):
+    """Functions and models that go leave no copy of their weights, in any form, on any side."""
+    import envoi.array_api as xp
+
+    # The C library returns blocks of over 32 MiB to the system as soon as they are freed.
+    count, shape = 3, (3000, 3000)
+    weight_bytes = 4 * shape[0] * shape[1]
+    row = np.ones((1, shape[0]), np.float32)
+    x = xp.asarray(row, device=device)
+
+    weight = xp.empty(shape, dtype=xp.float32, device=device)
+
+    def jitted(value):
+        weight[...] = value
+        # A product packs its weight, and a sum reads it as it is.
+        function = envoi.jit(lambda x: x @ weight + xp.sum(x * weight, axis=0))
+        assert xp.all(function(x) == 2 * value * shape[0])
+        return function
+
+    def loaded(value):
+        def build(graph, x):
+            weight = graphs.constant(graph, np.full(shape, value, np.float32))
+            return [graph.add("matmul", [x, weight])]
+
+        model = envoi.load(graphs.program([("float32", row.shape)], build), device)
+        assert (model(row)[0] == value * shape[0]).all()
+        return model
+
+    # Dropping must be enough, with no help from the cycle collector.
+    gc.disable()
+    for make in (jitted, loaded):
+        make(1)
+        before = bytes_in_use(device)
+        kept = [make(value) for value in range(1, 1 + count)]
+        assert bytes_in_use(device) - before > (count - 1) * weight_bytes
+        kept.clear()
+        left = bytes_in_use(device) - before
+        print(make.__name__, "left", left)
+        assert left < weight_bytes
 
 
 if __name__ == "__main__":

@@ -28,6 +28,25 @@ def test_the_gil_is_released_while_running(device):
     run_scenario("python_runs_during_a_call", device)
 
 
+def test_a_signal_stops_a_loop_and_a_wait_for_it(device):
+    run_scenario("interrupting_calls", device)
+
+
+@pytest.mark.slow
+@pytest.mark.executorch
+def test_a_signal_stops_a_loop_in_a_pte(device):
+    run_scenario("interrupting_a_pte", device)
+
+
+def test_daemon_threads_in_calls_let_the_process_exit(device):
+    run_scenario("exit_with_daemons", device)
+
+
+@reads_proc
+def test_dropped_functions_and_models_free_their_weights(device):
+    run_scenario("memory_after_dropping", device)
+
+
 @pytest.mark.parametrize("device", ["cpu", "mlx"])
 @pytest.mark.parametrize("when", ["while_idle", "during_a_call", "during_an_array_call"])
 def test_a_forked_child_works_or_refuses(device, when):

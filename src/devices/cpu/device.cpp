@@ -29,6 +29,8 @@ class CpuDevice : public runtime::Device {
     return make_map(graph, resources_);
   }
 
+  void sweep() override { resources_.weights.sweep(); }
+
   runtime::BufferPtr allocate(std::size_t bytes, runtime::Stream /*stream*/) override {
     return resources_.buffers->allocate(bytes);
   }

@@ -36,6 +36,7 @@ class CudaDevice final : public runtime::Device {
   std::unique_ptr<runtime::Plan> plan(const ir::Graph& graph,
                                       std::span<const runtime::Donation> donations) override {
     const ContextScope scope;
+    session_.sweep();
     std::vector<fusion::Reuse> reuses;
     for (const runtime::Donation& donation : donations) {
       reuses.emplace_back(donation.input, donation.output);
@@ -43,6 +44,8 @@ class CudaDevice final : public runtime::Device {
     return make_plan(session_, make_blueprint(graph, reuses, session_.gpu, tuning_effort(),
                                               session_.packed_weights));
   }
+
+  void sweep() override { session_.sweep(); }
 
   runtime::BufferPtr allocate(std::size_t bytes, runtime::Stream stream) override {
     const ContextScope scope;

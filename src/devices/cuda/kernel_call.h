@@ -17,6 +17,8 @@ struct AddressBook {
   CUdeviceptr counters = 0;
   CUdeviceptr faults = 0;
   CUdeviceptr failed = 0;
+  /// Keeps the constants among `buffers` allocated, even those whose Weight is gone.
+  std::vector<std::shared_ptr<const std::byte>> constants;
 
   [[nodiscard]] CUdeviceptr find(const Address& address) const;
 };

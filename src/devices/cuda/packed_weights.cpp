@@ -53,13 +53,18 @@ ir::Bytes packed_bytes(const ir::Weight& weight, const fusion::View& view, std::
 
 ir::WeightPtr PackedWeights::pack(const ir::WeightPtr& weight, const fusion::View& view,
                                   std::int64_t pitch) {
-  ir::WeightPtr& packed = packed_[{weight, view.offset, view.dims, view.strides, pitch}];
+  ir::WeightPtr& packed = packed_[weight][{view.offset, view.dims, view.strides, pitch}];
   if (packed == nullptr) {
-    packed = std::make_shared<ir::Weight>(
-        ir::Weight{.type = {view.dtype, {view.dims[0], pitch}},
-                   .read = [=] { return packed_bytes(*weight, view, pitch); }});
+    const auto read = [source = std::weak_ptr(weight), view, pitch] {
+      return packed_bytes(*ir::WeightPtr(source), view, pitch);
+    };
+    packed = std::make_shared<ir::Weight>(ir::Weight{{view.dtype, {view.dims[0], pitch}}, read});
   }
   return packed;
+}
+
+void PackedWeights::sweep() {
+  std::erase_if(packed_, [](const auto& entry) { return entry.first.expired(); });
 }
 
 }  // namespace envoi::cuda

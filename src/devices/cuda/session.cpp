@@ -15,30 +15,36 @@ void Session::place_constants(const fusion::Schedule& schedule, AddressBook& boo
   }
 
   // One allocation for all, since the driver rounds each large one up to 2 MiB.
-  std::map<ir::WeightPtr, CUdeviceptr> added;
+  std::map<ir::WeightPtr, std::size_t> offsets;
   std::size_t total = 0;
   for (const fusion::BufferId id : used) {
     const ir::WeightPtr& weight = schedule.buffers[id].weight;
-    if (!constants_.contains(weight) && added.emplace(weight, total).second) {
+    if (!constants_.contains(weight) && offsets.emplace(weight, total).second) {
       total += aligned(weight->type.bytes());
     }
   }
-  if (!added.empty()) {
-    Memory memory = allocator->allocate(total);
-    for (auto& [weight, address] : added) {
-      address += address_of(memory.get());
+  if (!offsets.empty()) {
+    const std::shared_ptr<const std::byte> memory = allocator->allocate(total);
+    for (const auto& [weight, offset] : offsets) {
+      const std::shared_ptr<const std::byte> copy(memory, memory.get() + offset);
       const ir::Bytes bytes = weight->read();
-      check(
-          driver().cuMemcpyHtoDAsync(address, bytes.get(), weight->type.bytes(), own_stream.get()),
-          "upload a weight");
+      check(driver().cuMemcpyHtoDAsync(address_of(copy.get()), bytes.get(), weight->type.bytes(),
+                                       own_stream.get()),
+            "upload a weight");
       synchronize(own_stream.get());
+      constants_.emplace(weight, copy);
     }
-    constant_memory_.push_back(std::move(memory));
-    constants_.merge(added);
   }
   for (const fusion::BufferId id : used) {
-    book.buffers[id] = constants_.at(schedule.buffers[id].weight);
+    book.constants.push_back(constants_.at(schedule.buffers[id].weight));
+    book.buffers[id] = address_of(book.constants.back().get());
   }
+}
+
+void Session::sweep() {
+  // Packed weights are among the constants, and go with those that they were made of.
+  packed_weights.sweep();
+  std::erase_if(constants_, [](const auto& entry) { return entry.first.expired(); });
 }
 
 void Session::begin_work(CUstream stream) {

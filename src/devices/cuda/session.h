@@ -33,6 +33,9 @@ class Session {
   /// Sets the address of each constant that a step reads, and uploads those that are new.
   void place_constants(const fusion::Schedule& schedule, AddressBook& book);
 
+  /// Lets go of the copies of weights that no longer exist. Each is freed with its last plan.
+  void sweep();
+
   /// Calls share memory, so each must run after the last, also if it is on another stream. These
   /// two go around the work of a call.
   void begin_work(CUstream stream);
@@ -44,8 +47,8 @@ class Session {
   /// The default stream is never destroyed, so the end of its work can be marked when that matters.
   CUresult mark_default_stream() const;
 
-  std::map<ir::WeightPtr, CUdeviceptr> constants_;
-  std::vector<Memory> constant_memory_;
+  /// Each copy shares the ownership of the allocation in which it lies.
+  ByWeight<std::shared_ptr<const std::byte>> constants_;
   OwnedEvent work_done_ = make_event(CU_EVENT_DISABLE_TIMING);
   std::optional<std::uint64_t> last_stream_;
 };

@@ -13,6 +13,8 @@ namespace {
 
 class Device final : public runtime::Device {
  public:
+  ~Device() override { weights_.forget_unused(); }
+
   [[nodiscard]] Space space() const override { return Space::Host; }
 
   ir::Graph optimize(ir::Graph graph, const passes::Evaluator& evaluate) override {
@@ -26,6 +28,8 @@ class Device final : public runtime::Device {
     weights_.forget_unused();
     return std::make_unique<Plan>(graph, donations, weights_, *worker_);
   }
+
+  void sweep() override { weights_.forget_unused(); }
 
   runtime::BufferPtr allocate(std::size_t bytes, runtime::Stream /*stream*/) override {
     return ArrayBuffer::allocate(bytes);

@@ -1,5 +1,7 @@
 #include "devices/mlx/storage.h"
 
+#include <mlx/memory.h>
+
 #include <algorithm>
 #include <cstring>
 #include <limits>
@@ -129,7 +131,10 @@ std::shared_ptr<const WeightCache::Entry> WeightCache::get(const ir::WeightPtr& 
 }
 
 void WeightCache::forget_unused() {
-  std::erase_if(entries_, [](const auto& entry) { return entry.second.expired(); });
+  // MLX keeps freed memory for arrays of the same size, up to about all that the machine has.
+  if (std::erase_if(entries_, [](const auto& entry) { return entry.second.expired(); }) > 0) {
+    mx::clear_cache();
+  }
 }
 
 }  // namespace envoi::mlx_device

@@ -67,6 +67,7 @@ class WeightCache {
   };
 
   std::shared_ptr<const Entry> get(const ir::WeightPtr& weight);
+  /// Gives the memory of weights that no plan uses back to the system.
   void forget_unused();
 
  private:
