@@ -1,5 +1,6 @@
 """The C++ package as a user meets it: the two example projects, and envoi-run."""
 
+import resource
 import subprocess
 from pathlib import Path
 
@@ -62,9 +63,9 @@ def test_the_module_runs_on_the_device_named(module_example):
 def envoi_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def run(*arguments, status=0):
+    def run(*arguments, status=0, **options):
         command = [PACKAGE / "bin" / "envoi-run", *arguments]
-        outcome = subprocess.run(command, env={}, capture_output=True, text=True)
+        outcome = subprocess.run(command, env={}, capture_output=True, text=True, **options)
         assert outcome.returncode == status, outcome
         return outcome.stderr if status else outcome.stdout
 
@@ -101,6 +102,28 @@ def test_the_runner_reads_and_writes_every_kind_of_array(envoi_run):
         for index, array in enumerate(arrays):
             np.testing.assert_array_equal(np.load(f"{index}.npy"), array, strict=True)
         assert np.load(f"{len(arrays)}.npy").tobytes() == halves.tobytes()
+
+
+def test_a_write_that_fails_leaves_all_old_outputs_whole(envoi_run):
+    def fill_the_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1024, 1024))
+
+    envoi.export(export(lambda x: (x.sum(), -x), torch.ones(1000))).save("model.envoi")
+    arguments = ("model.envoi", "x.npy", "--device=cpu", "-o", "out")
+    np.save("x.npy", np.ones(1000, "f4"))
+    envoi_run(*arguments)
+    old = {path: path.read_bytes() for path in Path("out").iterdir()}
+    np.save("x.npy", np.full(1000, 2, "f4"))
+    error = envoi_run(*arguments, status=1, preexec_fn=fill_the_disk)
+    assert "cannot write 'out/1.npy': File too large" in error
+    assert {path: path.read_bytes() for path in Path("out").iterdir()} == old
+
+    Path("out/1.npy").rename("linked.npy")
+    Path("out/1.npy").symlink_to("../linked.npy")
+    Path("linked.npy").chmod(0o600)
+    envoi_run(*arguments)
+    np.testing.assert_array_equal(np.load("linked.npy"), np.full(1000, -2, "f4"))
+    assert Path("linked.npy").stat().st_mode & 0o777 == 0o600
 
 
 def test_the_runner_names_the_cause_of_a_failure(envoi_run, own_example):

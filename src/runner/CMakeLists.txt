@@ -1,4 +1,4 @@
-add_executable(envoi-run main.cpp npy.cpp)
+add_executable(envoi-run draft.cpp main.cpp npy.cpp)
 envoi_compile_options(envoi-run)
 target_link_libraries(envoi-run PRIVATE envoi)
 

@@ -5,6 +5,7 @@
 #include <array>
 #include <cctype>
 #include <charconv>
+#include <csignal>
 #include <iostream>
 #include <optional>
 
@@ -102,6 +103,19 @@ void print_type(const Tensor& tensor) {
   std::cout << "]\n";
 }
 
+/// No file is replaced until all are written, so a failure never mixes the results of two runs.
+void write_outputs(const fs::path& folder, const std::vector<Tensor>& outputs) {
+  fs::create_directories(folder);
+  std::vector<std::unique_ptr<Draft>> drafts;
+  drafts.reserve(outputs.size());
+  for (const Tensor& output : outputs) {
+    drafts.push_back(draft_npy(folder / (std::to_string(drafts.size()) + ".npy"), output));
+  }
+  for (const std::unique_ptr<Draft>& draft : drafts) {
+    draft->commit();
+  }
+}
+
 void run(const Request& request) {
   const Program program = Program::open(request.model);
   std::vector<Tensor> inputs;
@@ -114,12 +128,9 @@ void run(const Request& request) {
 
   std::cout << "device: " << model.device() << '\n';
   if (request.output_folder) {
-    fs::create_directories(*request.output_folder);
+    write_outputs(*request.output_folder, outputs);
   }
   for (std::size_t index = 0; index < outputs.size(); ++index) {
-    if (request.output_folder) {
-      write_npy(*request.output_folder / (std::to_string(index) + ".npy"), outputs[index]);
-    }
     std::cout << "output " << index << ": ";
     print_type(outputs[index]);
   }
@@ -140,12 +151,17 @@ void print_error(std::string_view message) {
 
 int main(int count, char** arguments) {
   using namespace envoi::runner;
+  // A limit on the size of files then fails the write, as a full disk does, and kills nothing.
+  std::signal(SIGXFSZ, SIG_IGN);
   try {
     const Request request = parse_arguments(count, arguments);
     if (request.wants_help) {
       std::cout << kHelp;
     } else {
       run(request);
+    }
+    if (!std::cout.flush()) {
+      throw envoi::FormatError("cannot write to the standard output");
     }
     return 0;
   } catch (const UsageError& error) {

@@ -188,15 +188,10 @@ Tensor read_npy(const fs::path& path) {
   }
 }
 
-void write_npy(const fs::path& path, const Tensor& tensor) {
-  std::ofstream file(path, std::ios::binary);
-  file << header_of(tensor);
-  file.write(static_cast<const char*>(tensor.data),
-             static_cast<std::streamsize>(byte_count(tensor)));
-  file.close();
-  if (!file) {
-    throw FormatError("cannot write '" + path.string() + "': " + last_system_error());
-  }
+std::unique_ptr<Draft> draft_npy(const fs::path& path, const Tensor& tensor) {
+  const std::string header = header_of(tensor);
+  const std::string_view data(static_cast<const char*>(tensor.data), byte_count(tensor));
+  return std::make_unique<Draft>(path, std::initializer_list<std::string_view>{header, data});
 }
 
 }  // namespace envoi::runner
