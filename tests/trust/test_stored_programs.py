@@ -1,5 +1,6 @@
 """Files that earlier versions wrote still give what PyTorch gave for them."""
 
+import json
 import re
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 import envoi
-from envoi import _core
+from envoi import _core, language
 
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests" / "fixtures" / "format1"
@@ -99,3 +100,22 @@ def test_the_stored_programs_hold_all_of_the_schema(kind):
     # The text names an elementwise node by its operator, and spells boolean as NumPy does.
     held = {name.replace("_", "") for node in nodes for name in node} | {"elementwise", "boolean"}
     assert [name for name in members if name.lower().replace("_", "") not in held] == []
+
+
+def recorded(model):
+    return json.loads((FIXTURES / "language" / "expected.json").read_text())[model]
+
+
+@pytest.mark.parametrize("name", ["chat.envoi", "chat.pte"])
+def test_a_stored_language_model_replies(device, name):
+    model, expected = language.load(FIXTURES / "language" / name, device), recorded("chat")
+    assert list(model.cache().generate(expected["prompt"], max_tokens=16)) == expected["reply"]
+    system, question = (message["content"] for message in expected["messages"])
+    chat = model.conversation(system=system)
+    assert "".join(chat.generate(question, max_tokens=16)) == expected["text"]
+
+
+def test_a_stored_speech_model_transcribes(device):
+    model = language.load(FIXTURES / "language" / "whisper.envoi", device)
+    samples = np.load(FIXTURES / "language" / "sweep.npy")
+    assert "".join(model.transcribe(samples, sample_rate=16000)) == recorded("whisper")["text"]
