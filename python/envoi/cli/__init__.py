@@ -9,14 +9,14 @@ import contextlib
 import importlib
 import io
 import logging
-import os
 import signal
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
+from typing import Any
 
-from envoi.cli._errors import FAILURE, Parser, UsageError, explain
-from envoi.cli._output import print_error, warn
+from envoi.cli._errors import FAILURE, CommandError, Parser, UsageError, explain
+from envoi.cli._output import print_error, warn, write
 
 _COMMANDS = ("export", "run", "bench", "inspect", "verify", "generate", "transcribe", "devices")
 
@@ -30,12 +30,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with _brief_warnings():
             status: int = arguments.run(arguments)
-        sys.stdout.flush()
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
-        # Python would flush again as it exits, and complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except Exception as error:
         message = explain(error)
@@ -59,18 +56,32 @@ def _brief_warnings() -> Iterator[None]:
         yield
 
 
+class _Parser(Parser):
+    def print_help(self, file: Any = None) -> None:
+        self.show(self.format_help())
+
+    def show(self, text: str) -> None:
+        """argparse would pass over a failure to write."""
+        try:
+            write(text)
+        except BrokenPipeError:
+            self.exit(128 + signal.SIGPIPE)
+        except CommandError as error:
+            self.exit(FAILURE, f"{self.prog}: error: {error}\n")
+
+
 class _Version(argparse.Action):
     """Looking the version up is slow, so it waits until it is asked for."""
 
-    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+    def __call__(self, parser: Any, *_: object, **__: object) -> None:
         from importlib.metadata import version
 
-        print(f"envoi {version('envoi')}")
+        parser.show(f"envoi {version('envoi')}\n")
         parser.exit()
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = Parser(
+    parser = _Parser(
         prog="envoi", description="Runs a PyTorch model, exported once, on MLX, CUDA or the CPU."
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")

@@ -9,7 +9,7 @@ from pathlib import Path
 from envoi._text import plain
 from envoi.cli._description import Graph, Method
 from envoi.cli._errors import CommandError
-from envoi.cli._files import replacing
+from envoi.cli._files import writing
 
 DRAWING_SUFFIXES = (".svg", ".png", ".pdf", ".dot")
 
@@ -28,7 +28,7 @@ def draw(methods: Sequence[tuple[str, Method]], path: Path) -> None:
         if drawn.returncode != 0:
             raise CommandError(f"Graphviz failed: {drawn.stderr.decode(errors='replace').strip()}")
         text = drawn.stdout
-    with replacing(path) as draft:
+    with writing(path) as draft:
         draft.write_bytes(text)
 
 

@@ -2,8 +2,7 @@
 
 import contextlib
 import io
-import os
-import tempfile
+import types
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from envoi._writing import replacing
 from envoi.cli._errors import CommandError, UsageError, blame
 
 Array = npt.NDArray[Any]
@@ -73,9 +73,11 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     suffix = path.suffix.lower()
     if suffix == ".npy" and len(arrays) != 1:
         raise CommandError(f"a .npy holds one array, but there are {len(arrays)}; use .npz")
-    with blame(f"cannot write '{path}'"), replacing(path) as draft, draft.open("wb") as file:
+    with writing(path) as draft, draft.open("wb") as file:
         if suffix == ".npy":
-            np.save(file, widened(*arrays.values()))
+            # Given a real file, NumPy writes past Python, and misses an error in the last bytes.
+            stream: Any = types.SimpleNamespace(write=file.write)
+            np.save(stream, widened(*arrays.values()))
         elif suffix == ".npz":
             _write_npz(file, arrays)
         else:
@@ -103,12 +105,7 @@ def require_target(path: Path, suffixes: tuple[str, ...]) -> None:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Gives a path to write, which takes the place of `path` only if all goes well."""
-    path = path.resolve()
-    with tempfile.TemporaryDirectory(prefix=".envoi-", dir=path.parent) as folder:
-        draft = Path(folder, path.name)
+def writing(path: Path) -> Iterator[Path]:
+    """Gives a path to write. If that fails, the error names `path`, which stays as it was."""
+    with blame(f"cannot write '{path}'"), replacing(path) as draft:
         yield draft
-        with draft.open("rb") as file:
-            os.fsync(file.fileno())
-        draft.replace(path)

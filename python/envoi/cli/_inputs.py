@@ -115,7 +115,7 @@ def _call_for_text(text: str, ports: Sequence[Port], task: Task | None) -> Call:
 
 
 def _call_for_picture(path: str, contents: bytes, ports: Sequence[Port], task: Task | None) -> Call:
-    if (picture := parse_picture(contents)) is None:
+    if (picture := parse_picture(path, contents)) is None:
         kinds = "a .npy, .npz or .safetensors file, or a picture of a known format"
         raise ValueError(f"it is not {kinds}" if contents else "it is empty")
     if task is None:

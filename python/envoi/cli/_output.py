@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import json
 import math
+import os
 import re
 import sys
 import threading
@@ -13,9 +14,26 @@ from typing import Any
 from tqdm import tqdm
 
 from envoi._text import plain
+from envoi.cli._errors import CommandError
 
 #: Work that ends sooner shows no progress.
 _PATIENCE_SECONDS = 0.5
+
+
+def write(text: str) -> None:
+    """To standard output, at once, so that a failure is the command's own."""
+    if sys.stdout is None:
+        raise CommandError("cannot write the output: it is closed")
+    try:
+        # Without a buffer, Python ignores a short write. A last one of a single byte cannot be.
+        print(text[:-1], end=text[-1:], flush=True)
+    except OSError as error:
+        # Python would flush again as it exits, and complain.
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):
+            raise
+        raise CommandError(f"cannot write the output: {error.strerror}") from error
 
 
 def print_result(
@@ -23,10 +41,9 @@ def print_result(
 ) -> None:
     """Prints `data` under --json, and otherwise `lines`, each as one line of plain text."""
     if arguments.json:
-        print(json.dumps(_strict(data), indent=2))
+        write(json.dumps(_strict(data), indent=2) + "\n")
     else:
-        for line in lines:
-            print(plain(line))
+        write("".join(plain(line) + "\n" for line in lines))
 
 
 def print_stream(arguments: argparse.Namespace, pieces: Iterable[str]) -> str:
@@ -36,11 +53,11 @@ def print_stream(arguments: argparse.Namespace, pieces: Iterable[str]) -> str:
     text = ""
     try:
         for piece in pieces:
-            print(plain(piece, keep="\n\t"), end="", flush=True)
+            write(plain(piece, keep="\n\t"))
             text += piece
     finally:
         if not text.endswith("\n"):
-            print()
+            write("\n")
     return text
 
 
@@ -48,7 +65,9 @@ def print_error(arguments: argparse.Namespace, message: str) -> None:
     text = plain(message, keep="\n")
     print(f"envoi {arguments.command}: error: {text}", file=sys.stderr)
     if arguments.json:
-        print_result(arguments, {"error": message}, ())
+        # The first error is the one to report.
+        with contextlib.suppress(CommandError, BrokenPipeError):
+            print_result(arguments, {"error": message}, ())
 
 
 def warn(message: object) -> None:

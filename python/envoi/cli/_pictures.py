@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import io
+import math
+import warnings
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from envoi.cli._files import Array
+from envoi.cli._output import warn
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -18,38 +21,70 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM")
 _MAX_RESIZED_PIXELS = 2**27
 
 
-def parse_picture(contents: bytes) -> Image | None:
-    """Upright, in RGB, and on white where it is transparent. None if it is not a picture."""
+def parse_picture(name: str, contents: bytes) -> Image | None:
+    """Upright, in sRGB, and on white where it is transparent. None if it is not a picture."""
+    from PIL import Image
+
+    if (picture := _open(name, contents)) is None:
+        return None
+    profile = picture.info.get("icc_profile")
+    opacity = None
+    if picture.mode.startswith("I"):
+        levels = np.asarray(picture)
+        if "transparency" in picture.info:
+            opacity = Image.fromarray(levels != picture.info["transparency"])
+        # Pillow's own conversion would clip these at 255.
+        picture = Image.fromarray(np.rint(levels / 257).astype(np.uint8))
+    elif picture.has_transparency_data:
+        clear = picture.convert("LA" if picture.mode in ("1", "L", "LA") else "RGBA")
+        picture, opacity = clear, clear.getchannel("A")
+    picture = _to_srgb(name, picture, profile) if profile else picture.convert("RGB")
+    if opacity is None:
+        return picture
+    return Image.composite(picture, Image.new("RGB", picture.size, "white"), opacity)
+
+
+def _open(name: str, contents: bytes) -> Image | None:
     from PIL import Image, ImageOps, UnidentifiedImageError
 
     Image.init()
-    formats = [name for name in _FORMATS if name in Image.OPEN]
+    formats = [kind for kind in _FORMATS if kind in Image.OPEN]
+    # Pillow warns of a picture above this, and refuses one of twice as many pixels.
+    large = Image.MAX_IMAGE_PIXELS or math.inf
     try:
-        opened = Image.open(io.BytesIO(contents), formats=formats)
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            opened = Image.open(io.BytesIO(contents), formats=formats)
+            if opened.width * opened.height > large:
+                size = f"{opened.width} x {opened.height} pixels"
+                warn(f"'{name}' is very large, {size}, and takes much memory to read")
+            picture = ImageOps.exif_transpose(opened)
     except UnidentifiedImageError:
         return None
-    picture = ImageOps.exif_transpose(opened)
-    # Pillow's own conversion would clip these at 255.
-    if picture.mode.startswith("I;16") or (picture.mode == "I" and opened.format != "TIFF"):
-        picture = Image.fromarray(np.rint(np.asarray(picture) / 257).astype(np.uint8))
-    elif picture.mode in ("I", "F"):
+    except Image.DecompressionBombError as error:
+        problem = f"it is too large, with over {2 * large:,} pixels; scale it down first"
+        raise ValueError(problem) from error
+    if picture.mode == "F" or (picture.mode == "I" and opened.format == "TIFF"):
         raise ValueError("its 32-bit pixels have no agreed white; save it with 8 or 16 bits")
-    elif picture.mode in ("CMYK", "LAB"):
-        picture = _to_srgb(picture)
-    if picture.has_transparency_data:
-        white = Image.new("RGBA", picture.size, "white")
-        picture = Image.alpha_composite(white, picture.convert("RGBA"))
-    return picture.convert("RGB")
+    return picture
 
 
-def _to_srgb(picture: Image) -> Image:
-    """Inks mean what the picture's profile says, if it has one."""
+def _to_srgb(name: str, picture: Image, profile: bytes) -> Image:
+    """Values mean what the picture's ICC profile says."""
     from PIL import ImageCms
 
-    if not (profile := picture.info.get("icc_profile")):
+    is_screen = picture.mode not in ("CMYK", "LAB")
+    try:
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        is_grey = source.profile.xcolor_space == "GRAY" and picture.mode in ("1", "L", "LA")
+        values = picture.convert("L" if is_grey else "RGB") if is_screen else picture
+        target = ImageCms.createProfile("sRGB")
+        return ImageCms.profileToProfile(values, source, target, outputMode="RGB") or values
+    except (OSError, ImageCms.PyCMSError) as error:
+        problem = "colour profile is damaged, or is for another kind of picture"
+        if not is_screen:
+            raise ValueError(f"its {problem}") from error
+        warn(f"'{name}' is taken for sRGB, as a viewer would take it: its {problem}")
         return picture.convert("RGB")
-    source, target = io.BytesIO(profile), ImageCms.createProfile("sRGB")
-    return ImageCms.profileToProfile(picture, source, target, outputMode="RGB") or picture
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from envoi import _core
 from envoi._extras import require
 from envoi.cli._description import Description
 from envoi.cli._errors import blame
-from envoi.cli._files import replacing
+from envoi.cli._files import writing
 from envoi.cli._inputs import Port
 
 if TYPE_CHECKING:
@@ -103,7 +103,7 @@ def write_pte(exported: ExportedProgram, attachments: Mapping[str, str], path: P
         program = to_edge_transform_and_lower(
             exported, partitioner=[partitioner], constant_methods=constants or None
         ).to_executorch()
-    with blame(f"cannot write '{path}'"), replacing(path) as draft, draft.open("wb") as file:
+    with writing(path) as draft, draft.open("wb") as file:
         program.write_to_file(file)
     return partitioner.fallbacks
 

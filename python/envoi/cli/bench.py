@@ -11,7 +11,7 @@ from typing import Any
 from envoi._text import table
 from envoi.cli._description import add_size_option
 from envoi.cli._errors import SUCCESS, UsageError
-from envoi.cli._files import replacing, require_target
+from envoi.cli._files import require_target, writing
 from envoi.cli._inputs import add_input_options, choose_inputs, make_up
 from envoi.cli._options import positive
 from envoi.cli._output import print_result, progress, working
@@ -80,7 +80,7 @@ def run(arguments: argparse.Namespace) -> int:
             report["kernels"] = [dataclasses.asdict(kernel) for kernel in profile.kernels]
             lines += ["", *str(profile).splitlines()]
         if arguments.trace:
-            with replacing(arguments.trace) as draft:
+            with writing(arguments.trace) as draft:
                 profile.save(draft)
     print_result(arguments, report, lines)
     return SUCCESS

@@ -1,7 +1,5 @@
 """Writes a .pte whose one method is one call of the delegate."""
 
-import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +11,7 @@ from torch.export import ExportedProgram
 
 from envoi._core import FormatError
 from envoi._program import Program
+from envoi._writing import replacing
 from envoi.executorch import EnvoiBackend
 from envoi.language._tracing import LanguageStep
 
@@ -53,11 +52,7 @@ def save_pte(program: Program, step: LanguageStep, exported: ExportedProgram, pa
     )
     manager = to_edge(_Call(delegate)).to_executorch()
     try:
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            with open(draft := Path(folder, path.name), "wb") as file:
-                manager.write_to_file(file)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(draft, path)
+        with replacing(path) as draft, draft.open("wb") as file:
+            manager.write_to_file(file)
     except OSError as error:
         raise FormatError(f"cannot write '{path}': {error.strerror}") from error
