@@ -1,11 +1,16 @@
 """Small language and speech models with random weights, and tokenizers for them."""
 
 import functools
+import io
+import types
 
+import numpy as np
 import tokenizers
 import torch
 import transformers
 from tokenizers import decoders, models, pre_tokenizers
+
+from envoi.language._text import Tokenizer
 
 VOCABULARY = 264
 SPECIAL_TOKENS = ["<s>", "</s>", "<user>", "<assistant>", "<system>"]
@@ -73,6 +78,35 @@ def byte_tokenizer(template=TEMPLATE):
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=template
     )
+
+
+def sound(seconds, rate=16000):
+    """Tones that change several times a second, all well below the lowest Nyquist frequency."""
+    time = np.arange(int(seconds * rate))[:, None] / rate
+    random = np.random.default_rng(0)
+    pitches, beats = random.uniform(100, 6000, 40), random.uniform(0.2, 3, 40)
+    loudness = np.sin(2 * np.pi * beats * time) ** 8 * np.sin(np.pi * time / seconds)
+    return (loudness * np.sin(2 * np.pi * pitches * time)).sum(1).astype(np.float32) / 20
+
+
+def recording(samples, kind, rate=16000, subtype=None):
+    """The bytes of a file, as libsndfile writes it."""
+    import soundfile
+
+    soundfile.write(file := io.BytesIO(), samples, rate, subtype, format=kind)
+    return file.getvalue()
+
+
+def unfinished(wav):
+    """As a recorder leaves it that never came back to fill in the sizes."""
+    head, mark, rest = wav.partition(b"data")
+    return head[:4] + bytes(4) + head[8:] + mark + bytes(4) + rest[4:]
+
+
+def stored_tokenizer(backend):
+    """Envoi's, as it is read from a program."""
+    attachments = {"tokenizer.json": backend.to_str().encode()}
+    return Tokenizer(types.SimpleNamespace(attachment=attachments.get))
 
 
 @functools.cache

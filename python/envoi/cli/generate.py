@@ -22,6 +22,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     form.add_argument("--system", metavar="TEXT", help="a system message for the chat template")
     form.add_argument("--raw", action="store_true", help="continue the prompt, with no template")
     parser.add_argument(
+        "--allow-control-tokens",
+        action="store_true",
+        help="let the messages spell tokens such as <|im_end|>, which otherwise stay text",
+    )
+    parser.add_argument(
         "--max-tokens", type=positive, metavar="N", help="default: until the cache is full"
     )
     parser.add_argument("--temperature", type=float, metavar="T", help="0 is greedy")
@@ -43,7 +48,11 @@ def run(arguments: argparse.Namespace) -> int:
     model = language.load(arguments.model, arguments.device, arguments.threads)
     if not isinstance(model, language.LanguageModel):
         raise UsageError(f"'{arguments.model}' is a speech model; use `envoi transcribe`")
-    conversation = model.conversation(system=arguments.system, raw=arguments.raw)
+    conversation = model.conversation(
+        system=arguments.system,
+        raw=arguments.raw,
+        allow_control_tokens=arguments.allow_control_tokens,
+    )
     pieces = conversation.generate(
         prompt,
         max_tokens=arguments.max_tokens,

@@ -1,12 +1,52 @@
 """Text in, text out."""
 
 from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
 
 from envoi._core import InputError
 from envoi.language._cache import Cache
+from envoi.language._prompting import ChatEncoder, Message
 from envoi.language._sampling import Sampler, require_count
 from envoi.language._settings import LanguageSettings
 from envoi.language._text import TextStream, Tokenizer
+
+
+@dataclass
+class _Reply:
+    """Writes one message. It must not refer to the conversation, which holds it: the cycle would
+    keep the cache of an unfinished reply alive until the garbage collector ran.
+    """
+
+    cache: Cache
+    settings: LanguageSettings
+    stream: TextStream
+    message: Message
+    stop_reason: str | None = None
+
+    def pieces(
+        self, prompt: list[int], sampler: Sampler, limit: int | None
+    ) -> Generator[str, None, None]:
+        for piece in filter(None, self._write(prompt, sampler, limit)):
+            self.message.content += piece
+            yield piece
+
+    def _write(self, prompt: list[int], sampler: Sampler, limit: int | None) -> Iterator[str]:
+        cache, stream = self.cache, self.stream
+        # The last token is run even if it is cached, for its logits.
+        kept = _common_length(cache.tokens, prompt[:-1])
+        cache.rollback(len(cache) - kept)
+        is_limited = limit is not None and len(prompt) + limit - 1 <= self.settings.cache_length
+        reason = "max_tokens" if is_limited else "cache_full"
+        for token in cache._generate(prompt[kept:], sampler, limit):
+            is_last = token in self.settings.stop_tokens
+            if not is_last:
+                self.message.own_tokens.add(token)
+            yield stream.add_hidden(token) if is_last else stream.add(token)
+            if is_last or stream.stopped:
+                reason = "stop"
+                break
+        yield stream.finish()
+        self.stop_reason = "stop" if stream.stopped else reason
 
 
 class Conversation:
@@ -22,22 +62,27 @@ class Conversation:
         tokenizer: Tokenizer,
         settings: LanguageSettings,
         system: str | None,
-        raw: bool,
+        encoder: ChatEncoder | None,
+        allow_control_tokens: bool,
     ) -> None:
         self._cache, self._tokenizer, self._settings = cache, tokenizer, settings
-        self._template = None if raw else settings.chat_template
-        if system is not None and self._template is None:
+        self._encoder, self._allows_control_tokens = encoder, allow_control_tokens
+        if system is not None and encoder is None:
             raise InputError("a system message needs a chat template, and none is in use")
         self._opening = [] if system is None else [_message("system", system)]
-        self._turns: list[dict[str, str]] = []
-        self._reply: Generator[str, None, None] | None = None
-        #: Why the last reply ended: "stop", "max_tokens" or "cache_full". None until it has.
-        self.stop_reason: str | None = None
+        self._turns: list[Message] = []
+        self._reply: _Reply | None = None
+        self._pieces: Generator[str, None, None] | None = None
 
     @property
     def messages(self) -> list[dict[str, str]]:
         """A copy of each message, with its "role" and "content"."""
-        return [dict(message) for message in self._opening + self._turns]
+        return [message.to_dict() for message in self._opening + self._turns]
+
+    @property
+    def stop_reason(self) -> str | None:
+        """Why the last reply ended: "stop", "max_tokens" or "cache_full". None until it has."""
+        return None if self._reply is None else self._reply.stop_reason
 
     def generate(
         self,
@@ -66,9 +111,10 @@ class Conversation:
         tokens = self._encode([*self._opening, *self._turns, question])
         self._end_reply()
         self._turns += [question, answer]
-        stream = TextStream(self._tokenizer, tokens if self._template is None else (), stops)
-        self._reply = _recorded(self._write(tokens, sampler, stream, max_tokens), answer)
-        return self._reply
+        stream = TextStream(self._tokenizer, tokens if self._encoder is None else (), stops)
+        self._reply = _Reply(self._cache, self._settings, stream, answer)
+        self._pieces = self._reply.pieces(tokens, sampler, max_tokens)
+        return self._pieces
 
     def rollback(self, turns: int = 1) -> None:
         """Forgets the last prompts, with their replies."""
@@ -86,9 +132,9 @@ class Conversation:
 
     def _end_reply(self) -> None:
         """An unfinished reply must not go on in a cache that has changed."""
-        if self._reply is not None:
-            self._reply.close()
-        self._reply = self.stop_reason = None
+        if self._pieces is not None:
+            self._pieces.close()
+        self._reply = self._pieces = None
 
     def _sampler(
         self, temperature: float | None, top_k: int | None, top_p: float | None, seed: int | None
@@ -101,15 +147,12 @@ class Conversation:
         top_p = own.top_p if top_p is None else top_p
         return Sampler(temperature, top_k, top_p, own.repetition_penalty, seed)
 
-    def _encode(self, messages: list[dict[str, str]]) -> list[int]:
-        if self._template is None:
-            text = "".join(message["content"] for message in messages)
+    def _encode(self, messages: list[Message]) -> list[int]:
+        if self._encoder is None:
+            text = "".join(message.content for message in messages)
+            tokens = self._tokenizer.encode(text, add_special_tokens=True)
         else:
-            from envoi.language._template import render
-
-            text = render(self._template, messages, self._settings.special_tokens)
-        # A template writes the special tokens itself.
-        tokens = self._tokenizer.encode(text, add_special_tokens=self._template is None)
+            tokens = self._encoder.encode(messages, self._allows_control_tokens)
         if len(tokens) > self._settings.cache_length:
             what = "the prompt has" if not self._turns else "the conversation would have"
             raise InputError(
@@ -122,35 +165,11 @@ class Conversation:
             raise InputError("the prompt is empty, and the model has no token to start from")
         return [self._settings.start_token]
 
-    def _write(
-        self, tokens: list[int], sampler: Sampler, stream: TextStream, limit: int | None
-    ) -> Iterator[str]:
-        cache = self._cache
-        # The last token is run even if it is cached, for its logits.
-        kept = _common_length(cache.tokens, tokens[:-1])
-        cache.rollback(len(cache) - kept)
-        is_limited = limit is not None and len(tokens) + limit - 1 <= self._settings.cache_length
-        reason = "max_tokens" if is_limited else "cache_full"
-        for token in cache._generate(tokens[kept:], sampler, limit):
-            if token not in self._settings.stop_tokens:
-                yield stream.add(token)
-            if token in self._settings.stop_tokens or stream.stopped:
-                reason = "stop"
-                break
-        yield stream.finish()
-        self.stop_reason = "stop" if stream.stopped else reason
 
-
-def _message(role: str, content: str) -> dict[str, str]:
+def _message(role: str, content: str) -> Message:
     if not isinstance(content, str):
         raise InputError(f"a {role} message must be a string, not {type(content).__name__}")
-    return {"role": role, "content": content}
-
-
-def _recorded(pieces: Iterator[str], message: dict[str, str]) -> Generator[str, None, None]:
-    for piece in filter(None, pieces):
-        message["content"] += piece
-        yield piece
+    return Message(role, content)
 
 
 def _common_length(left: list[int], right: list[int]) -> int:

@@ -10,6 +10,7 @@ from envoi._program import Program
 from envoi.language._cache import Cache, Forks
 from envoi.language._conversation import Conversation
 from envoi.language._files import open_program
+from envoi.language._prompting import ChatEncoder
 from envoi.language._settings import LanguageSettings, SpeechSettings, read_settings
 from envoi.language._speech import SpeechModel
 from envoi.language._text import Tokenizer
@@ -37,9 +38,24 @@ class LanguageModel:
         """An empty cache, to step the model on token ids."""
         return self._forks.lend(lambda model: Cache(model, self.cache_length))
 
-    def conversation(self, *, system: str | None = None, raw: bool = False) -> Conversation:
-        """An empty conversation. With `raw`, or without a chat template, text is just continued."""
-        return Conversation(self.cache(), self._tokenizer, self._settings, system, raw)
+    def conversation(
+        self, *, system: str | None = None, raw: bool = False, allow_control_tokens: bool = False
+    ) -> Conversation:
+        """An empty conversation. With `raw`, or without a chat template, text is just continued.
+
+        A message that spells a control token, such as the one that ends a turn, stays text unless
+        `allow_control_tokens` is set.
+        """
+        encoder = None if raw else self._encoder
+        return Conversation(
+            self.cache(), self._tokenizer, self._settings, system, encoder, allow_control_tokens
+        )
+
+    @functools.cached_property
+    def _encoder(self) -> ChatEncoder | None:
+        if (template := self._settings.chat_template) is None:
+            return None
+        return ChatEncoder(self._tokenizer, template, self._settings)
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:

@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 import jinja2.ext
 import jinja2.nodes
 import jinja2.parser
-import jinja2.sandbox
 
 from envoi._core import InputError
+from envoi.language._sandbox import BoundedEnvironment, limits
 
 
 class _GenerationBlocks(jinja2.ext.Extension):
@@ -35,22 +35,24 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 @functools.lru_cache(maxsize=8)
 def _compile(source: str) -> jinja2.Template:
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+    environment = BoundedEnvironment(
+        {"tojson": _to_json},
         trim_blocks=True,
         lstrip_blocks=True,
         extensions=[_GenerationBlocks, jinja2.ext.loopcontrols],
     )
-    environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _refuse
     environment.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
-    return environment.from_string(source)
+    return environment.from_string(environment.parse_bounded(source))
 
 
 def render(source: str, messages: Sequence[Mapping[str, str]], names: Mapping[str, str]) -> str:
     """The conversation, up to where the model's reply begins."""
     try:
-        return _compile(source).render(
-            names, messages=messages, add_generation_prompt=True, tools=None, documents=None
-        )
+        with limits(len(source) + sum(len(message["content"]) for message in messages)):
+            return _compile(source).render(
+                names, messages=messages, add_generation_prompt=True, tools=None, documents=None
+            )
     except Exception as error:
-        raise InputError(f"the model's chat template failed: {error}") from error
+        reason = str(error) or type(error).__name__
+        raise InputError(f"the model's chat template failed: {reason}") from error

@@ -1,6 +1,8 @@
 """Between text and tokens."""
 
+import itertools
 from collections.abc import Sequence
+from typing import Any
 
 from envoi import _core
 from envoi._extras import require
@@ -10,6 +12,8 @@ from envoi.language._settings import TOKENIZER
 _INCOMPLETE = "\ufffd"
 #: No character takes more tokens than it has bytes.
 _LONGEST_CHARACTER = 4
+#: So many tokens wait at most for one that ends where a character does.
+_MOST_PENDING = 16
 
 
 class Tokenizer:
@@ -20,23 +24,70 @@ class Tokenizer:
         import tokenizers
 
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_buffer(data)
+            #: The tokenizers library's own.
+            self.backend: Any = tokenizers.Tokenizer.from_buffer(data)
         except Exception as error:
             raise _core.FormatError(f"the file's tokenizer cannot be read: {error}") from error
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        added = self.backend.get_added_tokens_decoder()
+        self._special = {id for id, token in added.items() if token.special}
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise _core.InputError(f"the text is not valid Unicode: {error}") from error
-        tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+        require_unicode(text)
+        tokens: list[int] = self.backend.encode(text, add_special_tokens=add_special_tokens).ids
         return tokens
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Leaves special tokens out."""
-        text: str = self._tokenizer.decode(tokens, skip_special_tokens=True)
+        text: str = self.backend.decode(tokens, skip_special_tokens=True)
+        return text
+
+    def is_shown(self, token: int) -> bool:
+        """A model's vocabulary may be longer than its tokenizer's."""
+        return token not in self._special and self.backend.id_to_token(token) is not None
+
+    def spelling(self, token: int) -> str:
+        text: str = self.backend.decode([token], skip_special_tokens=False)
+        return text
+
+
+def require_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise _core.InputError(f"the text is not valid Unicode: {error}") from error
+
+
+class _StopFilter:
+    """Passes text on up to a stop string, and holds back what may be the beginning of one."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._held = ""
+        #: For each character that is held, whether it is passed on or only matched.
+        self._shown: list[bool] = []
+        self.stopped = False
+
+    def add(self, text: str, is_shown: bool = True) -> str:
+        if self.stopped:
+            return ""
+        held = self._held = self._held + text
+        self._shown += [is_shown] * len(text)
+        if found := [at for stop in self._stops if (at := held.find(stop)) >= 0]:
+            self.stopped = True
+            return self._take(min(found))
+        for at in range(len(held) if self._stops else 0):
+            if any(stop.startswith(held[at:]) for stop in self._stops):
+                return self._take(at)
+        return self._take(len(held))
+
+    def finish(self) -> str:
+        return "" if self.stopped else self._take(len(self._held))
+
+    def _take(self, count: int) -> str:
+        text = "".join(itertools.compress(self._held[:count], self._shown))
+        self._held, self._shown = self._held[count:], self._shown[count:]
         return text
 
 
@@ -50,45 +101,83 @@ class TextStream:
     def __init__(
         self, tokenizer: Tokenizer, context: Sequence[int] = (), stops: Sequence[str] = ()
     ) -> None:
-        self._decode = tokenizer.decode
+        self._tokenizer, self._decode = tokenizer, tokenizer.decode
         self._stops = stops
-        tails = (list(context[-count:]) for count in range(1, _LONGEST_CHARACTER + 1))
-        whole = (tail for tail in tails if (text := self._decode(tail)) and _INCOMPLETE not in text)
-        self._before: list[int] = next(whole, [])
+        # A stop string is looked for in all that the model wrote, and then in what is shown of it.
+        self._written, self._shown = _StopFilter(stops), _StopFilter(stops)
+        self._before = self._whole_tail(context)
+        #: Whether the last character of `_before` is still to be given out.
+        self._is_unfinished = False
         self._pending: list[int] = []
-        # Text that may be the beginning of a stop string.
-        self._held = ""
-        self.stopped = False
+
+    @property
+    def stopped(self) -> bool:
+        return self._written.stopped or self._shown.stopped
 
     def add(self, token: int) -> str:
+        if not self._tokenizer.is_shown(token):
+            return self.add_hidden(token)
         self._pending.append(token)
-        text = self._pending_text()
-        if not text or text.endswith(_INCOMPLETE):
-            return ""
-        # A lone space decodes to nothing, and would then not keep the next one from being dropped.
-        kept = [] if self._decode(self._pending) else self._before
-        self._before, self._pending = kept + self._pending, []
-        return self._release(text)
+        text = self._text_of(self._pending)
+        if text.endswith(_INCOMPLETE):
+            return self._release_settled()
+        return self._release(text, len(self._pending)) if text else ""
+
+    def add_hidden(self, token: int) -> str:
+        """For a token that gives no text, though a stop string may spell it."""
+        spelling, text = self._tokenizer.spelling(token), ""
+        if spelling and any(spelling in stop or stop in spelling for stop in self._stops):
+            text = self._release_all()
+        return text + self._shown.add(self._written.add(spelling, is_shown=False))
 
     def finish(self) -> str:
         """What was held back."""
-        text = "" if self.stopped else self._release(self._pending_text())
-        return text + self._held
+        text = self._release_all() + self._shown.add(self._written.finish())
+        return text + self._shown.finish()
 
-    def _pending_text(self) -> str:
-        before, text = self._decode(self._before), self._decode(self._before + self._pending)
+    def _whole_tail(self, tokens: Sequence[int]) -> list[int]:
+        """The fewest last tokens that give whole characters. A lone space gives none."""
+        tails = (list(tokens[-count:]) for count in range(1, _LONGEST_CHARACTER + 1))
+        whole = (tail for tail in tails if (text := self._decode(tail)) and _INCOMPLETE not in text)
+        return next(whole, [])
+
+    def _text_of(self, tokens: list[int]) -> str:
+        before, text = self._decode(self._before), self._decode(self._before + tokens)
+        before = before[:-1] if self._is_unfinished else before
         # Some decoders give up on a whole run of bytes if one is invalid.
-        return text[len(before) :] if text.startswith(before) else self._decode(self._pending)
+        return text[len(before) :] if text.startswith(before) else self._decode(tokens)
 
-    def _release(self, text: str) -> str:
-        if not self._stops:
-            return text
-        text, self._held = self._held + text, ""
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped = True
-            return text[: min(found)]
-        for at in range(len(text)):
-            if any(stop.startswith(text[at:]) for stop in self._stops):
-                self._held = text[at:]
-                return text[:at]
-        return text
+    def _release(self, text: str, count: int, is_unfinished: bool = False) -> str:
+        """Gives out `text`, which is that of the first `count` pending tokens."""
+        done, self._pending = self._pending[:count], self._pending[count:]
+        self._before = done if self._decode(done) else self._whole_tail(self._before + done)
+        self._is_unfinished = is_unfinished
+        return self._shown.add(self._written.add(text))
+
+    def _release_all(self) -> str:
+        if not self._pending:
+            return ""
+        return self._release(self._text_of(self._pending), len(self._pending))
+
+    def _release_settled(self) -> str:
+        """Gives out what no later token can change, so that a run of U+FFFD does not pile up."""
+        count = len(self._pending) - (_LONGEST_CHARACTER - 1)
+        if count < _LONGEST_CHARACTER:
+            return ""
+        is_unfinished = self._splits_character(count)
+        if is_unfinished and len(self._pending) < _MOST_PENDING:
+            return ""
+        text = self._text_of(self._pending[:count])
+        return self._release(text[:-1] if is_unfinished else text, count, is_unfinished)
+
+    def _splits_character(self, at: int) -> bool:
+        """If so, some tokens around that place give fewer U+FFFD together than apart."""
+
+        def broken(start: int, end: int) -> int:
+            return self._decode(self._pending[start:end]).count(_INCOMPLETE)
+
+        reaches = itertools.product(range(1, _LONGEST_CHARACTER), repeat=2)
+        return any(
+            broken(at - back, at + ahead) < broken(at - back, at) + broken(at, at + ahead)
+            for back, ahead in reaches
+        )

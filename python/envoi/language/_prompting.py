@@ -1,0 +1,173 @@
+"""From messages to tokens, so that only the chat template can write a control token.
+
+A template may trim, change or join contents, so what it wrote cannot be told from its output. It is
+therefore rendered a second time, with stand-ins for the contents' brackets. The control tokens
+that are still there are the template's own, and any others are tokenized as text.
+"""
+
+import functools
+import itertools
+import json
+import re
+import secrets
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from envoi.language._settings import LanguageSettings
+from envoi.language._text import Tokenizer, require_unicode
+
+_TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
+#: A template may put these together from a role. Bars set a token apart from HTML's tags.
+_CONTROL_TAG = re.compile(r"<[|\uff5c].*>|<.*[|\uff5c]>|\W+(system|user|assistant|tool)\W+", re.I)
+#: Rare ideographs, which have no case, are printable and are not white space.
+_FIRST_STAND_IN = 0x20000
+
+
+@dataclass
+class Message:
+    role: str
+    content: str
+    #: What the model chose for a reply. A control token among them, such as <think>, stays one.
+    own_tokens: set[int] = field(default_factory=set)
+
+    def to_dict(self) -> dict[str, str]:
+        return {"role": self.role, "content": self.content}
+
+
+class _Found(NamedTuple):
+    token: int
+    start: int
+    end: int
+
+
+class ChatEncoder:
+    def __init__(self, tokenizer: Tokenizer, template: str, settings: LanguageSettings) -> None:
+        self._tokenizer, self._template = tokenizer, template
+        self._names = settings.special_tokens
+        #: The spelling of each control token.
+        self._controls: dict[int, str] = {
+            id: token.content
+            for id, token in tokenizer.backend.get_added_tokens_decoder().items()
+            if token.content.strip()
+            and (token.special or id in settings.stop_tokens or self._is_markup(token.content))
+        }
+        self._brackets = {x for text in self._controls.values() for x in _brackets_of(text)}
+        #: Tags that the template may look for in a message, and that are not tokens.
+        self._harmless = {
+            tag
+            for tag in _TAG.findall(template)
+            if not any(tag in text or text in tag for text in self._controls.values())
+        }
+
+    def encode(self, messages: Sequence[Message], allow_control_tokens: bool) -> list[int]:
+        """The conversation, up to where the model's reply begins."""
+        text = self._render(message.to_dict() for message in messages)
+        tokens, found = self._encode(text)
+        if allow_control_tokens or not (stand_ins := self._stand_ins(messages, text)):
+            return tokens
+        masked = self._render(self._masked(message, stand_ins) for message in messages)
+        for stand_in in stand_ins.values():
+            # A template may have written a message as JSON in ASCII.
+            masked = masked.replace(json.dumps(stand_in).strip('"'), stand_in)
+        _, own = self._encode(masked)
+        if [x.token for x in own] == [x.token for x in found]:
+            return tokens
+        originals = str.maketrans({new: old for old, new in stand_ins.items()})
+        return self._aliased.encode(masked.translate(originals), own)
+
+    def _is_markup(self, text: str) -> bool:
+        """Other added tokens that are not special are words, white space or HTML."""
+        is_known = text in self._template or text in self._names.values()
+        return bool(_TAG.fullmatch(text) and (is_known or _CONTROL_TAG.fullmatch(text)))
+
+    def _render(self, messages: Iterable[dict[str, str]]) -> str:
+        from envoi.language._template import render
+
+        return render(self._template, list(messages), self._names)
+
+    def _encode(self, text: str) -> tuple[list[int], list[_Found]]:
+        """The tokens, and the control tokens among them."""
+        require_unicode(text)
+        encoding = self._tokenizer.backend.encode(text, add_special_tokens=False)
+        unknown = self._names.get("unk_token")
+        found = [
+            _Found(token, start, end)
+            for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True)
+            if (spelling := self._controls.get(token))
+            and (spelling != unknown or spelling in text[start:end])
+        ]
+        return encoding.ids, found
+
+    def _stand_ins(self, messages: Sequence[Message], text: str) -> dict[str, str]:
+        """One for each character of the contents that is a bracket, or is normalized to one."""
+        characters = {x for message in messages for x in message.content}
+        normalize = getattr(self._tokenizer.backend.normalizer, "normalize_str", str)
+        require_unicode("".join(characters))
+        brackets = [x for x in characters if not self._brackets.isdisjoint(x + normalize(x))]
+        taken = characters.union(text, self._template)
+        free = (x for x in map(chr, itertools.count(_FIRST_STAND_IN)) if x not in taken)
+        return dict(zip(sorted(brackets), free, strict=False))
+
+    def _masked(self, message: Message, stand_ins: dict[str, str]) -> dict[str, str]:
+        own = filter(self._tokenizer.is_shown, message.own_tokens & self._controls.keys())
+        kept = self._harmless.union(self._controls[token] for token in own)
+        parts = [message.content]
+        if kept:
+            parts = re.split(f"({'|'.join(map(re.escape, sorted(kept)))})", message.content)
+        table = str.maketrans(stand_ins)
+        parts[::2] = [part.translate(table) for part in parts[::2]]
+        return {"role": message.role, "content": "".join(parts)}
+
+    @functools.cached_property
+    def _aliased(self) -> "_AliasedTokenizer":
+        return _AliasedTokenizer(self._tokenizer.backend, self._controls, self._names)
+
+
+def _brackets_of(spelling: str) -> list[str]:
+    """The characters without which a token cannot be spelled: its outermost punctuation."""
+    marks = re.findall(r"[^\w\s]", spelling) or spelling.strip()[0]
+    return [marks[0], marks[-1]]
+
+
+class _AliasedTokenizer:
+    """Knows the control tokens only by secret names.
+
+    Tokenizing the text between them piece by piece would not do: a tokenizer treats the start of a
+    text differently, and a token may swallow the white space beside it.
+    """
+
+    def __init__(self, backend: Any, controls: dict[int, str], names: dict[str, str]) -> None:
+        secret = secrets.randbits(128)
+        self._controls = controls
+        self._aliases = {token: f"<{secret}{token}>" for token in controls}
+        description = json.loads(backend.to_str())
+        for added in description["added_tokens"]:
+            added["content"] = self._aliases.get(added["id"], added["content"])
+        self._backend = type(backend).from_str(json.dumps(description))
+        #: The library numbers added tokens anew as it loads them.
+        self._originals = {
+            self._backend.token_to_id(added["content"]): added["id"]
+            for added in description["added_tokens"]
+        }
+        self._unknown = names.get("unk_token")
+
+    def encode(self, text: str, controls: Sequence[_Found]) -> list[int]:
+        """With control tokens only at the given places."""
+        parts, done = [], 0
+        for token, start, end in controls:
+            spelling = re.escape(self._controls[token])
+            named = re.sub(spelling, self._aliases[token], text[start:end], count=1, flags=re.I)
+            parts += [text[done:start], named]
+            done = end
+        encoding = self._backend.encode("".join(parts) + text[done:], add_special_tokens=False)
+        return [token for id in encoding.ids for token in self._restored(id)]
+
+    def _restored(self, token: int) -> list[int]:
+        if token in self._originals:
+            return [self._originals[token]]
+        if self._controls.get(token, self._unknown) == self._unknown:
+            return [token]
+        # A unigram model has the control tokens among its pieces, and finds them by itself.
+        tokenize = self._backend.model.tokenize
+        return [piece.id for character in self._controls[token] for piece in tokenize(character)]
