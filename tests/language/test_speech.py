@@ -1,23 +1,21 @@
 """Whisper, with random weights, against transformers."""
 
+import copy
+import subprocess
+import sys
+import types
+
 import numpy as np
 import pytest
 import scipy.signal
 import soundfile
+import torch
 
 import envoi
 from envoi import language
-from envoi.language import _audio
-from support.language import speech_model
-
-
-def sound(seconds, rate=16000):
-    """Tones that change several times a second, all well below the lowest Nyquist frequency."""
-    time = np.arange(int(seconds * rate))[:, None] / rate
-    random = np.random.default_rng(0)
-    pitches, beats = random.uniform(100, 6000, 40), random.uniform(0.2, 3, 40)
-    loudness = np.sin(2 * np.pi * beats * time) ** 8 * np.sin(np.pi * time / seconds)
-    return (loudness * np.sin(2 * np.pi * pitches * time)).sum(1).astype(np.float32) / 20
+from envoi.language import _audio, _loading
+from envoi.language._settings import SpeechSettings, read_settings
+from support.language import sound, speech_model
 
 
 @pytest.fixture(scope="module")
@@ -33,14 +31,16 @@ def model(path):
     return language.load(path, "cpu")
 
 
-def expected_transcript(samples, **options):
-    model, processor = speech_model()
+def expected_transcript(samples, model=None, **options):
+    stock, processor = speech_model()
+    options |= {} if model else {"task": "transcribe"}
+    model = model or stock
     is_long = len(samples) > processor.feature_extractor.n_samples
     whole = {"truncation": False, "padding": "longest"} if is_long else {}
     features = processor(samples, sampling_rate=16000, return_tensors="pt", **whole).input_features
     # A trained model writes no timestamps unless asked, so long audio alone is heard again.
     options |= {"return_timestamps": is_long, "force_unique_generate_call": not is_long}
-    tokens = model.generate(features, task="transcribe", **options)[0].tolist()
+    tokens = model.generate(features, **options)[0].tolist()
     return processor.tokenizer.decode([token for token in tokens if token < 256])
 
 
@@ -50,6 +50,69 @@ def test_transcript_equals_transformers(path, seconds, code, device):
     expected = expected_transcript(samples, language=code)
     assert (model.device, bool(expected)) == (device, True)
     assert "".join(model.transcribe(samples, sample_rate=16000, language=code)) == expected
+
+
+def configured(loaded, **settings):
+    """transformers' model with other settings, and Envoi's as an export would store them."""
+    stock, processor = speech_model()
+    tuned = copy.deepcopy(stock)
+    for name, value in settings.items():
+        setattr(tuned.generation_config, name, value)
+    attachments = _loading.speech_attachments(tuned, processor, 24)
+    stored = read_settings(types.SimpleNamespace(attachment=attachments.get), SpeechSettings)
+    return tuned, language.SpeechModel(loaded._model.fork(), stored)
+
+
+def test_the_checkpoint_chooses_language_and_task(path, device):
+    loaded, samples, texts = language.load(path, device), sound(1.3), set()
+    forced = {"forced_decoder_ids": [[1, 259], [2, 260], [3, 263]]}
+    for settings, code in [
+        ({"language": "german", "task": "translate"}, "en"),
+        ({"language": "german"}, None),
+        ({"language": "<|en|>", **forced}, None),
+        (forced, None),
+        (forced, "en"),
+        ({"forced_decoder_ids": [[1, None], [2, 260]]}, None),
+    ]:
+        tuned, model = configured(loaded, **settings)
+        texts.add(text := "".join(model.transcribe(samples, sample_rate=16000, language=code)))
+        assert text == expected_transcript(samples, tuned, language=code), (settings, code)
+    assert len(texts) > 2
+
+
+@pytest.mark.parametrize("setting", ["language", "task"])
+def test_a_setting_that_the_checkpoint_cannot_follow_is_named(model, setting):
+    with pytest.raises(envoi.InputError, match=f"unknown {setting} 'dutch'"):
+        configured(model, **{setting: "dutch"})
+
+
+def test_a_window_without_speech_gives_no_text(path, device):
+    stock, processor = speech_model()
+    loaded, samples = language.load(path, device), sound(1.3)
+    features = processor(samples, sampling_rate=16000, return_tensors="pt").input_features
+    opening = stock(features, decoder_input_ids=torch.tensor([[257]])).logits[0, 0]
+    chance = opening.softmax(0)[262].item()
+    for share, logprob, is_silent in [(0.98, -0.1, True), (1.02, -0.1, False), (0.98, -9.0, False)]:
+        limits = {"no_speech_threshold": share * chance, "logprob_threshold": logprob}
+        tuned, model = configured(loaded, **limits, task="transcribe")
+        text = "".join(model.transcribe(samples, sample_rate=16000))
+        options = {"temperature": 0.0, "return_segments": True, **limits}
+        (segments,) = tuned.generate(features, **options)["segments"]
+        assert text == (expected_transcript(samples) if segments else "")
+        assert (text == "") == is_silent
+
+
+def test_a_window_without_any_sound_is_passed_over(model):
+    samples = np.concatenate([np.zeros(64000, np.float32), np.pad(sound(5), (400, 0))])
+    texts = ["".join(model.transcribe(x, sample_rate=16000)) for x in (samples, samples[64000:])]
+    assert texts[0] == texts[1] == expected_transcript(samples[64000:])
+
+
+def test_the_command_reads_a_pipe(path, tmp_path):
+    soundfile.write(tmp_path / "a.wav", sound(1.3), 16000, "FLOAT")
+    command = [sys.executable, "-m", "envoi", "transcribe", path, "-", "--device", "cpu"]
+    output = subprocess.check_output(command, input=(tmp_path / "a.wav").read_bytes())
+    assert output.decode() == expected_transcript(sound(1.3)) + "\n"
 
 
 def test_a_decoding_step_neither_encodes_nor_copies_the_audio(model):
@@ -68,22 +131,6 @@ def test_features_equal_transformers(model, seconds):
     np.testing.assert_allclose(actual, expected, atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("name", "rate", "channels", "subtype"),
-    [
-        ("é.wav", 44100, 2, "PCM_24"),
-        ("a.flac", 48000, 1, "PCM_16"),
-        ("no-suffix", 16000, 6, "FLOAT"),
-    ],
-)
-def test_any_file_gives_the_same_samples(name, rate, channels, subtype, tmp_path):
-    samples = np.stack([sound(1, rate)] * channels, 1)
-    samples[:, :2] *= [0.5, 1.5] if channels > 1 else 1
-    kind = "FLAC" if name.endswith("flac") else "WAV"
-    soundfile.write(tmp_path / name, samples, rate, subtype, format=kind)
-    np.testing.assert_allclose(_audio.read_file(tmp_path / name, 16000), sound(1), atol=2e-4)
-
-
 def test_samples_of_any_type_and_rate():
     integers = (np.stack([sound(1, 44100)] * 2, 1) * 2**15).round().astype(np.int16)
     np.testing.assert_allclose(_audio.from_array(integers, 44100, 16000), sound(1), atol=2e-4)
@@ -100,7 +147,7 @@ def test_samples_of_any_type_and_rate():
         (np.full(100, np.nan), {"sample_rate": 16000}, "not finite"),
         (np.ones(100), {"sample_rate": 16000, "language": "xx"}, "one of de, en, not 'xx'"),
         ("missing.wav", {}, "'missing.wav': No such file"),
-        (__file__, {}, "as WAV, FLAC"),
+        (__file__, {}, "as audio: Invalid data"),
     ],
     ids=["rate", "channels_first", "nan", "language", "missing", "not_audio"],
 )

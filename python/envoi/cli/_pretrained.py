@@ -18,14 +18,44 @@ from envoi.cli._output import warn
 from envoi.cli._pictures import Preparation
 from envoi.cli._sources import refuse_flags
 from envoi.cli._task import TOKEN_FIELDS, Task
+from envoi.language import _completeness
 
 _USE_PYTHON = "export it in Python, where envoi.export can be given an example"
 _PILLOW_FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
 #: torch would take a size of 1 in an example for a fixed one.
 _EXAMPLE_BATCH = 2
 _EXAMPLE_LENGTH = 16
+_EXAMPLE_SAMPLES = 16000
+#: An hour at 16 kHz. A .pte reserves memory for the longest input, so there must be a bound.
+_MOST_SAMPLES = 3600 * 16000
 #: Wide and tall, with margins that are odd and even.
 _TRIAL_SIZES = ((300, 400), (400, 301), (300, 397), (395, 300), (300, 394))
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Where a checkpoint and its model differ, which matters only once the graph is known."""
+
+    name: str
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+    def require_whole(self, module: Any, exported: ExportedProgram) -> None:
+        read = _completeness.read_tensors(module, exported)
+        tensors = module.state_dict(keep_vars=True)
+        # What only training reads, such as wav2vec2's mask embedding, may well be missing.
+        missing = [
+            key for key in self.missing_keys if key not in tensors or id(tensors[key]) in read
+        ]
+        if missing:
+            raise CommandError(
+                f"'{self.name}' lacks {len(missing)} of its weights, such as {missing[0]}"
+            )
+        unread = _completeness.unread_layers(module, read)
+        if _completeness.takes_other_inputs(module):
+            _completeness.require_whole(f"'{self.name}'", unread)
+        left_out = unread + _completeness.unloaded_layers(self.unexpected_keys)
+        _completeness.require_whole(f"'{self.name}'", left_out, _completeness.SPARE_IN_ENCODER)
 
 
 @dataclass(frozen=True)
@@ -33,6 +63,8 @@ class Pretrained:
     module: torch.nn.Module
     examples: dict[str, torch.Tensor]
     task: Task
+    #: timm loads its own strictly, and its models have one input.
+    checkpoint: Checkpoint | None = None
 
     def trace(self) -> tuple[ExportedProgram, Task]:
         ranges = {"batch": self.task.batch, "length": self.task.length or [1, 1]}
@@ -41,6 +73,9 @@ class Pretrained:
             for axis, (name, (low, high)) in enumerate(ranges.items())
             if low < high
         }
+        if "input_values" in self.examples and 1 in axes:
+            # A named size needs proof that each length gives whole frames, which torch cannot find.
+            axes[1] = Dim.DYNAMIC(min=axes[1].min, max=axes[1].max)
         # The first input goes by position too, since timm's models differ in its name.
         (_, first), *others = self.examples.items()
         shapes = torch.export.ShapesCollection()
@@ -48,6 +83,8 @@ class Pretrained:
             shapes[example] = axes
         module = self.module.eval().requires_grad_(False)
         exported = tracing.trace(module, (first,), dict(others), shapes)
+        if self.checkpoint:
+            self.checkpoint.require_whole(module, exported)
         keys = exported.call_spec.out_spec.context
         count = len(exported.graph_signature.user_outputs)
         results = keys if isinstance(keys, list) and len(keys) == count else []
@@ -84,7 +121,7 @@ def from_transformers(name: str, arguments: argparse.Namespace) -> Pretrained:
     transformers.utils.logging.set_verbosity_error()
     transformers.utils.logging.disable_progress_bar()
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    config.use_cache = False
+    config.use_cache = config.get_text_config().use_cache = False
     architecture = next(iter(config.architectures or ()), "AutoModel")
     is_classifier = any(
         f"For{kind}Classification" in architecture for kind in ("Image", "Sequence")
@@ -98,17 +135,21 @@ def from_transformers(name: str, arguments: argparse.Namespace) -> Pretrained:
     module, loading = getattr(transformers, architecture).from_pretrained(
         name, config=config, dtype=torch.float32, output_loading_info=True
     )
-    if missing := sorted(loading["missing_keys"]):
-        raise CommandError(f"'{name}' lacks {len(missing)} of its weights, such as {missing[0]}")
+    _completeness.require_same_parts(f"'{name}'", config, module.config)
+    checkpoint = Checkpoint(name, sorted(loading["missing_keys"]), [*loading["unexpected_keys"]])
 
     task = Task([], [], arguments.batch or [1, 1])
     if is_classifier:
         task = _with_labels(task, config)
-    if module.main_input_name == "pixel_values":
-        return _with_processor(name, module, task, arguments)
-    if module.main_input_name == "input_ids":
-        return _with_tokenizer(name, module, task, arguments)
-    raise CommandError(f"'{name}' takes {module.main_input_name}; {_USE_PYTHON}")
+    describers = {
+        "pixel_values": _with_processor,
+        "input_ids": _with_tokenizer,
+        "input_values": _of_waveforms,
+    }
+    if module.main_input_name not in describers:
+        raise CommandError(f"'{name}' takes {module.main_input_name}; {_USE_PYTHON}")
+    pretrained = describers[module.main_input_name](name, module, task, arguments)
+    return dataclasses.replace(pretrained, checkpoint=checkpoint)
 
 
 def _timm_labels(module: Any) -> list[str] | None:
@@ -220,7 +261,7 @@ def _with_tokenizer(
         raise CommandError(f"'{name}' takes at most {longest} tokens, not {length[1]}")
 
     shape = (_within(task.batch, _EXAMPLE_BATCH), _within(length, _EXAMPLE_LENGTH))
-    vocabulary = min(len(tokenizer), module.config.vocab_size)
+    vocabulary = min(len(tokenizer), module.config.get_text_config().vocab_size)
     examples = {
         "input_ids": torch.randint(vocabulary, shape, generator=torch.Generator().manual_seed(0)),
         "attention_mask": torch.ones(shape, dtype=torch.int64),
@@ -233,6 +274,26 @@ def _with_tokenizer(
     if len(tokenizer) > len(tokenizer.all_special_ids) and tokenizer.is_fast:
         task = dataclasses.replace(task, tokenizer=tokenizer.backend_tokenizer.to_str())
     return Pretrained(module.to(getattr(torch, arguments.dtype or "float32")), examples, task)
+
+
+def _of_waveforms(name: str, module: Any, task: Task, arguments: argparse.Namespace) -> Pretrained:
+    """For wav2vec2 and its kin, which begin with convolutions over the samples."""
+    refuse_flags(arguments, ["image_size"], "a model of sound")
+    config = module.config
+    if not hasattr(config, "conv_kernel"):
+        raise CommandError(f"'{name}' takes input_values that are not samples; {_USE_PYTHON}")
+    # Two frames, since torch takes it that a dynamic size is not 1.
+    shortest = 2
+    for kernel, stride in reversed(list(zip(config.conv_kernel, config.conv_stride, strict=True))):
+        shortest = (shortest - 1) * stride + kernel
+    length = arguments.length or [shortest, _MOST_SAMPLES]
+    if length[0] < shortest:
+        raise CommandError(f"'{name}' takes at least {shortest} samples, not {length[0]}")
+    dtype = getattr(torch, arguments.dtype or "float32")
+    shape = (_within(task.batch, _EXAMPLE_BATCH), _within(length, _EXAMPLE_SAMPLES))
+    example = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    task = dataclasses.replace(task, length=length)
+    return Pretrained(module.to(dtype), {"input_values": example.to(dtype)}, task)
 
 
 def _within(bounds: list[int], wanted: int) -> int:

@@ -50,7 +50,7 @@ def add_source_options(parser: argparse.ArgumentParser) -> None:
         "--length",
         type=_parse_range,
         metavar="N|MIN:MAX",
-        help="tokens in an encoder's input (default: any that it can take)",
+        help="tokens or samples in an encoder's input (default: any that it can take)",
     )
     sizes.add_argument(
         "--image-size", type=_parse_image_size, metavar="N|HxW", help="default: the model's own"

@@ -37,7 +37,7 @@ class Task:
     results: list[str]
     #: The least and the most of the first axis of each of them.
     batch: list[int]
-    #: The same for the number of tokens.
+    #: The same for the number of tokens, or of samples of sound.
     length: list[int] | None = None
     pad_id: int = 0
     picture: Preparation | None = None

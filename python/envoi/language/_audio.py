@@ -1,7 +1,6 @@
-"""From audio as people have it to Whisper's log-mel features."""
+"""From samples as people have them to Whisper's log-mel features."""
 
 import numbers
-import os
 
 import numpy as np
 import numpy.typing as npt
@@ -11,33 +10,9 @@ from envoi.language._settings import SpeechSettings
 
 Floats = npt.NDArray[np.float32]
 
-#: Long audio is read and transformed in blocks, so that only its mono copy is ever whole.
-_BLOCK_SAMPLES = 1 << 20
+#: Long audio is transformed in blocks, so that its spectrum is never whole.
 _BLOCK_FRAMES = 3000
 _MOST_CHANNELS = 64
-
-
-def read_file(path: str | os.PathLike[str], rate: int) -> Floats:
-    """Mono samples at `rate`."""
-    import soundfile
-    import soxr
-
-    try:
-        with open(path, "rb") as file, soundfile.SoundFile(file.fileno(), closefd=False) as sound:
-            resampler = soxr.ResampleStream(sound.samplerate, rate, 1)
-            parts, is_last = [], False
-            while not is_last:
-                block = sound.read(_BLOCK_SAMPLES, "float32", always_2d=True).mean(1)
-                is_last = len(block) == 0
-                same = sound.samplerate == rate
-                parts.append(block if same else resampler.resample_chunk(block, last=is_last))
-    except OSError as error:
-        raise InputError(f"cannot read '{os.fspath(path)}': {error.strerror}") from error
-    except soundfile.LibsndfileError as error:
-        raise InputError(
-            f"cannot read '{os.fspath(path)}' as WAV, FLAC, Ogg, MP3 or AIFF: {error.error_string}"
-        ) from error
-    return _checked(np.concatenate(parts))
 
 
 def from_array(audio: npt.ArrayLike, source_rate: int | None, rate: int) -> Floats:
@@ -56,11 +31,11 @@ def from_array(audio: npt.ArrayLike, source_rate: int | None, rate: int) -> Floa
         samples = samples / half - (samples.dtype.kind == "u")
     elif samples.dtype.kind != "f":
         raise InputError(f"audio must be floats or integers of up to 32 bits, not {samples.dtype}")
-    mono = _checked(samples.astype(np.float32).reshape(-1, channels).mean(1))
-    return mono if source_rate == rate else _checked(soxr.resample(mono, source_rate, rate))
+    mono = require_finite(samples.astype(np.float32).reshape(-1, channels).mean(1))
+    return mono if source_rate == rate else require_finite(soxr.resample(mono, source_rate, rate))
 
 
-def _checked(samples: Floats) -> Floats:
+def require_finite(samples: Floats) -> Floats:
     if not np.isfinite(samples).all():
         raise InputError("the audio has samples that are not finite")
     return samples

@@ -11,7 +11,7 @@ from envoi._core import InputError, UnsupportedError
 from envoi._extras import require
 from envoi._lowering.program import lower
 from envoi._program import Program
-from envoi.language import _loading, _tracing
+from envoi.language import _completeness, _loading, _tracing
 from envoi.language._converting import converted, widened
 from envoi.language._quantize import FORMATS
 
@@ -64,6 +64,8 @@ def export(
     step = make_step(model, length, _DTYPES[dtype], quantize)
     del model
     exported = _tracing.trace(step)
+    unread = _completeness.unread_layers(step.model, _completeness.read_tensors(step, exported))
+    _completeness.require_whole(type(step.model).__name__, unread)
     program = Program(lower({"forward": exported}, attachments))
     if path is not None and is_pte:
         from envoi.language._pte import save_pte

@@ -1,6 +1,7 @@
 """Reads a model, and what generating with it needs, through transformers."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 import transformers
 
 from envoi._core import Error, InputError, UnsupportedError
+from envoi.language import _completeness
 from envoi.language._settings import (
     MEL_FILTERS,
     TOKENIZER,
@@ -15,6 +17,26 @@ from envoi.language._settings import (
     SpeechSettings,
     to_attachment,
 )
+
+#: What transformers takes for a top_k that is not set.
+_DEFAULT_TOP_K = 50
+#: Settings that change the tokens which transformers gives, each with the value that does nothing.
+_UNUSED_SETTINGS: dict[str, Any] = {
+    "bad_words_ids": [],
+    "begin_suppress_tokens": [],
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "forced_bos_token_id": None,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "min_p": 0,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "sequence_bias": [],
+    "stop_strings": [],
+    "suppress_tokens": [],
+    "typical_p": 1,
+}
 
 
 def is_speech(config: Any) -> bool:
@@ -59,6 +81,9 @@ def load_model(name: str, config: Any, dtype: Any) -> Any:
         )
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"'{name}' lacks {len(missing)} of its weights, such as {missing[0]}")
+    _completeness.require_same_parts(f"'{name}'", config, model.config)
+    unloaded = _completeness.unloaded_layers(report["unexpected_keys"])
+    _completeness.require_whole(f"'{name}'", unloaded, _completeness.SPARE_IN_LANGUAGE_MODEL)
     return model
 
 
@@ -81,8 +106,20 @@ def _tokenizer_attachment(tokenizer: Any) -> dict[str, bytes]:
     return {TOKENIZER: tokenizer.backend_tokenizer.to_str().encode()}
 
 
+def _warn_of_unused_settings(generation: Any) -> None:
+    unused = [
+        name
+        for name, neutral in _UNUSED_SETTINGS.items()
+        if getattr(generation, name, None) not in (None, neutral)
+    ]
+    if unused:
+        problem = f"the model's generation config sets {', '.join(unused)}, which Envoi ignores"
+        warnings.warn(problem, stacklevel=4)
+
+
 def language_attachments(model: Any, tokenizer: Any, cache_length: int) -> dict[str, bytes]:
     generation = model.generation_config
+    _warn_of_unused_settings(generation)
     stops = generation.eos_token_id
     stops = [*(stops if isinstance(stops, list) else [stops])]
     stops.append(getattr(tokenizer, "eos_token_id", None))
@@ -94,13 +131,50 @@ def language_attachments(model: Any, tokenizer: Any, cache_length: int) -> dict[
         start_token=generation.bos_token_id,
         stop_tokens=sorted({token for token in stops if token is not None}),
         temperature=temperature if generation.do_sample else 0.0,
-        top_k=generation.top_k or 0,
+        top_k=_DEFAULT_TOP_K if generation.top_k is None else generation.top_k,
         top_p=generation.top_p or 1.0,
         repetition_penalty=generation.repetition_penalty or 1.0,
         chat_template=template.get("default") if isinstance(template, dict) else template,
         special_tokens={k: v for k, v in special_tokens.items() if isinstance(v, str)},
     )
     return to_attachment(settings) | ({} if tokenizer is None else _tokenizer_attachment(tokenizer))
+
+
+def _own_language(generation: Any, languages: dict[str, int]) -> str | None:
+    """A checkpoint may say "dutch", "nl" or "<|nl|>"."""
+    from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+    if (language := getattr(generation, "language", None)) is None:
+        return None
+    name = str(language).lower().strip("<|>")
+    code: str = TO_LANGUAGE_CODE.get(name, name)
+    is_english_only = not languages and code == "en"
+    if f"<|{code}|>" not in languages and not is_english_only:
+        raise InputError(f"the model's generation config has the unknown language {language!r}")
+    return code
+
+
+def _own_task(generation: Any) -> int | None:
+    task, tasks = getattr(generation, "task", None), getattr(generation, "task_to_id", None) or {}
+    if task is None or (task == "transcribe" and not tasks):
+        return None
+    if task not in tasks:
+        raise InputError(f"the model's generation config has the unknown task {task!r}")
+    return int(tasks[task])
+
+
+def _forced_tokens(model: Any) -> list[int | None]:
+    """As in transformers, forced_decoder_ids count only if neither language nor task is set."""
+    generation = model.generation_config
+    if getattr(generation, "language", None) or getattr(generation, "task", None):
+        return []
+    forced = getattr(generation, "forced_decoder_ids", None)
+    forced = forced or getattr(model.config, "forced_decoder_ids", None)
+    if not forced or forced[0][0] != 1:
+        return []
+    if [position for position, _ in forced] != list(range(1, len(forced) + 1)):
+        raise InputError(f"the model's forced_decoder_ids leave out a position: {forced}")
+    return [token for _, token in forced if token != generation.no_timestamps_token_id]
 
 
 def speech_attachments(model: Any, processor: Any, cache_length: int) -> dict[str, bytes]:
@@ -111,6 +185,10 @@ def speech_attachments(model: Any, processor: Any, cache_length: int) -> dict[st
         raise UnsupportedError("the model's generation_config.json lacks no_timestamps_token_id")
     stop = generation.eos_token_id
     languages = getattr(generation, "lang_to_id", None) or {}
+    thresholds: dict[str, Any] = {
+        name: getattr(generation, name, None)
+        for name in ("no_speech_threshold", "logprob_threshold")
+    }
     settings = SpeechSettings(
         cache_length=cache_length,
         sample_rate=extractor.sampling_rate,
@@ -127,6 +205,10 @@ def speech_attachments(model: Any, processor: Any, cache_length: int) -> dict[st
         languages={name.strip("<|>"): token for name, token in languages.items()},
         suppressed=list(generation.suppress_tokens or ()),
         suppressed_first=list(generation.begin_suppress_tokens or ()),
+        language=_own_language(generation, languages),
+        task_token=_own_task(generation),
+        forced_tokens=_forced_tokens(model),
+        **{name: value for name, value in thresholds.items() if value is not None},
     )
     filters = {MEL_FILTERS: np.asarray(extractor.mel_filters, "<f4").tobytes()}
     return to_attachment(settings) | filters | _tokenizer_attachment(processor.tokenizer)

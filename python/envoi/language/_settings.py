@@ -53,6 +53,15 @@ class SpeechSettings:
     languages: dict[str, int] = field(default_factory=dict)
     suppressed: list[int] = field(default_factory=list)
     suppressed_first: list[int] = field(default_factory=list)
+    #: The checkpoint's own language, as a key of `languages`, and the token of its own task.
+    language: str | None = None
+    task_token: int | None = None
+    #: The older way to name both: what follows the start token, with None to detect the language.
+    forced_tokens: list[int | None] = field(default_factory=list)
+    #: A window is silent if "no speech" is likelier than the first, and the mean log-probability
+    #: of its tokens is below the second. The defaults are those of OpenAI's decoder.
+    no_speech_threshold: float = 0.6
+    logprob_threshold: float = -1.0
 
 
 Settings = TypeVar("Settings", LanguageSettings, SpeechSettings)

@@ -1,7 +1,9 @@
 """Whisper's greedy decoding."""
 
+import io
 import os
 from collections.abc import Iterator
+from typing import BinaryIO, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -33,6 +35,11 @@ class _Listener(Cache):
         return super()._call(*inputs, features)
 
 
+def _logprob(logits: Logits, token: int) -> float:
+    shifted = logits - logits[likeliest(logits)]
+    return float(shifted[token] - np.log(np.exp(shifted).sum()))
+
+
 class SpeechModel:
     """One copy of Whisper's weights on one device. Each transcription has a cache of its own."""
 
@@ -54,15 +61,15 @@ class SpeechModel:
 
     def transcribe(
         self,
-        audio: str | os.PathLike[str] | npt.ArrayLike,
+        audio: str | os.PathLike[str] | BinaryIO | npt.ArrayLike,
         *,
         sample_rate: int | None = None,
         language: str | None = None,
     ) -> Iterator[str]:
         """Gives the transcript in pieces, one for each window of the audio.
 
-        `audio` is a file, or samples with their `sample_rate`. `language` is a code such as "de";
-        without one, it is detected in the first window.
+        `audio` is a path, a binary file, or samples with their `sample_rate`. `language` is a code
+        such as "de". The default is the checkpoint's own, or else is detected in the first window.
         """
         settings = self._settings
         known = settings.languages or ["en"]
@@ -70,15 +77,15 @@ class SpeechModel:
             raise InputError(
                 f"language must be one of {', '.join(sorted(known))}, not {language!r}"
             )
-        if not isinstance(audio, str | os.PathLike):
-            samples = _audio.from_array(audio, sample_rate, settings.sample_rate)
+        if not isinstance(audio, str | os.PathLike | io.IOBase):
+            array = cast(npt.ArrayLike, audio)
+            samples = _audio.from_array(array, sample_rate, settings.sample_rate)
         elif sample_rate is None:
-            samples = _audio.read_file(audio, settings.sample_rate)
+            from envoi.language._decoding import decode
+
+            samples = decode(cast(str | BinaryIO, audio), settings.sample_rate)
         else:
             raise InputError("a file has its own sample rate, so leave sample_rate out")
-        # Whisper makes up words for silence.
-        if not samples.any():
-            return iter(())
         features = _audio.log_mel(samples, self._filters, settings)
         return self._pieces(self._windows(features, language))
 
@@ -97,42 +104,60 @@ class SpeechModel:
         settings = self._settings
         listener = self._forks.lend(lambda model: _Listener(model, settings))
         timed = features.shape[1] > settings.frames
-        listener.hear(features[:, : settings.frames])
-        prompt = self._prompt(listener, language) + [settings.no_timestamps_token] * (not timed)
+        prompt: list[int] = []
         start = 0
         while start < features.shape[1]:
-            if start > 0:
-                listener.hear(features[:, start : start + settings.frames])
-            tokens = self._decode(listener, prompt, timed)
-            kept, frames = self._whole_phrases(tokens) if timed else (len(tokens), settings.frames)
+            window = features[:, start : start + settings.frames]
+            frames = settings.frames
+            # Whisper is sure of the words that it makes up for a window with no sound at all.
+            if window.min() < window.max():
+                listener.hear(window)
+                opening = listener.feed([settings.start_token])
+                prompt = prompt or self._prompt(opening, language, timed)
+                tokens = self._decode(listener, opening, prompt, timed)
+                kept, frames = self._whole_phrases(tokens) if timed else (len(tokens), frames)
+                yield tokens[:kept]
             start += frames
-            yield tokens[:kept]
 
-    def _prompt(self, listener: _Listener, language: str | None) -> list[int]:
+    def _prompt(self, opening: Logits, language: str | None, timed: bool) -> list[int]:
+        """`opening` holds the logits after the start token, which tell the language."""
         settings = self._settings
-        if settings.transcribe_token is None:
-            return [settings.start_token]
-        if language is None:
-            logits = listener.feed([settings.start_token])
-            language = max(settings.languages, key=lambda code: logits[settings.languages[code]])
-        return [settings.start_token, settings.languages[language], settings.transcribe_token]
+        if language is None and settings.forced_tokens:
+            spoken, *rest = settings.forced_tokens
+        else:
+            spoken = settings.languages.get(language or settings.language or "")
+            rest = [settings.task_token or settings.transcribe_token]
+        if spoken is None and settings.languages:
+            spoken = max(settings.languages.values(), key=lambda token: opening[token])
+        tokens = [settings.start_token, spoken, *rest]
+        if not timed:
+            tokens.append(settings.no_timestamps_token)
+        return [token for token in tokens if token is not None]
 
-    def _decode(self, listener: _Listener, prompt: list[int], timed: bool) -> list[int]:
+    def _decode(
+        self, listener: _Listener, opening: Logits, prompt: list[int], timed: bool
+    ) -> list[int]:
+        """The tokens of a window, or none if it has no speech."""
         settings = self._settings
+        no_speech = np.exp(_logprob(opening, settings.no_timestamps_token - 1))
+        may_be_silent = no_speech > settings.no_speech_threshold
         tokens: list[int] = []
-        new = prompt[len(listener) :]
+        logprobs: list[float] = []
+        new = prompt[1:]
         while len(prompt) + len(tokens) < settings.cache_length:
-            logits = listener.feed(new)
+            logits = listener.feed(new) if new else opening
             logits[settings.suppressed] = -np.inf
             if not tokens:
                 logits[settings.suppressed_first] = -np.inf
             if timed:
                 self._apply_timestamp_rules(logits, tokens)
             new = [likeliest(logits)]
+            if may_be_silent:
+                logprobs.append(_logprob(logits, new[0]))
             if new == [settings.stop_token]:
                 break
             tokens += new
-        return tokens
+        return [] if logprobs and np.mean(logprobs) < settings.logprob_threshold else tokens
 
     def _apply_timestamp_rules(self, logits: Logits, tokens: list[int]) -> None:
         """Each phrase lies between two timestamps, and time never runs backwards."""
