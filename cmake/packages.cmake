@@ -61,6 +61,17 @@ function(envoi_find_native_package part package distribution version variable)
   set(${variable} "${folder}" PARENT_SCOPE)
 endfunction()
 
+# Sets `variable` to the folder of MLX's package, or to "".
+function(envoi_find_mlx_package variable)
+  if(APPLE)
+    set(distribution mlx-metal)
+  else()
+    set(distribution mlx-cpu)
+  endif()
+  envoi_find_native_package(MLX mlx ${distribution} ${ENVOI_MLX_VERSION} folder)
+  set(${variable} "${folder}" PARENT_SCOPE)
+endfunction()
+
 # Lets `target` find the libraries of `package` once it is installed. A wheel is installed beside
 # that package; any other build uses the `folder` that it linked.
 function(envoi_find_at_run_time target package folder)

@@ -10,7 +10,8 @@
 /// A program as the bytes of a .envoi file. schema/program.fbs describes them.
 namespace envoi::format {
 
-inline constexpr std::uint32_t kVersion = 1;
+/// The newest format. A file says the oldest one that has all of its operators.
+inline constexpr std::uint32_t kVersion = 2;
 inline constexpr std::size_t kWeightAlignment = 64;
 
 constexpr std::size_t align_weight(std::size_t offset) {

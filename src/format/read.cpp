@@ -283,6 +283,18 @@ class MethodReader {
     if (const auto* op = node.op_as_QuantizedMatmul()) {
       return ir::QuantizedMatmul{op->bits()};
     }
+    if (const auto* op = node.op_as_TopK()) {
+      return ir::TopK{op->descending(), size(op->start()), size(op->count())};
+    }
+    if (const auto* op = node.op_as_Distance()) {
+      return ir::Distance{op->squared()};
+    }
+    if (const auto* op = node.op_as_Eliminate()) {
+      return ir::Eliminate{decode<ir::EliminationKind>(op->kind())};
+    }
+    if (const auto* op = node.op_as_Fft()) {
+      return ir::Fft{decode<ir::FftKind>(op->kind()), shape(op->lengths())};
+    }
     throw ir::GraphError(ir::text("unknown operator ", static_cast<int>(node.op_type())));
   }
 

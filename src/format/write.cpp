@@ -31,7 +31,8 @@ constexpr auto kCreators = std::tuple(
     &stored::CreatePool, &stored::CreateSoftmax, &stored::CreateLayerNorm, &stored::CreateRmsNorm,
     &stored::CreateAttention, &stored::CreateReadSize, &stored::CreateBranch, &stored::CreateLoop,
     &stored::CreateResult, &stored::CreateCachedAttention, &stored::CreateDequantize,
-    &stored::CreateQuantizedMatmul);
+    &stored::CreateQuantizedMatmul, &stored::CreateTopK, &stored::CreateDistance,
+    &stored::CreateEliminate, &stored::CreateFft);
 static_assert(std::tuple_size_v<decltype(kCreators)> == std::variant_size_v<ir::Op>);
 
 struct SizeHash {
@@ -60,7 +61,7 @@ class Writer {
     }
     // The checksum of the weights is filled in once they lie together, so it must take up room.
     builder_.ForceDefaults(true);
-    const auto root = stored::CreateProgramDirect(builder_, kVersion, &weights_, weight_bytes_,
+    const auto root = stored::CreateProgramDirect(builder_, version_, &weights_, weight_bytes_,
                                                   &states, &methods, &attachments);
     stored::FinishSizePrefixedProgramBuffer(builder_, root);
     return assemble();
@@ -123,6 +124,7 @@ class Writer {
     std::vector<Offset<stored::Node>> nodes;
     for (const ir::Node& node : graph) {
       nodes.push_back(write_node(node));
+      version_ = std::max(version_, node.traits().format);
     }
     graphs_.push_back(stored::CreateGraphDirect(builder_, &nodes, &graph.outputs()));
     return graphs_.size() - 1;
@@ -161,6 +163,11 @@ class Writer {
   static stored::Reduction encode(ir::Reduction kind) {
     return static_cast<stored::Reduction>(kind);
   }
+
+  static stored::EliminationKind encode(ir::EliminationKind kind) {
+    return static_cast<stored::EliminationKind>(kind);
+  }
+  static stored::FftKind encode(ir::FftKind kind) { return static_cast<stored::FftKind>(kind); }
 
   /// By name, since the IR's enum is free to change its order and has values that are not stored.
   static stored::ElementOp encode(ir::ElementOp op) {
@@ -241,6 +248,7 @@ class Writer {
   }
 
   flatbuffers::FlatBufferBuilder builder_;
+  std::uint32_t version_ = 1;
 
   std::map<std::pair<const std::byte*, std::size_t>, Blob> blobs_;
   std::map<std::tuple<std::size_t, DType, ir::Dims>, std::uint32_t> weight_positions_;

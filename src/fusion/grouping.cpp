@@ -17,11 +17,6 @@ constexpr int kMaxKernelNodes = 800;
 /// Arithmetic on positions and literals up to this size is repeated rather than stored.
 constexpr int kMaxFreeOperations = 8;
 
-bool is_anchor(const ir::Node& node) {
-  return has_prologue(node) || node.is<ir::Matmul, ir::Convolution, ir::Pool, ir::Attention,
-                                       ir::CachedAttention, ir::QuantizedMatmul>();
-}
-
 /// One way in which a kernel reaches a value: the views between that value and what the kernel
 /// writes. Two uses on one path want the same element, so it is computed once.
 struct Path {
@@ -66,7 +61,7 @@ class Grouper {
     const ir::Node& node = graph_[id];
     if (node.is<ir::Input, ir::Constant>()) {
       result_.stored[id] = true;
-    } else if (is_anchor(node)) {
+    } else if (node.traits().is_anchor()) {
       place_anchor(id);
     } else if (node.is<ir::Scatter>()) {
       place_scatter(id);
@@ -132,7 +127,7 @@ class Grouper {
   /// Whether only `id` uses the result of a matmul or convolution, through elementwise nodes.
   [[nodiscard]] bool continues_product(ValueId id, int depth = 0) const {
     const ir::Node& node = graph_[id];
-    if (node.is<ir::Matmul, ir::QuantizedMatmul, ir::Convolution>()) {
+    if (node.traits().is_product) {
       return target_.fuses_epilogue(graph_, node);
     }
     return node.is<ir::Elementwise, ir::Reshape>() && depth < kMaxViewDepth &&
@@ -221,9 +216,21 @@ class Grouper {
     }
   }
 
+  /// Updates may be computed from the data, as in a recurrence that fills one row after another.
+  /// If they are computed first, the data is free to be changed where it lies.
+  [[nodiscard]] bool saves_a_copy_by_storing_updates(const ir::Node& scatter) const {
+    const ValueId data = scatter.inputs[0];
+    const std::int64_t updated = graph_[scatter.inputs[1]].type.count();
+    // Storing the updates moves them twice more, and copying moves all of the data twice.
+    return graph_[data].is<ir::Scatter>() && uses_[data] > 1 && updated < scatter.type.count();
+  }
+
   void place_scatter(ValueId id) {
     const ir::Node& node = graph_[id];
     result_.stored[id] = true;
+    if (saves_a_copy_by_storing_updates(node)) {
+      result_.stored[skip_reshapes(graph_, node.inputs[1])] = true;
+    }
     result_.groups.push_back({id, 1});
     const std::size_t path = open_kernel(std::nullopt);
     reach(node.inputs[1], path);
@@ -269,7 +276,8 @@ class Grouper {
     const ValueId value = anchor.inputs[position];
     const ir::Type& type = graph_[value].type;
     ir::Dims dims = type.dims();
-    if (anchor.is<ir::Matmul, ir::QuantizedMatmul>() && graph_[anchor.inputs[1]].type.rank() == 2) {
+    if (anchor.is<ir::Matmul, ir::QuantizedMatmul, ir::Distance>() &&
+        graph_[anchor.inputs[1]].type.rank() == 2) {
       dims = {type.count() / dims.back(), dims.back()};
     }
     const std::optional<View> view = strided_view(graph_, value, dims);
@@ -295,7 +303,7 @@ class Grouper {
 }  // namespace
 
 bool has_prologue(const ir::Node& node) {
-  return node.is<ir::Reduce, ir::Scan, ir::ArgSort, ir::Softmax, ir::LayerNorm, ir::RmsNorm>();
+  return node.traits().role == ir::Role::AnchorWithPrologue;
 }
 
 Grouping group_nodes(const ir::Graph& graph, const Target& target) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <numeric>
 #include <ranges>
 
 #include "fusion/steps.h"
@@ -102,6 +103,48 @@ void check_first(Schedule& schedule) {
                                 [&](const Step& step) { return is_needed[step.target()]; });
 }
 
+/// The buffer that the step copies, whole and as it is, to one of its size. Else -1.
+BufferId copied_buffer(const Schedule& schedule, const Step& step) {
+  const Instruction& load = step.body.code.front();
+  const bool is_copy = !step.anchor && !step.scatters && step.body.code.size() == 2 &&
+                       count_aligned_loads(step, load.buffer) == 1 && step.stores_densely();
+  if (!is_copy) {
+    return -1;
+  }
+  const Buffer& source = schedule.buffers[load.buffer];
+  const Buffer& target = schedule.buffers[step.target()];
+  const bool is_whole = step.body.rows * step.body.columns == source.count;
+  return is_whole && source.count == target.count && source.dtype == target.dtype ? load.buffer
+                                                                                  : -1;
+}
+
+/// A Scatter starts with a copy of its data. Where nothing needs the data afterwards, the two
+/// become one buffer, so that a chain of writes costs only what it writes.
+void elide_copies(Schedule& schedule) {
+  std::vector<BufferId> merged(schedule.buffers.size());
+  std::iota(merged.begin(), merged.end(), 0);
+  std::vector<bool> is_read_later(schedule.buffers.size());
+  std::vector<Step> kept;
+  for (Step& step : schedule.steps | std::views::reverse) {
+    const BufferId source = copied_buffer(schedule, step);
+    const bool is_elided = source >= 0 && !is_read_later[source] &&
+                           schedule.buffers[source].kind == Buffer::Kind::Temporary;
+    for_each_source(step, [&](BufferId buffer) { is_read_later[buffer] = true; });
+    if (is_elided) {
+      merged[source] = merged[step.target()];
+    } else {
+      kept.push_back(std::move(step));
+    }
+  }
+  std::ranges::reverse(kept);
+  const auto rename = [&](BufferId& buffer) { buffer = merged[buffer]; };
+  for (Step& step : kept) {
+    for_each_source(step, rename);
+    rename(step.body.code.back().buffer);
+  }
+  schedule.steps = std::move(kept);
+}
+
 /// Writes the output over the input, if nothing needs the input once that writing has begun.
 void reuse_input(Schedule& schedule, BufferId input, std::size_t output) {
   std::vector<Step>& steps = schedule.steps;
@@ -175,6 +218,7 @@ Schedule make_schedule(const ir::Graph& graph, const Target& target,
   if (!reuses.empty()) {
     check_first(schedule);
   }
+  elide_copies(schedule);
   for (const auto& [input, output] : reuses) {
     reuse_input(schedule, static_cast<BufferId>(input), output);
   }

@@ -57,7 +57,9 @@ struct ReductionExtents {
 ///   Reduce, inner == 1             outer x length           1 x outer
 ///   Reduce, inner > 1              (outer length) x inner   outer x inner
 ///   Scan, ArgSort, Softmax, norms  leading axes x last      the same
+///   TopK, Eliminate                leading axes x last      leading axes x last
 ///   matmuls, Convolution, Pool     -                        leading axes x last
+///   Distance, Fft                  -                        leading axes x last
 ///   Attention, CachedAttention     -                        (B L) x (H E)
 struct Step {
   std::optional<ir::Op> anchor;

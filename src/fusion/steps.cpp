@@ -141,8 +141,9 @@ Grid build_anchor(const KernelContext& context, const ir::Node& node, Step& step
   }
   const Grid grid = rows_of(node.type, node.is<ir::Attention, ir::CachedAttention>() ? 2 : 1);
   if (has_prologue(node)) {
-    KernelBuilder builder(context, grid.rows, grid.columns);
-    const int value = node.is<ir::ArgSort>()
+    const Grid operand = rows_of(context.graph[node.inputs[0]].type, 1);
+    KernelBuilder builder(context, operand.rows, operand.columns);
+    const int value = node.is<ir::ArgSort, ir::TopK>()
                           ? builder.rounded_element(node.inputs[0], builder.position())
                           : builder.element(node.inputs[0], builder.position());
     step.prologue = std::move(builder).finish_with_value(value);

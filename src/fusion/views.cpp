@@ -46,7 +46,7 @@ Index AxisPosition::moved_to(const Index& target, std::int64_t size) const {
 }
 
 bool is_plain_view(const ir::Node& node) {
-  return node.is<ir::Reshape, ir::Permute, ir::Broadcast, ir::Slice, ir::Strided, ir::Roll>();
+  return node.traits().role == ir::Role::View;
 }
 
 Index source_position(const ir::Graph& graph, const ir::Node& view, const Index& position) {

@@ -6,6 +6,7 @@
 
 #include "ir/ops.h"
 #include "ir/text.h"
+#include "ir/traits.h"
 
 namespace envoi::ir {
 
@@ -31,6 +32,11 @@ struct Node {
   [[nodiscard]] bool is(ElementOp element_op) const {
     return is<Elementwise>() && as<Elementwise>()->op == element_op;
   }
+
+  [[nodiscard]] Traits traits() const { return traits_of(op); }
+
+  /// Whether the node adds something to its first operand, as a bias does.
+  [[nodiscard]] bool is_sum() const { return is(ElementOp::Add) || is(ElementOp::ScaleShift); }
 };
 
 /// Nodes in an order in which they can run. Adding a node verifies it, so every graph is valid.

@@ -59,6 +59,10 @@ void require_narrow_float(DType dtype) {
   require(compute_type(dtype) == DType::Float32, "expected float32 or a half type, got ", dtype);
 }
 
+void require_wide_float(const Type& type) {
+  require(is_float(type.dtype) && !is_half(type.dtype), "expected float32 or float64, got ", type);
+}
+
 void require_positive(const Dims& values, std::size_t count) {
   require(values.size() == count, "expected ", count, " values, got ", to_shape(values));
   require(std::ranges::all_of(values, [](std::int64_t value) { return value > 0; }),
@@ -273,6 +277,15 @@ class Rules {
     return {DType::Int64, only().shape};
   }
 
+  Type operator()(const TopK& op) const {
+    Type result = (*this)(ArgSort{});
+    Size& length = result.shape.back();
+    require(may_be_at_most(0, op.start) && may_be_at_most(op.start + op.count, length), op.count,
+            " places from ", op.start, " on are outside an axis of ", length);
+    length = op.count;
+    return result;
+  }
+
   Type operator()(const Matmul& /*op*/) const {
     expect(2);
     const Type& left = in(0);
@@ -347,6 +360,43 @@ class Rules {
     require(in(3).dtype == DType::Int64, "the positions must be int64");
     unify(in(3).shape, slice_of(result.shape, 0, 2));
     return result;
+  }
+
+  Type operator()(const Distance& /*op*/) const {
+    Type result = (*this)(Matmul{});
+    require_wide_float(result);
+    return result;
+  }
+
+  Type operator()(const Eliminate& /*op*/) const {
+    const Type& x = only();
+    require_wide_float(x);
+    require(x.rank() >= 2 && may_be_at_most(x.shape.end()[-2], x.shape.back()),
+            "expected matrices with no more rows than columns, got ", x);
+    return x;
+  }
+
+  Type operator()(const Fft& op) const {
+    const Type& x = only();
+    require_wide_float(x);
+    const auto is_positive = [](const Size& length) { return may_be_at_most(1, length); };
+    require(!op.lengths.empty() && op.lengths.size() <= Fft::kMaxAxes &&
+                std::ranges::all_of(op.lengths, is_positive),
+            "expected one to three positive lengths, got ", op.lengths);
+    const std::size_t own_axes = op.lengths.size() + (op.takes_pairs() ? 1 : 0);
+    require(x.rank() >= own_axes, x, " has too few axes");
+
+    Shape signal = slice_of(x.shape, 0, x.rank() - own_axes);
+    signal.insert(signal.end(), op.lengths.begin(), op.lengths.end());
+    Shape spectrum = signal;
+    if (op.takes_pairs() && op.gives_pairs()) {
+      signal.emplace_back(2);
+    } else {
+      spectrum.back() = floor_divide(spectrum.back(), 2) + 1;
+    }
+    spectrum.emplace_back(2);
+    unify(x.shape, op.is_forward() ? signal : spectrum);
+    return {x.dtype, op.is_forward() ? spectrum : signal};
   }
 
   Type operator()(const Dequantize& op) const {
@@ -555,8 +605,10 @@ double count_operations(const Graph& graph, const Node& node, const Shape& resul
     return graph[node.inputs[position]].type.shape;
   };
   double each = 1;
-  if (node.is<Matmul, QuantizedMatmul>()) {
+  if (node.is<Matmul, QuantizedMatmul, Distance>()) {
     each = count_known({shape(0).back()});
+  } else if (node.is<Eliminate>()) {
+    each = count_known({result.end()[-2]});
   } else if (node.is<Convolution>()) {
     each = count_known(slice_of(shape(1), 1, shape(1).size()));
   } else if (const auto* pool = node.as<Pool>()) {

@@ -16,6 +16,18 @@ std::span<const std::string_view> names(Reduction /*tag*/) {
   return kNames;
 }
 
+std::span<const std::string_view> names(EliminationKind /*tag*/) {
+  static constexpr auto kNames =
+      std::to_array<std::string_view>({"pivoted", "unpivoted", "triangular"});
+  return kNames;
+}
+
+std::span<const std::string_view> names(FftKind /*tag*/) {
+  static constexpr auto kNames =
+      std::to_array<std::string_view>({"forward", "inverse", "real_forward", "real_inverse"});
+  return kNames;
+}
+
 std::string_view op_name(const Op& op) {
   if (const auto* elementwise = std::get_if<Elementwise>(&op)) {
     return info(elementwise->op).name;

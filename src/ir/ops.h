@@ -227,6 +227,18 @@ struct ArgSort {
   static auto fields() { return std::tuple(Field{"descending", &ArgSort::descending}); }
 };
 
+/// The places from `start` to `start + count - 1` of what ArgSort gives. A composite.
+struct TopK {
+  static constexpr std::string_view kName = "top_k";
+  bool descending = false;
+  Size start;
+  Size count;
+  static auto fields() {
+    return std::tuple(Field{"descending", &TopK::descending}, Field{"start", &TopK::start},
+                      Field{"count", &TopK::count});
+  }
+};
+
 // Composites. Each has a recipe, for the cases that a device has no kernel for.
 
 /// (a [..., M, K], b [..., K, N] or [K, N]) gives [..., M, N], in any dtype but bool.
@@ -322,6 +334,53 @@ struct CachedAttention {
   }
 };
 
+/// (a, b as for Matmul, in float32 or float64) gives the sums over K of the squares of a - b, or
+/// else of its absolute values.
+struct Distance {
+  static constexpr std::string_view kName = "distance";
+  bool squared = false;
+  static auto fields() { return std::tuple(Field{"squared", &Distance::squared}); }
+};
+
+/// Pivoted is partial pivoting, in which a row that moves up is negated, so that the determinant
+/// stays. Triangular takes the square part as lower triangular: what is above its diagonal is not
+/// read, and stays as it is.
+enum class EliminationKind : std::uint8_t { Pivoted, Unpivoted, Triangular };
+std::span<const std::string_view> names(EliminationKind /*tag*/);
+
+/// Gaussian elimination of [..., N, M] in float32 or float64, where M >= N. It subtracts multiples
+/// of each row from those below it, until there are only zeros under the diagonal. An entry that is
+/// zero already takes the multiple 0, so a singular matrix gives a zero on the diagonal.
+struct Eliminate {
+  static constexpr std::string_view kName = "eliminate";
+  EliminationKind kind{};
+  static auto fields() { return std::tuple(Field{"kind", &Eliminate::kind}); }
+};
+
+/// The real kinds have only the first N / 2 + 1 frequencies of the last length N. RealInverse
+/// completes them by symmetry, and gives the real part of their Inverse.
+enum class FftKind : std::uint8_t { Forward, Inverse, RealForward, RealInverse };
+std::span<const std::string_view> names(FftKind /*tag*/);
+
+/// The discrete Fourier transform of [..., lengths...], over one to three axes and with no scaling.
+/// It is in float32 or float64, and holds complex numbers as a further last axis of size 2. Only
+/// the real kinds have a recipe, which is a complex transform.
+struct Fft {
+  static constexpr std::string_view kName = "fft";
+  static constexpr std::size_t kMaxAxes = 3;
+  FftKind kind{};
+  Shape lengths;
+  static auto fields() {
+    return std::tuple(Field{"kind", &Fft::kind}, Field{"lengths", &Fft::lengths});
+  }
+
+  [[nodiscard]] bool takes_pairs() const { return kind != FftKind::RealForward; }
+  [[nodiscard]] bool gives_pairs() const { return kind != FftKind::RealInverse; }
+  [[nodiscard]] bool is_forward() const {
+    return kind == FftKind::Forward || kind == FftKind::RealForward;
+  }
+};
+
 // Quantized values are (uint8 codes [..., K * bits / 8], scales [..., G], optional uint8 zeros
 // [..., G]), and stand for (code - zero) * scale, in G equal groups along K. `bits` is 4 or 8, and
 // the low half of a byte comes first. Scales are float32 or a half type. Without zeros, each is
@@ -385,11 +444,12 @@ struct Result {
   }
 };
 
-using Op = std::variant<Input, Constant, Literal, SizeValue, Iota, Elementwise, Cast, Bitcast,
-                        Check, Reshape, Permute, Broadcast, Slice, Strided, Roll, Pad, Concat,
-                        Gather, Scatter, Reduce, Scan, ArgSort, Matmul, Convolution, Pool, Softmax,
-                        LayerNorm, RmsNorm, Attention, ReadSize, Branch, Loop, Result,
-                        CachedAttention, Dequantize, QuantizedMatmul>;
+using Op =
+    std::variant<Input, Constant, Literal, SizeValue, Iota, Elementwise, Cast, Bitcast, Check,
+                 Reshape, Permute, Broadcast, Slice, Strided, Roll, Pad, Concat, Gather, Scatter,
+                 Reduce, Scan, ArgSort, Matmul, Convolution, Pool, Softmax, LayerNorm, RmsNorm,
+                 Attention, ReadSize, Branch, Loop, Result, CachedAttention, Dequantize,
+                 QuantizedMatmul, TopK, Distance, Eliminate, Fft>;
 
 std::string_view op_name(const Op& op);
 

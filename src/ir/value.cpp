@@ -69,6 +69,15 @@ Value pad(Value x, const Shape& before, const Shape& after, const Literal& fill)
   return emit(Pad{before, after}, {x, emit(x.graph(), fill)});
 }
 
+Value concat(const Values& parts, std::int64_t axis) {
+  return parts.size() == 1 ? parts[0] : emit(Concat{axis}, parts);
+}
+
+Value flip(Value x, std::int64_t axis) {
+  const Size length = x.shape()[axis];
+  return length == 1 ? x : slice(x, axis, length - 1, length, -1);
+}
+
 Value reduce(Reduction kind, Value x, const Dims& axes) {
   return axes.empty() ? x : emit(Reduce{kind, axes}, {x});
 }

@@ -50,6 +50,8 @@ Value broadcast(Value x, const Shape& shape);
 Value slice(Value x, std::int64_t axis, const Size& start, const Size& length,
             std::int64_t step = 1);
 Value pad(Value x, const Shape& before, const Shape& after, const Literal& fill);
+Value concat(const Values& parts, std::int64_t axis);
+Value flip(Value x, std::int64_t axis);
 Value reduce(Reduction kind, Value x, const Dims& axes);
 
 Value apply(ElementOp op, const Values& operands);

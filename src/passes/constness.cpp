@@ -21,11 +21,15 @@ bool Constness::holds(ir::ValueId id) {
 }
 
 std::optional<ir::ValueId> Constness::channel_vector(ir::ValueId id) {
-  const ir::Shape& shape = graph_[id].type.shape;
-  const ir::ValueId source = graph_[id].is<ir::Broadcast>() ? graph_[id].inputs[0] : id;
-  const ir::Type& type = graph_[source].type;
-  if (!holds(source) || shape.empty() || type.shape.back() != shape.back() ||
-      shape.back() != type.count()) {
+  const std::optional<ir::ValueId> source = repeated_vector(graph_, id);
+  return source && holds(*source) ? source : std::nullopt;
+}
+
+std::optional<ir::ValueId> repeated_vector(const ir::Graph& graph, ir::ValueId id) {
+  const ir::Shape& shape = graph[id].type.shape;
+  const ir::ValueId source = graph[id].is<ir::Broadcast>() ? graph[id].inputs[0] : id;
+  const ir::Shape& own = graph[source].type.shape;
+  if (shape.empty() || own.back() != shape.back() || ir::product(own) != shape.back()) {
     return std::nullopt;
   }
   return source;

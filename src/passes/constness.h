@@ -22,4 +22,7 @@ class Constness {
   std::vector<bool> known_;
 };
 
+/// The value that `id` repeats, if it varies along the last axis alone.
+std::optional<ir::ValueId> repeated_vector(const ir::Graph& graph, ir::ValueId id);
+
 }  // namespace envoi::passes

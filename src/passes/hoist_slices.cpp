@@ -41,8 +41,7 @@ Demand operand_demand(const ir::Graph& graph, const ir::Node& node, const ir::Sl
 /// Whether a slice of the node can be computed from slices of its operands.
 bool passes_through(const ir::Graph& graph, const ir::Node& node, const ir::Slice& slice) {
   // A bias stays beside its product, so that a half type is not rounded between them.
-  if (node.is(ir::ElementOp::Add) &&
-      graph[node.inputs[0]].is<ir::Matmul, ir::QuantizedMatmul, ir::Convolution>()) {
+  if (node.is(ir::ElementOp::Add) && graph[node.inputs[0]].traits().is_product) {
     return passes_through(graph, graph[node.inputs[0]], slice);
   }
   if (node.is<ir::Elementwise, ir::Cast, ir::Bitcast>()) {

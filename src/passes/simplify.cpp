@@ -52,7 +52,7 @@ class Simplifier {
   Value build(ir::Graph& graph, const ir::Op& op, const Values& inputs) {
     // Adding the node first checks it and gives its type. If it goes unused it is dropped later.
     const Value plain = emit(graph, op, inputs);
-    if (plain.node().is<ir::Input, ir::ReadSize, ir::Branch, ir::Loop, ir::Result>()) {
+    if (plain.node().is<ir::Input>() || plain.node().traits().role == ir::Role::Host) {
       return plain;
     }
     const std::optional<Value> simpler = simplify(plain, inputs);
@@ -89,6 +89,9 @@ class Simplifier {
     }
     if (node.is<ir::Broadcast>() && inputs[0].node().is<ir::Broadcast>()) {
       return build(node.op, {inputs[0].input(0)});
+    }
+    if (const auto* concat = node.as<ir::Concat>()) {
+      return rejoined(inputs, concat->axis);
     }
     if (node.is<ir::Matmul>() && inputs[0].shape().back() == 1) {
       return outer_product(inputs[0], inputs[1], value.shape());
@@ -145,6 +148,21 @@ class Simplifier {
     return std::nullopt;
   }
 
+  /// The value whose consecutive slices these are, as the parts of complex numbers may be.
+  static std::optional<Value> rejoined(const Values& parts, std::int64_t axis) {
+    ir::Size end = 0;
+    for (const Value part : parts) {
+      const auto* slice = part.node().as<ir::Slice>();
+      if (slice == nullptr || slice->axis != axis || slice->step != 1 || slice->start != end ||
+          part.input(0).id() != parts[0].input(0).id()) {
+        return std::nullopt;
+      }
+      end = end + slice->length;
+    }
+    const Value whole = parts[0].input(0);
+    return whole.shape()[axis] == end ? std::optional(whole) : std::nullopt;
+  }
+
   /// As a multiplication, it fuses with its neighbours.
   Value outer_product(Value column, Value row, const ir::Shape& shape) {
     ir::Shape row_shape = row.shape();
@@ -185,8 +203,7 @@ class Simplifier {
 std::vector<bool> find_biased_halves(const ir::Graph& graph) {
   std::vector<bool> found(graph.size());
   for (const ir::Node& node : graph) {
-    const bool is_sum = node.is(ir::ElementOp::Add) || node.is(ir::ElementOp::ScaleShift);
-    if (is_sum && ir::is_half(node.type.dtype) && graph[node.inputs[0]].is<ir::Matmul>()) {
+    if (node.is_sum() && ir::is_half(node.type.dtype) && graph[node.inputs[0]].is<ir::Matmul>()) {
       found[node.inputs[0]] = true;
     }
   }

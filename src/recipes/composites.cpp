@@ -1,11 +1,14 @@
 #include "recipes/composites.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "ir/infer.h"
 #include "ir/literal.h"
 #include "ir/rewrite.h"
+#include "recipes/elimination.h"
 #include "recipes/formula.h"
+#include "recipes/fourier.h"
 #include "recipes/quantized.h"
 
 namespace envoi::recipes {
@@ -71,13 +74,26 @@ Value windows(Value x, const Shape& window, const Windowed& op, const ir::Litera
   return emit(view, {x});
 }
 
-Value matmul(Value left, Value right, const Shape& shape) {
+/// The sums of `term` of each row of `left` and each column of `right`.
+Value sum_of_pairs(Value left, Value right, const Shape& shape,
+                   const std::function<Value(Value, Value)>& term) {
   Shape terms = left.shape();
   terms.push_back(shape.back());
   const Value rows = broadcast(insert_axis(widen(left), left.rank()), terms);
   const Value columns = broadcast(insert_axis(widen(right), right.rank() - 2), terms);
-  const Value sum = reduce(Reduction::Sum, rows * columns, {left.rank() - 1});
+  const Value sum = reduce(Reduction::Sum, term(rows, columns), {left.rank() - 1});
   return cast(reshape(sum, shape), left.dtype());
+}
+
+Value distance(const ir::Distance& op, Value left, Value right, const Shape& shape) {
+  return sum_of_pairs(left, right, shape, [&](Value a, Value b) {
+    const Value difference = a - b;
+    return op.squared ? difference * difference : abs(difference);
+  });
+}
+
+Value top_k(const ir::TopK& op, Value x) {
+  return slice(emit(ir::ArgSort{op.descending}, {x}), x.rank() - 1, op.start, op.count);
 }
 
 Value pool(const ir::Pool& op, Value x, const Shape& shape) {
@@ -115,10 +131,7 @@ class Expander {
   explicit Expander(const HasKernel& has_kernel) : has_kernel_(has_kernel) {}
 
   [[nodiscard]] bool needs_recipe(const ir::Graph& graph, const ir::Node& node) const {
-    const bool is_composite =
-        node.is<ir::Matmul, ir::Convolution, ir::Pool, ir::Softmax, ir::LayerNorm, ir::RmsNorm,
-                ir::Attention, ir::CachedAttention, ir::QuantizedMatmul>();
-    return is_composite && !has_kernel_(graph, node);
+    return node.traits().has_recipe && !has_kernel_(graph, node);
   }
 
   Value build(ir::Graph& graph, const ir::Op& op, const Values& inputs) const {
@@ -127,31 +140,28 @@ class Expander {
     if (!needs_recipe(graph, node)) {
       return whole;
     }
-    if (node.is<ir::Matmul>()) {
-      return matmul(inputs[0], inputs[1], whole.shape());
-    }
-    if (const auto* kind = node.as<ir::Convolution>()) {
-      return convolution(*kind, inputs[0], inputs[1], whole.shape());
-    }
-    if (const auto* kind = node.as<ir::Pool>()) {
-      return pool(*kind, inputs[0], whole.shape());
-    }
-    if (const auto* kind = node.as<ir::LayerNorm>()) {
-      return layer_norm(*kind, inputs);
-    }
-    if (const auto* kind = node.as<ir::RmsNorm>()) {
-      return cast(divide_by_rms(widen(inputs[0]), inputs[1], kind->epsilon), whole.dtype());
-    }
-    if (const auto* kind = node.as<ir::Attention>()) {
-      return attention(*kind, inputs);
-    }
-    if (const auto* kind = node.as<ir::CachedAttention>()) {
-      return cached_attention(*kind, inputs);
-    }
-    if (const auto* kind = node.as<ir::QuantizedMatmul>()) {
-      return quantized_matmul(*kind, inputs, whole.shape());
-    }
-    return softmax(inputs[0]);
+    const Value x = inputs[0];
+    const Shape& shape = whole.shape();
+    const auto recipes = ir::Overloaded{
+        [&](const ir::Matmul&) { return sum_of_pairs(x, inputs[1], shape, std::multiplies()); },
+        [&](const ir::Convolution& kind) { return convolution(kind, x, inputs[1], shape); },
+        [&](const ir::Pool& kind) { return pool(kind, x, shape); },
+        [&](const ir::Softmax&) { return softmax(x); },
+        [&](const ir::LayerNorm& kind) { return layer_norm(kind, inputs); },
+        [&](const ir::RmsNorm& kind) {
+          return cast(divide_by_rms(widen(x), inputs[1], kind.epsilon), x.dtype());
+        },
+        [&](const ir::Attention& kind) { return attention(kind, inputs); },
+        [&](const ir::CachedAttention& kind) { return cached_attention(kind, inputs); },
+        [&](const ir::QuantizedMatmul& kind) { return quantized_matmul(kind, inputs, shape); },
+        [&](const ir::TopK& kind) { return top_k(kind, x); },
+        [&](const ir::Distance& kind) { return distance(kind, x, inputs[1], shape); },
+        [&](const ir::Eliminate& kind) {
+          return eliminate(kind, x, std::bind_front(&Expander::product, this));
+        },
+        [&](const ir::Fft& kind) { return real_fft(kind, x); },
+        [&](const ir::NotComposite auto&) { return whole; }};
+    return std::visit(recipes, op);
   }
 
  private:

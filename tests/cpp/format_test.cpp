@@ -59,6 +59,10 @@ ir::Program every_operator() {
   const Value codes = full(graph, ir::Literal{DType::UInt8, 3}, {5, 4});
   emit(ir::Dequantize{4, DType::Float16}, {codes, broadcast(vector, {5, 4})});
   emit(ir::QuantizedMatmul{8}, {x, codes, broadcast(vector, {5, 4})});
+  emit(ir::TopK{true, 1, 2}, {x});
+  const Value square = broadcast(vector, {4, 4});
+  emit(ir::Distance{true}, {x, emit(ir::Eliminate{ir::EliminationKind::Triangular}, {square})});
+  emit(ir::Fft{ir::FftKind::RealForward, {4, 4}}, {square});
   emit(ir::Branch{passing(type, false), passing(type, false)}, {flag, x});
   emit(ir::Result{0, x.shape()}, {emit(ir::Loop{passing(type, true), passing(type, false)}, {x})});
   graph.add_output((state + filters).id());

@@ -258,8 +258,10 @@ class Mutator {
       case 10:
         return reduce(any<ir::Reduction>(dice_), x, {axis});
       default:
-        return emit(dice_.pick(std::array<ir::Op, 3>{ir::Scan{any<ir::Reduction>(dice_)},
-                                                     ir::ArgSort{}, ir::Softmax{}}),
+        return emit(dice_.pick(std::array<ir::Op, 6>{
+                        ir::Scan{any<ir::Reduction>(dice_)}, ir::ArgSort{}, ir::Softmax{},
+                        ir::TopK{true, 0, 1}, ir::Eliminate{any<ir::EliminationKind>(dice_)},
+                        ir::Fft{any<ir::FftKind>(dice_), {x.shape()[axis]}}}),
                     {x});
     }
   }

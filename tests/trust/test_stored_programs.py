@@ -10,10 +10,11 @@ import torch
 
 import envoi
 from envoi import _core, language
+from support.running import export
 
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests" / "fixtures" / "format1"
-PROGRAMS = sorted(FIXTURES.glob("*.envoi"))
+PROGRAMS = sorted(FIXTURES.parent.glob("format*/*.envoi"))
 
 
 def calls_of(path):
@@ -49,6 +50,19 @@ def test_a_stored_program_runs(device, path):
     assert model.device == device
     for method, inputs, expected in calls_of(path):
         assert_same(model.method(method)(*inputs), expected)
+
+
+@pytest.mark.parametrize(("function", "version"), [(torch.sin, 1), (torch.fft.rfft, 2)])
+def test_a_file_has_the_oldest_format_that_holds_it(function, version, tmp_path):
+    envoi.export(export(function, torch.ones(4))).save(tmp_path / "model.envoi")
+    words = np.fromfile(tmp_path / "model.envoi", np.uint8)[4:]
+
+    def read(position, dtype):
+        return int(words[position : position + np.dtype(dtype).itemsize].view(dtype)[0])
+
+    # The root table's first field, through its vtable.
+    table = read(0, "<u4")
+    assert read(table + read(table - read(table, "<i4") + 4, "<u2"), "<u4") == version
 
 
 def test_stored_attachments():

@@ -11,11 +11,12 @@ else()
   set(highway_headers ${highway_SOURCE_DIR})
 endif()
 envoi_carry_license(highway ${highway_headers} libhwy-dev)
+include(${PROJECT_SOURCE_DIR}/cmake/pocketfft.cmake)
 find_package(Threads REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp tile/*.cpp steps/*.cpp)
 envoi_device(cpu ${sources})
-target_link_libraries(envoi_cpu PRIVATE Threads::Threads)
+target_link_libraries(envoi_cpu PRIVATE Threads::Threads envoi_pocketfft)
 set_target_properties(envoi_cpu PROPERTIES CXX_VISIBILITY_PRESET hidden
                                            VISIBILITY_INLINES_HIDDEN ON)
 

@@ -95,6 +95,9 @@ struct FloatRows {
 /// The most rows that a product holds in registers.
 inline constexpr std::int64_t kTileRows = 6;
 
+/// What a Product sums, of an element of each operand.
+enum class Term : std::uint8_t { Product, SquaredDifference, AbsoluteDifference };
+
 /// [rows, taps * depth] times [taps * depth, columns].
 struct Product {
   std::int64_t rows = 0;
@@ -117,6 +120,22 @@ struct Product {
   std::int64_t upcoming_element_bytes = sizeof(float);
   std::int64_t upcoming_panel_stride = 0;
   Destination out;
+  /// Differences take no table.
+  Term term = Term::Product;
+};
+
+/// out [rows, columns] -= left [rows, depth] times right [depth, columns], all parts of one matrix.
+struct RankUpdate {
+  /// `columns` is a multiple of this, which fills the widest vectors.
+  static constexpr std::int64_t kColumnUnit = 16;
+
+  void* out;
+  const void* left;
+  const void* right;
+  std::int64_t stride;
+  std::int64_t rows;
+  std::int64_t depth;
+  std::int64_t columns;
 };
 
 /// A place in a window that lies inside the input.
@@ -193,6 +212,8 @@ struct Kernels {
   Reducer (*reducer)(ir::Reduction kind, DType dtype);
 
   void (*multiply)(const Product& product);
+  /// For float32 and float64.
+  void (*subtract_product)(DType dtype, const RankUpdate& update);
   /// `depth` rows of a quantized panel from `first` on, as a panel of floats.
   void (*expand_panel)(const QuantizedFormat& format, const std::byte* panel, std::int64_t first,
                        std::int64_t depth, float* to);

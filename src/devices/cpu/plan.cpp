@@ -19,17 +19,30 @@ namespace {
 using BufferKind = fusion::Buffer::Kind;
 
 bool has_kernel(const ir::Graph& graph, const ir::Node& node) {
-  if (node.is<ir::QuantizedMatmul>()) {
-    return QuantizedPanels::can_pack(graph, node);
-  }
-  return ir::compute_type(node.type.dtype) == DType::Float32;
+  const bool is_narrow_float = ir::compute_type(node.type.dtype) == DType::Float32;
+  const auto cases = ir::Overloaded{
+      [&](const ir::Matmul&) { return is_narrow_float; },
+      [&](const ir::QuantizedMatmul&) { return QuantizedPanels::can_pack(graph, node); },
+      [&](const ir::Convolution&) { return is_narrow_float; },
+      [&](const ir::Pool&) { return is_narrow_float; },
+      [&](const ir::Softmax&) { return is_narrow_float; },
+      [&](const ir::LayerNorm&) { return is_narrow_float; },
+      [&](const ir::RmsNorm&) { return is_narrow_float; },
+      [&](const ir::Attention&) { return is_narrow_float; },
+      [&](const ir::CachedAttention&) { return is_narrow_float; },
+      [&](const ir::Distance&) { return is_narrow_float; },
+      [](const ir::TopK&) { return true; },
+      [](const ir::Eliminate&) { return true; },
+      [](const ir::Fft&) { return true; },
+      [](const ir::NotComposite auto&) { return true; }};
+  return std::visit(cases, node.op);
 }
 
 class CpuTarget : public fusion::Target {
  public:
   [[nodiscard]] bool fuses_epilogue(const ir::Graph& /*graph*/,
-                                    const ir::Node& /*anchor*/) const override {
-    return true;
+                                    const ir::Node& anchor) const override {
+    return !anchor.is<ir::Fft>();
   }
 
   [[nodiscard]] bool reads(const ir::Node& anchor, std::size_t position,
@@ -37,8 +50,12 @@ class CpuTarget : public fusion::Target {
     if (anchor.is<ir::Convolution>() && position == 1) {
       return view.is_dense();
     }
+    if (const auto* fft = anchor.as<ir::Fft>(); fft != nullptr && !fft->takes_pairs()) {
+      return true;
+    }
     // These are packed or copied a block at a time, whatever their strides.
-    const bool packed = anchor.is<ir::Attention>() || (anchor.is<ir::Matmul>() && position == 1);
+    const bool packed =
+        anchor.is<ir::Attention>() || (anchor.is<ir::Matmul, ir::Distance>() && position == 1);
     return packed || view.strides.back() == 1;
   }
 
@@ -57,7 +74,18 @@ StepPtr plan_step(const fusion::Step& step, Planner& planner) {
       [&](const ir::Attention&) { return plan_attention(step, planner); },
       [&](const ir::CachedAttention&) { return plan_attention(step, planner); },
       [&](const ir::QuantizedMatmul&) { return plan_quantized_matmul(step, planner); },
-      [&](const auto&) { return plan_rows(step, planner); },
+      [&](const ir::Distance&) { return plan_matmul(step, planner); },
+      [&](const ir::Scan&) { return plan_rows(step, planner); },
+      [&](const ir::ArgSort&) { return plan_rows(step, planner); },
+      [&](const ir::TopK&) { return plan_rows(step, planner); },
+      [&](const ir::Softmax&) { return plan_rows(step, planner); },
+      [&](const ir::LayerNorm&) { return plan_rows(step, planner); },
+      [&](const ir::RmsNorm&) { return plan_rows(step, planner); },
+      [&](const ir::Eliminate&) { return plan_elimination(step, planner); },
+      [&](const ir::Fft&) { return plan_fft(step, planner); },
+      [](const ir::NotAnchor auto& op) -> StepPtr {
+        throw ir::GraphError(ir::text(op.kName, " cannot be the anchor of a step"));
+      },
   };
   return std::visit(plan, *step.anchor);
 }

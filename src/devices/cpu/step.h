@@ -117,8 +117,11 @@ inline bool slides_or_multiplies(const fusion::Step& step) {
 
 StepPtr plan_elementwise(const fusion::Step& step, Planner& planner);
 StepPtr plan_reduce(const fusion::Step& step, Planner& planner);
-/// Scan, ArgSort, Softmax and the norms.
+/// Scan, the sorts, Softmax and the norms.
 StepPtr plan_rows(const fusion::Step& step, Planner& planner);
+StepPtr plan_elimination(const fusion::Step& step, Planner& planner);
+StepPtr plan_fft(const fusion::Step& step, Planner& planner);
+/// Matmul and Distance.
 StepPtr plan_matmul(const fusion::Step& step, Planner& planner);
 StepPtr plan_quantized_matmul(const fusion::Step& step, Planner& planner);
 /// The same for one row. `expanding` does the rows that Kernels::prepare_row turns down.

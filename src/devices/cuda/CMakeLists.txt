@@ -31,5 +31,5 @@ if(SKBUILD)
 endif()
 set_source_files_properties(system/shared_library.cpp PROPERTIES
                             COMPILE_DEFINITIONS ENVOI_NVIDIA_PACKAGES="${nvidia_packages}")
-set_source_files_properties(libraries/cublas.cpp libraries/cudnn.cpp PROPERTIES
+set_source_files_properties(libraries/cublas.cpp libraries/cudnn.cpp libraries/cufft.cpp PROPERTIES
                             COMPILE_OPTIONS -Wno-deprecated-declarations)

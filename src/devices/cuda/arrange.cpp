@@ -88,6 +88,7 @@ class Arranger {
         }
         return add_library_step(std::move(step));
       case Route::Cudnn:
+      case Route::Cufft:
         for (View& operand : operands) {
           const bool is_aligned = operand.offset * dtype_size(operand.dtype) % 16 == 0;
           copy_unless(stays_in_place(operand.buffer) && operand.is_dense() && is_aligned, operand);

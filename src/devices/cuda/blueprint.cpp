@@ -9,6 +9,7 @@
 #include "devices/cuda/generate/weights.h"
 #include "devices/cuda/join.h"
 #include "recipes/composites.h"
+#include "recipes/fourier.h"
 
 namespace envoi::cuda {
 namespace {
@@ -31,6 +32,15 @@ class CudaTarget final : public fusion::Target {
   [[nodiscard]] std::size_t max_inlined_concat() const override { return 4; }
 };
 
+std::vector<Choices> one_after_another(std::vector<Launch> passes) {
+  std::vector<Choices> tasks;
+  tasks.reserve(passes.size());
+  for (Launch& pass : passes) {
+    tasks.push_back({std::move(pass)});
+  }
+  return tasks;
+}
+
 /// The choices for each of a step's tasks.
 std::vector<Choices> write_kernels(Route route, const StepContext& context) {
   switch (route) {
@@ -42,13 +52,12 @@ std::vector<Choices> write_kernels(Route route, const StepContext& context) {
       return {{reduce_kernel(context)}};
     case Route::Scan:
       return {{scan_kernel(context)}};
-    case Route::Sort: {
-      std::vector<Choices> passes;
-      for (Launch& pass : sort_kernels(context)) {
-        passes.push_back({std::move(pass)});
-      }
-      return passes;
-    }
+    case Route::Sort:
+      return one_after_another(sort_kernels(context));
+    case Route::Eliminate:
+      return one_after_another(elimination_kernels(context));
+    case Route::Distance:
+      return {{distance_kernel(context)}};
     case Route::Window:
       return {window_kernels(context)};
     case Route::NarrowGroups:
@@ -65,9 +74,12 @@ std::vector<Choices> write_kernels(Route route, const StepContext& context) {
       return {half_attention_kernels(context)};
     case Route::FloatAttention:
       return {{float_attention_kernel(context)}};
-    default:
-      return {Choices{}};
+    case Route::Cublas:
+    case Route::Cudnn:
+    case Route::Cufft:
+      break;
   }
+  return {Choices{}};
 }
 
 /// The steps of one kernel or library call.
@@ -140,7 +152,8 @@ void trim_choices(std::vector<Task>& tasks, const Effort& effort) {
 
 Blueprint make_blueprint(const ir::Graph& graph, std::span<const fusion::Reuse> reuses,
                          const Gpu& gpu, const Effort& effort, PackedWeights& weights) {
-  const ir::Graph expanded = recipes::expand_composites(graph, has_kernel);
+  const ir::Graph expanded =
+      recipes::symmetrize_spectra(recipes::expand_composites(graph, has_kernel));
   Blueprint blueprint{
       join_steps(arrange(fusion::make_schedule(expanded, CudaTarget(), reuses), weights))};
   const fusion::Schedule& schedule = blueprint.schedule;

@@ -12,6 +12,7 @@ endfunction()
 
 function(envoi_is_cuda_13 result folder)
   envoi_require_define(${result} ${folder}/cuda.h "CUDA_VERSION 13[0-9][0-9][0-9]")
+  envoi_require_define(${result} ${folder}/cufft.h "CUFFT_VER_MAJOR 12")
   return(PROPAGATE ${result})
 endfunction()
 
@@ -34,7 +35,7 @@ if(SKBUILD AND (NOT ENVOI_CUDA STREQUAL "AUTO" OR EXISTS /dev/nvidiactl))
   if(NOT CUDA_HEADERS)
     envoi_download_wheels(CUDA root UNPACK nvidia/cu13/include
       WHEELS nvidia-cublas==13.1.1.3 nvidia-cuda-cccl==13.0.85 nvidia-cuda-crt==13.0.88
-             nvidia-cuda-nvrtc==13.0.88 nvidia-cuda-runtime==13.0.96)
+             nvidia-cuda-nvrtc==13.0.88 nvidia-cuda-runtime==13.0.96 nvidia-cufft==12.0.0.61)
     set(CUDA_HEADERS ${root}/nvidia/cu13/include)
   endif()
   if(NOT CUDNN_HEADERS)

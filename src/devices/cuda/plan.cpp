@@ -20,12 +20,25 @@ constexpr std::size_t kInputAlignment = 16;
 
 using LibraryCalls = std::vector<std::unique_ptr<LibraryCall>>;
 
+struct Library {
+  std::string_view name;
+  std::unique_ptr<LibraryCall> (*make_call)(const fusion::Step& step);
+};
+
+Library library_of(Route route) {
+  if (route == Route::Cufft) {
+    return {"cuFFT", make_cufft_call};
+  }
+  return route == Route::Cublas ? Library{"cuBLASLt", make_cublas_call}
+                                : Library{"cuDNN", make_cudnn_call};
+}
+
 /// A call for each task, which is null where the task is a kernel.
 LibraryCalls make_library_calls(const Blueprint& blueprint) {
   LibraryCalls calls;
   for (const Task& task : blueprint.tasks) {
-    const auto make = task.route == Route::Cublas ? make_cublas_call : make_cudnn_call;
-    calls.push_back(task.choices.empty() ? make(blueprint.schedule.steps[task.step]) : nullptr);
+    const fusion::Step& step = blueprint.schedule.steps[task.step];
+    calls.push_back(task.choices.empty() ? library_of(task.route).make_call(step) : nullptr);
   }
   return calls;
 }
@@ -265,7 +278,7 @@ class CudaPlan final : public runtime::Plan {
       Sequence& sequence = position < checking_tasks ? checking_ : rest_;
       description_ += task.summary;
       if (task.choices.empty()) {
-        description_ += task.route == Route::Cublas ? " (cuBLASLt)\n" : " (cuDNN)\n";
+        description_ += ir::text(" (", library_of(task.route).name, ")\n");
         sequence.add(*library_calls_[position], pointers_of(step));
         continue;
       }
@@ -284,8 +297,8 @@ class CudaPlan final : public runtime::Plan {
     const auto start = [&](const fusion::View& view) {
       return pointer_to(book_.buffers[view.buffer]) + view.offset * dtype_size(view.dtype);
     };
-    return {.left = start(step.operands[0]),
-            .right = start(step.operands[1]),
+    return {.left = start(step.operands.front()),
+            .right = start(step.operands.back()),
             .result = pointer_to(book_.buffers[step.target()]),
             .workspace = pointer_to(book_.workspace)};
   }

@@ -80,7 +80,14 @@ OptionalRoute anchor_route(const ir::Op& anchor, const ir::Type& result, const i
           [&](const ir::Attention&) { return attention_route(result, first, false); },
           [&](const ir::CachedAttention&) { return attention_route(result, first, true); },
           [](const ir::QuantizedMatmul&) -> OptionalRoute { return Route::FloatProduct; },
-          [](const auto&) -> OptionalRoute { return Route::Normalize; }},
+          [](const ir::TopK&) -> OptionalRoute { return Route::Sort; },
+          [](const ir::Softmax&) -> OptionalRoute { return Route::Normalize; },
+          [](const ir::LayerNorm&) -> OptionalRoute { return Route::Normalize; },
+          [](const ir::RmsNorm&) -> OptionalRoute { return Route::Normalize; },
+          [&](const ir::Distance&) { return if_true(dtype == DType::Float32, Route::Distance); },
+          [](const ir::Eliminate&) -> OptionalRoute { return Route::Eliminate; },
+          [](const ir::Fft&) -> OptionalRoute { return Route::Cufft; },
+          [](const ir::NotAnchor auto&) -> OptionalRoute { return std::nullopt; }},
       anchor);
 }
 

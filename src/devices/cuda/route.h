@@ -14,6 +14,8 @@ enum class Route : std::uint8_t {
   Reduce,
   Scan,
   Sort,
+  Eliminate,
+  Distance,
   Window,
   NarrowGroups,
   Product,
@@ -24,6 +26,7 @@ enum class Route : std::uint8_t {
   QueryAttention,
   Cublas,
   Cudnn,
+  Cufft,
 };
 
 /// Whether a composite has a route.

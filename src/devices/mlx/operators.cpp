@@ -179,6 +179,8 @@ mx::array dispatch(const ir::Node& node, const Arrays& in) {
       [&](const ir::Attention& op) { return attention(op, in); },
       [&](const ir::CachedAttention& op) { return cached_attention(op, in); },
       [&](const ir::QuantizedMatmul& op) { return quantized_matmul(op, in); },
+      [&](const ir::Fft& op) { return fft(op, in[0]); },
+      // `has_kernel` has left the other composites to their recipes.
       [&](const auto&) -> mx::array {
         throw UnsupportedError(ir::text("the mlx device has no ", ir::op_name(node.op)));
       }};

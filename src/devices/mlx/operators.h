@@ -58,6 +58,7 @@ mx::array matmul(const Arrays& operands);
 /// (left, right, addend), in one kernel that rounds once.
 mx::array matmul_and_add(const Arrays& operands);
 mx::array convolution(const ir::Convolution& op, const Arrays& operands);
+mx::array fft(const ir::Fft& op, const mx::array& x);
 mx::array row_softmax(const mx::array& x);
 mx::array layer_norm(const ir::LayerNorm& op, const Arrays& operands);
 mx::array rms_norm(const ir::RmsNorm& op, const Arrays& operands);

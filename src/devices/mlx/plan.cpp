@@ -13,6 +13,7 @@
 #include "devices/mlx/operators.h"
 #include "ir/infer.h"
 #include "ir/print.h"
+#include "passes/optimize.h"
 #include "recipes/composites.h"
 
 namespace envoi::mlx_device {
@@ -89,7 +90,7 @@ Plan::Plan(const ir::Graph& graph, std::span<const runtime::Donation> donations,
            WeightCache& weights, Worker& worker)
     : worker_(&worker), is_donated_(graph.input_count(), false) {
   worker.run([&] {
-    graph_ = recipes::expand_composites(graph, has_kernel);
+    graph_ = passes::split_broadcast_reductions(recipes::expand_composites(graph, has_kernel));
     roundings_ = choose_roundings(graph_);
     on_gpu_ = on_gpu();
     function_ = [this](const Arrays& sources) { return trace(sources); };

@@ -15,10 +15,9 @@ std::vector<bool> find_summands(const ir::Graph& graph) {
   }
   for (ir::ValueId id = graph.size(); id-- > 0;) {
     const ir::Node& node = graph[id];
-    const bool is_sum = node.is(ir::ElementOp::Add) || node.is(ir::ElementOp::ScaleShift);
     const bool leads_to_sum = only_moves_elements(node) && is_summand[id];
     for (std::size_t position = 0; position < node.inputs.size(); ++position) {
-      if (!leads_to_sum && !(is_sum && position == 0)) {
+      if (!leads_to_sum && !(node.is_sum() && position == 0)) {
         is_summand[node.inputs[position]] = false;
       }
     }
@@ -37,8 +36,7 @@ std::vector<Rounding> choose_roundings(const ir::Graph& graph) {
     if (!ir::is_half(node.type.dtype)) {
       continue;
     }
-    const bool is_product = node.is<ir::Matmul, ir::QuantizedMatmul, ir::Convolution>();
-    if (is_summand[id] && (is_product || only_moves_elements(node))) {
+    if (is_summand[id] && (node.traits().is_product || only_moves_elements(node))) {
       roundings[id] = Rounding::Later;
     }
     if (node.is(ir::ElementOp::Add) && graph[node.inputs[0]].is<ir::Matmul>() &&

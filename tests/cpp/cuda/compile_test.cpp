@@ -34,15 +34,16 @@ class CompileTest : public testing::TestWithParam<int> {
     PackedWeights weights;
     const Blueprint blueprint = make_blueprint(graph_, reuses_, gpu, {}, weights);
     std::set<Route> taken;
-    std::vector<std::string_view> sources;
+    std::set<std::string_view> distinct;
     for (const Task& task : blueprint.tasks) {
       taken.insert(task.route);
       for (const Launch& launch : task.choices) {
-        sources.emplace_back(launch.source);
+        distinct.insert(launch.source);
         EXPECT_LE(launch.shared_bytes, gpu.shared_bytes_each(1));
       }
     }
     EXPECT_EQ(taken, std::set(routes.begin(), routes.end()));
+    const std::vector sources(distinct.begin(), distinct.end());
     for (const std::string& binary : compile(sources, gpu, DiskCache({}))) {
       EXPECT_TRUE(binary.starts_with("\177ELF"));
     }
@@ -134,6 +135,17 @@ TEST_P(CompileTest, AlongAxes) {
   output(ir::emit(ir::Scan{Reduction::Sum}, {x}));
   output(ir::emit(ir::ArgSort{true}, {ir::slice(wide, 1, 0, 3000)}));
   expect_compiles({Route::Normalize, Route::Reduce, Route::Scan, Route::Sort});
+}
+
+TEST_P(CompileTest, LinearAlgebraAndTransforms) {
+  const Value small = input(DType::Float64, {5, 3, 6});
+  const Value large = input(DType::Float32, {2, 200, 400});
+  output(ir::emit(ir::Eliminate{ir::EliminationKind::Triangular}, {small}));
+  output(ir::emit(ir::Eliminate{ir::EliminationKind::Pivoted}, {large}));
+  output(ir::emit(ir::Distance{true}, {large, ir::permute(large, {0, 2, 1})}));
+  output(ir::emit(ir::TopK{true, 2, 5}, {ir::reshape(large, {40, 4000})}));
+  output(ir::emit(ir::Fft{ir::FftKind::RealInverse, {3, 4}}, {ir::reshape(small, {5, 3, 3, 2})}));
+  expect_compiles({Route::Eliminate, Route::Distance, Route::Sort, Route::Cufft, Route::Pointwise});
 }
 
 /// The kernels of what the Array API does eagerly to a matrix.

@@ -8,7 +8,7 @@ import torch
 from envoi._lowering.ops.gather import run_numbers
 from envoi._lowering.promotion import float_type
 from envoi._lowering.registry import DType, Site, lowers
-from envoi._lowering.shapes import axes_of, product
+from envoi._lowering.shapes import axes_of, broadcast_shapes, product
 from envoi._lowering.value import Operand, Value
 
 Dims = int | Sequence[int] | None
@@ -186,6 +186,11 @@ def logsumexp(site: Site, x: Value, dim: Dims, keepdim: bool) -> Value:
 @lowers("_cdist_forward", "cdist")
 def distances(site: Site, x1: Value, x2: Value, p: float, compute_mode: int | None) -> Value:
     """`compute_mode` only lets torch trade accuracy for speed."""
+    if p in (1, 2):
+        batch = broadcast_shapes(x1.shape[:-2], x2.shape[:-2])
+        left, right = (x.widened().broadcast((*batch, *x.shape[-2:])) for x in (x1, x2))
+        sums = left.then("distance", right.move(-1, -2), squared=p == 2)
+        return sums.apply("sqrt") if p == 2 else sums
     differences = x1.unsqueeze(x1.rank - 1).widened() - x2.unsqueeze(x2.rank - 2)
     last = differences.rank - 1
     if differences.shape[last] == 0:

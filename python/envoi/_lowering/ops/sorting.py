@@ -18,9 +18,10 @@ def _ranked(x: Value, dim: int, descending: bool, start: Dim, count: Dim | None)
     keys = rows.to(torch.uint8) if x.dtype == torch.bool else rows
     if descending and start == 0 and count == 1:
         order = keys.reduce("arg_maximum", [last])
-    else:
+    elif count is None:
         order = keys.then("argsort", descending=descending)
-        order = order if count is None else order.slice(last, start, count)
+    else:
+        order = keys.then("top_k", descending=descending, start=start, count=count)
     return [take_along(rows, last, order).move(-1, dim), order.move(-1, dim)]
 
 
@@ -76,19 +77,23 @@ def searchsorted(
     side: str | None = None,
     sorter: Value | None = None,
 ) -> Value:
-    """A binary search, unrolled."""
     edges, values = promote(site.builder, sorted_sequence, self)
-    last, length = edges.rank - 1, edges.shape[-1]
     if sorter is not None:
-        edges = take_along(edges, last, sorter)
+        edges = take_along(edges, edges.rank - 1, sorter)
+    return count_edges_before(edges, values, right or side == "right")
+
+
+def count_edges_before(edges: Value, values: Value, counts_equal: bool) -> Value:
+    """A binary search, unrolled, along the last axis of `edges`."""
+    last, length = edges.rank - 1, edges.shape[-1]
     if not isinstance(length, int):
         # The extra element gives an empty sequence something to clamp to.
         edges = edges.pad([0] * edges.rank, [0] * last + [1])
-    passed = site.builder.full(values.shape, 0, torch.int64)
+    passed = edges.builder.full(values.shape, 0, torch.int64)
     for bit in reversed(range(length.bit_length() if isinstance(length, int) else 32)):
         trial = passed + (1 << bit)
         edge = take_along(edges, last, trial - 1) if last else edges.take(0, trial - 1)
-        is_beyond = edge > values if right or side == "right" else edge >= values
+        is_beyond = edge > values if counts_equal else edge >= values
         passed = (~is_beyond & (trial <= length)).select(trial, passed)
     return passed
 

@@ -21,7 +21,19 @@ HWY_NOINLINE void finish_ragged(const float* sums, const Destination& out, std::
   }
 }
 
-template <int kRows, int kVectors>
+template <Term kTerm>
+HWY_INLINE void add_term(Floats& sum, Floats left, Floats right) {
+  if constexpr (kTerm == Term::Product) {
+    add_product(sum, left, right);
+  } else if constexpr (kTerm == Term::SquaredDifference) {
+    const Floats difference = hn::Sub(left, right);
+    add_product(sum, difference, difference);
+  } else {
+    sum = hn::Add(sum, hn::AbsDiff(left, right));
+  }
+}
+
+template <int kRows, int kVectors, Term kTerm>
 struct Tile {
   Floats sums[kRows][kVectors];
 
@@ -48,7 +60,7 @@ struct Tile {
       const Floats value = splat(left[i][k]);
       ENVOI_UNROLL
       for (int j = 0; j < kVectors; ++j) {
-        add_product(sums[i][j], value, weights[j]);
+        add_term<kTerm>(sums[i][j], value, weights[j]);
       }
     }
   }
@@ -103,7 +115,7 @@ struct Lookahead {
 };
 
 /// The tiles of kRows rows from `row`, between two columns. Tiles of several panels must be whole.
-template <int kRows, int kVectors, bool kIndirect>
+template <int kRows, int kVectors, bool kIndirect, Term kTerm = Term::Product>
 HWY_NOINLINE void multiply_rows(const Product& product, std::int64_t row, std::int64_t column,
                                 std::int64_t end, Lookahead ahead) {
   constexpr int kPanels = divide_up(kVectors, kPanelVectors);
@@ -131,7 +143,7 @@ HWY_NOINLINE void multiply_rows(const Product& product, std::int64_t row, std::i
       }
     }
 
-    Tile<kRows, kVectors> tile(whole && out.bias != nullptr ? out.bias + column : nullptr);
+    Tile<kRows, kVectors, kTerm> tile(whole && out.bias != nullptr ? out.bias + column : nullptr);
     for (std::int64_t tap = 0; tap < (kIndirect ? product.taps : 1); ++tap) {
       if (kIndirect && is_all_padding<kRows>(product, row, tap)) {
         right += depth * kPanelWidth;
@@ -193,9 +205,29 @@ auto by_rows(const Product& product) {
   return product.table != nullptr ? kByRows<kVectors, true> : kByRows<kVectors, false>;
 }
 
+/// A difference takes a register of its own, so these tiles are shorter.
+template <Term kTerm>
+void sum_differences(const Product& product) {
+  constexpr int kRows = 4;
+  const Lookahead none{reinterpret_cast<std::uintptr_t>(product.right), 0};
+  std::int64_t row = 0;
+  for (; row + kRows <= product.rows; row += kRows) {
+    multiply_rows<kRows, kPanelVectors, false, kTerm>(product, row, 0, product.columns, none);
+  }
+  for (; row < product.rows; ++row) {
+    multiply_rows<1, kPanelVectors, false, kTerm>(product, row, 0, product.columns, none);
+  }
+}
+
 }  // namespace
 
 void multiply(const Product& product) {
+  if (product.term == Term::SquaredDifference) {
+    return sum_differences<Term::SquaredDifference>(product);
+  }
+  if (product.term == Term::AbsoluteDifference) {
+    return sum_differences<Term::AbsoluteDifference>(product);
+  }
   // Tiles of equal height, since a short one waits on the latency of its few sums.
   const std::int64_t tiles = divide_up(product.rows, kTileRows);
   const std::int64_t height = product.rows / tiles;

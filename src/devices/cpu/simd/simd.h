@@ -86,6 +86,7 @@ void round(DType dtype, const Destination& out, std::int64_t rows, std::int64_t 
 Copy find_copy(std::size_t element_bytes);
 Reducer find_reducer(ir::Reduction kind, DType dtype);
 void multiply(const Product& product);
+void subtract_product(DType dtype, const RankUpdate& update);
 void expand_panel(const QuantizedFormat& format, const std::byte* panel, std::int64_t first,
                   std::int64_t depth, float* to);
 bool prepare_row(const QuantizedFormat& format, const float* in, const PreparedRow& row);

@@ -24,6 +24,7 @@ const Kernels kKernels = {
     .copy = find_copy,
     .reducer = find_reducer,
     .multiply = multiply,
+    .subtract_product = subtract_product,
     .expand_panel = expand_panel,
     .prepare_row = prepare_row,
     .multiply_row = multiply_row,

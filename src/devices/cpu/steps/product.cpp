@@ -1,4 +1,4 @@
-// Matmul, and convolution as a matmul whose rows are windows.
+// Matmul and Distance, and convolution as a matmul whose rows are windows.
 
 #include <optional>
 #include <utility>
@@ -93,6 +93,14 @@ Destination slice_of(Destination out, bool first, bool last) {
   return out;
 }
 
+Term term_of(const fusion::Step& step) {
+  const auto* distance = anchor_if<ir::Distance>(step);
+  if (distance == nullptr) {
+    return Term::Product;
+  }
+  return distance->squared ? Term::SquaredDifference : Term::AbsoluteDifference;
+}
+
 class ProductStep : public BandStep {
  public:
   /// Without a table, `left` is [..., rows, depth].
@@ -101,6 +109,7 @@ class ProductStep : public BandStep {
               Planner& planner)
       : kernels_(planner.kernels),
         shape_(shape),
+        term_(term_of(step)),
         threads_(planner.threads_for(shape.cycles())),
         blocking_(choose_blocking(shape, kernels_.tile_width, threads_)),
         left_(std::move(left)),
@@ -159,7 +168,7 @@ class ProductStep : public BandStep {
 
   /// One block of the product `number`.
   void compute(Worker& worker, std::int64_t number, const Box& block) const {
-    Product product{block.rows, block.columns};
+    Product product{.rows = block.rows, .columns = block.columns, .term = term_};
     if (table_) {
       if (std::exchange(worker.table_row, block.row) != block.row) {
         worker.table =
@@ -215,6 +224,7 @@ class ProductStep : public BandStep {
 
   const Kernels& kernels_;
   Products shape_;
+  Term term_;
   int threads_;
   Blocking blocking_;
   /// Counts from the first element of `input_`.

@@ -1,11 +1,10 @@
 // The anchors that take a row and give a row.
 
 #include <algorithm>
-#include <bit>
-#include <utility>
 
 #include "devices/cpu/dtypes.h"
 #include "devices/cpu/scalar.h"
+#include "devices/cpu/sorting.h"
 #include "devices/cpu/step.h"
 #include "devices/cpu/steps/float_view.h"
 #include "devices/cpu/steps/grid.h"
@@ -21,8 +20,6 @@ struct Row {
   void* out;
   const void* in;
   std::int64_t count;
-  /// 16 bytes for each element, for a sort.
-  void* spare;
 };
 
 using RowFunction = void (*)(const Row& row);
@@ -63,39 +60,6 @@ RowFunction find_scan(ir::Reduction kind, DType dtype) {
   });
 }
 
-/// An unsigned integer that sorts as the value does.
-template <class T>
-std::uint64_t sort_key(T value) {
-  constexpr std::uint64_t kSign = std::uint64_t{1} << 63U;
-  if constexpr (std::is_floating_point_v<T>) {
-    // Adding zero turns -0 into 0.
-    const auto bits = std::bit_cast<std::uint64_t>(static_cast<double>(value) + 0.0);
-    return is_nan(value) ? ~std::uint64_t{0} : (value < 0 ? ~bits : bits | kSign);
-  } else {
-    return static_cast<std::uint64_t>(value) ^ (std::is_signed_v<T> ? kSign : 0);
-  }
-}
-
-template <class T, bool kDescending>
-void argsort(const Row& row) {
-  // With its position in each item, any sort is stable.
-  auto* items = static_cast<std::pair<std::uint64_t, std::int64_t>*>(row.spare);
-  for (std::int64_t i = 0; i < row.count; ++i) {
-    const std::uint64_t key = sort_key(static_cast<const T*>(row.in)[i]);
-    items[i] = {kDescending ? ~key : key, i};
-  }
-  std::sort(items, items + row.count);
-  for (std::int64_t i = 0; i < row.count; ++i) {
-    static_cast<std::int64_t*>(row.out)[i] = items[i].second;
-  }
-}
-
-RowFunction find_argsort(bool descending, DType dtype) {
-  return visit_wide(dtype, [descending]<class T>(T /*zero*/) -> RowFunction {
-    return descending ? argsort<T, true> : argsort<T, false>;
-  });
-}
-
 class RowsStep : public Step {
  public:
   RowsStep(const fusion::Step& step, Planner& planner)
@@ -118,15 +82,17 @@ class RowsStep : public Step {
     const std::int64_t columns = prologue_of(step).columns;
     blocks_ = Grid(rows, columns, {.rows = prologue_.tile_for(columns).rows, .columns = columns});
     in_ = planner.each_thread.reserve(blocks_.block().count() * in_bytes_);
-    out_ = planner.each_thread.reserve(blocks_.block().count() * out_bytes_);
+    out_columns_ = step.body.columns;
+    out_ = planner.each_thread.reserve(blocks_.block().rows * out_columns_ * out_bytes_);
 
     double cycles = prologue_.cycles_per_element + body_.cycles_per_element + 1;
     if (const auto* op = anchor_if<ir::Scan>(step)) {
       function_ = find_scan(op->kind, in);
     } else if (const auto* sort = anchor_if<ir::ArgSort>(step)) {
-      function_ = find_argsort(sort->descending, in);
-      spare_ = planner.each_thread.reserve(columns * 2 * sizeof(std::int64_t));
-      cycles += 50;
+      cycles += plan_ranking(in, sort->descending, {columns, 0, columns}, planner);
+    } else if (const auto* top = anchor_if<ir::TopK>(step)) {
+      cycles +=
+          plan_ranking(in, top->descending, {columns, top->start.value(), out_columns_}, planner);
     } else if (const auto* layer = anchor_if<ir::LayerNorm>(step)) {
       epsilon_ = static_cast<float>(layer->epsilon);
     } else if (const auto* rms = anchor_if<ir::RmsNorm>(step)) {
@@ -150,14 +116,20 @@ class RowsStep : public Step {
         const std::int64_t count = block.columns;
         const auto* in =
             static_cast<const std::byte*>(prologue.evaluate(block, call.scratch(thread, in_)));
-        std::byte* out = target_ >= 0 ? call.buffer(target_) + block.row * count * out_bytes_
+        const std::size_t row_bytes = out_columns_ * out_bytes_;
+        std::byte* out = target_ >= 0 ? call.buffer(target_) + block.row * row_bytes
                                       : call.scratch(thread, out_);
         for (std::int64_t row = 0; row < block.rows; ++row) {
-          function_({kernels_, norm, out + row * count * out_bytes_, in + row * count * in_bytes_,
-                     count, call.scratch(thread, spare_)});
+          const Row one{kernels_, norm, out + row * row_bytes, in + row * count * in_bytes_, count};
+          if (rank_ != nullptr) {
+            rank_(static_cast<std::int64_t*>(one.out), one.in, ranking_,
+                  call.scratch(thread, spare_));
+          } else {
+            function_(one);
+          }
         }
         if (target_ < 0) {
-          body.store(block, out, count);
+          body.store({block.row, 0, block.rows, out_columns_}, out, out_columns_);
         }
       }
     });
@@ -166,15 +138,28 @@ class RowsStep : public Step {
   [[nodiscard]] std::string_view method() const override { return "rows"; }
 
  private:
+  /// Gives the cycles that it takes for each element.
+  double plan_ranking(DType dtype, bool descending, const Ranking& ranking, Planner& planner) {
+    rank_ = find_rank(dtype, descending);
+    ranking_ = ranking;
+    spare_ = planner.each_thread.reserve(ranking.scratch_bytes());
+    const auto kept = static_cast<double>(ranking.start + ranking.count);
+    return 2 + 50 * kept / static_cast<double>(ranking.length);
+  }
+
   const Kernels& kernels_;
   TileProgram prologue_;
   TileProgram body_;
   RowFunction function_ = normalize;
+  /// A sort has these in the place of `function_`.
+  Rank rank_ = nullptr;
+  Ranking ranking_;
   std::vector<FloatView> parameters_;
   float epsilon_ = 0;
   /// Where the rows go, if the body would only copy them.
   fusion::BufferId target_ = -1;
   Grid blocks_;
+  std::int64_t out_columns_;
   std::size_t in_bytes_;
   std::size_t out_bytes_;
   std::size_t in_;

@@ -42,9 +42,10 @@ void KernelWriter::size(std::string_view name, std::int64_t value) {
 }
 
 std::string KernelWriter::varying(std::int64_t value) {
-  if (!gpu_.any_size) {
-    return std::to_string(value);
-  }
+  return gpu_.any_size ? passed(value) : std::to_string(value);
+}
+
+std::string KernelWriter::passed(std::int64_t value) {
   const std::string name = ir::text("size", addresses_.size());
   members_ << "  int64 " << name << ";\n";
   addresses_.push_back({.kind = Address::Kind::Size, .offset = static_cast<std::size_t>(value)});

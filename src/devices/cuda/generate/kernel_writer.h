@@ -44,6 +44,8 @@ class KernelWriter {
   /// A macro for `#if`.
   void condition(std::string_view name, bool value);
 
+  /// An expression that reads the size from a new argument, so that it is no part of the source.
+  std::string passed(std::int64_t value);
   /// An expression for a size. With Gpu::any_size it reads a new argument, so it is not a constant
   /// and needs `arguments` in scope.
   std::string varying(std::int64_t value);

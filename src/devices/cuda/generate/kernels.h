@@ -28,16 +28,20 @@ struct StepContext {
 
   [[nodiscard]] KernelWriter writer() const { return {schedule, gpu}; }
 
-  /// Throws if the step has none.
+  /// These throw if the step has none.
   [[nodiscard]] const ir::Op& anchor() const;
+  [[nodiscard]] const fusion::Kernel& prologue() const;
 };
 
 Launch pointwise_kernel(const StepContext& context);
 Launch normalize_kernel(const StepContext& context);
 Launch reduce_kernel(const StepContext& context);
 Launch scan_kernel(const StepContext& context);
-/// The passes of an ArgSort, in order.
+/// The passes of an ArgSort or TopK, in order.
 std::vector<Launch> sort_kernels(const StepContext& context);
+/// The passes of an Eliminate, in order.
+std::vector<Launch> elimination_kernels(const StepContext& context);
+Launch distance_kernel(const StepContext& context);
 /// A Pool or a depthwise Convolution.
 Choices window_kernels(const StepContext& context);
 /// A Convolution in a half type, with few channels in a group.

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <bit>
+#include <limits>
 
 #include "devices/cuda/generate/element_code.h"
 #include "devices/cuda/generate/kernels.h"
@@ -78,6 +79,10 @@ ir::Reduction value_reduction(ir::Reduction kind) {
 
 const ir::Op& StepContext::anchor() const {
   return anchor_of(step);
+}
+
+const fusion::Kernel& StepContext::prologue() const {
+  return prologue_of(step);
 }
 
 Launch pointwise_kernel(const StepContext& context) {
@@ -196,26 +201,43 @@ Launch scan_kernel(const StepContext& context) {
 
 std::vector<Launch> sort_kernels(const StepContext& context) {
   constexpr std::int64_t kMaxFirstRun = 2048;
-  constexpr std::size_t kEntryBytes = 16;
-  const std::int64_t rows = context.step.body.rows;
-  const std::int64_t columns = context.step.body.columns;
+  const std::int64_t rows = context.prologue().rows;
+  const std::int64_t columns = context.prologue().columns;
+  const auto* top = std::get_if<ir::TopK>(&context.anchor());
+  const bool descending =
+      top != nullptr ? top->descending : std::get<ir::ArgSort>(context.anchor()).descending;
+  const std::int64_t start = top != nullptr ? top->start.value() : 0;
+  const std::int64_t kept = start + context.step.body.columns;
+  const DType dtype = prologue_dtype(context.step);
+  const bool is_wide = dtype_size(dtype) == 8 || columns > std::numeric_limits<std::int32_t>::max();
+  const DType word = is_wide ? DType::UInt64 : DType::UInt32;
 
   std::vector<Launch> passes;
   const std::int64_t first_run =
       power_of_two(columns, context.gpu.any_size ? 2 * kWarp : 1, kMaxFirstRun);
   for (std::int64_t run = first_run; run == first_run || run < 2 * columns; run *= 2) {
+    // Of each run, only the entries that may end among the kept ones go on.
+    const std::int64_t half = (run + 1) / 2;
+    const std::int64_t merged = divide_up(columns, half) * std::min(half, kept);
     KernelWriter writer = context.writer();
-    writer.alias("Number", prologue_dtype(context.step));
-    writer.flag("kDescending", std::get<ir::ArgSort>(context.anchor()).descending);
+    writer.alias("Number", dtype);
+    writer.alias("Word", word);
+    writer.flag("kDescending", descending);
     writer.number("kPass", std::ssize(passes));
     writer.flag("kIsLastPass", run >= columns);
     writer.size("kRun", run);
-    writer.scratch(columns <= kMaxFirstRun ? 0 : 2 * rows * columns * kEntryBytes);
-    write_row_code(writer, context.step, 1);
+    writer.extent("kRows", rows);
+    writer.extent("kColumns", columns);
+    writer.extent("kStart", start);
+    writer.extent("kKept", kept);
+    writer.scratch(columns <= kMaxFirstRun ? 0 : 2 * rows * columns * 2 * dtype_size(word));
+    write_code(writer, "Prologue", context.prologue(), 1);
+    write_code(writer, "Body", context.step.body, 1);
     const Grid first{.blocks = rows * divide_up(columns, run),
                      .threads = power_of_two(run / 2, kWarp, kMaxThreads / 2)};
-    const Grid later{.blocks = divide_up(rows * columns, kUsualThreads), .threads = kUsualThreads};
-    passes.push_back(writer.finish("argsort", "sort.cuh", passes.empty() ? first : later));
+    const Grid later{.blocks = divide_up(rows * merged, kUsualThreads), .threads = kUsualThreads};
+    passes.push_back(
+        writer.finish(ir::op_name(context.anchor()), "sort.cuh", passes.empty() ? first : later));
   }
   return passes;
 }

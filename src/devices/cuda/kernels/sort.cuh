@@ -1,28 +1,35 @@
 // One pass of a merge sort, which leaves sorted runs of kRun elements. The first pass sorts each
 // run in shared memory, and every later one merges pairs of runs. The passes alternate between the
-// halves of the workspace, and the last gives the positions to the body.
+// halves of the workspace, and the last gives the places from kStart on to the body. Only the first
+// kKept entries of a run are written, which makes a top-k of the sort.
 
-struct alignas(16) Entry {
-  uint64 key;
-  int64 position;
+struct alignas(2 * sizeof(Word)) Entry {
+  Word position;
+  Word key;
 
   INLINE bool operator<(const Entry& other) const {
-    return key < other.key || (key == other.key && position < other.position);
+    if constexpr (sizeof(Word) == 4) {
+      return (uint64(key) << 32 | position) < (uint64(other.key) << 32 | other.position);
+    } else {
+      return key < other.key || (key == other.key && position < other.position);
+    }
   }
 };
 
+constexpr Word kLastKey = ~Word(0);
+
 /// An unsigned number that orders as the value should.
 template <class T>
-INLINE uint64 key_of(T value) {
-  constexpr uint64 kSign = 1ULL << 63;
-  uint64 key;
+INLINE Word key_of(T value) {
+  constexpr Word kSign = Word(1) << (8 * sizeof(Word) - 1);
+  Word key;
   if constexpr (kIsFloat<T>) {
-    const uint64 bits = value == 0 ? 0 : encode<double>(value);
-    key = value != value ? ~0ULL : (bits & kSign) != 0 ? ~bits : bits | kSign;
-  } else if constexpr (kSame<T, uint64>) {
+    const Word bits = value == 0 ? 0 : encode<Choose<sizeof(Word) == 4, float, double>>(value);
+    key = value != value ? kLastKey : (bits & kSign) != 0 ? ~bits : bits | kSign;
+  } else if constexpr (kSame<T, uint64> || kSame<T, uint32>) {
     key = value;
   } else {
-    key = uint64(int64(value)) ^ kSign;
+    key = Word(int64(value)) ^ kSign;
   }
   return kDescending ? ~key : key;
 }
@@ -33,8 +40,10 @@ INLINE Entry* entries_of(const Arguments& arguments, int pass, index_t row) {
 
 INLINE void put(const Arguments& arguments, index_t row, index_t column, const Entry& entry) {
   if constexpr (kIsLastPass) {
-    const int64 positions[1] = {entry.position};
-    evaluate<Body>(arguments, row, column, positions);
+    const int64 positions[1] = {int64(entry.position)};
+    if (column >= kStart) {
+      evaluate<Body>(arguments, row, column - kStart, positions);
+    }
   } else {
     entries_of(arguments, kPass, row)[column] = entry;
   }
@@ -50,7 +59,7 @@ INLINE void sort_run(const Arguments& arguments) {
   for (int i = threadIdx.x; i < kSize; i += kThreads) {
     Number value[1];
     evaluate<Prologue>(arguments, row, lesser<index_t>(first + i, kColumns - 1), value);
-    entries[i] = {first + i < kColumns ? key_of(value[0]) : ~0ULL, first + i};
+    entries[i] = {Word(first + i), first + i < kColumns ? key_of(value[0]) : kLastKey};
   }
   __syncthreads();
   // A bitonic network.
@@ -68,7 +77,7 @@ INLINE void sort_run(const Arguments& arguments) {
       __syncthreads();
     }
   }
-  for (int i = threadIdx.x; i < kSize && first + i < kColumns; i += kThreads) {
+  for (int i = threadIdx.x; i < kSize && i < kKept && first + i < kColumns; i += kThreads) {
     put(arguments, row, first + i, entries[i]);
   }
 }
@@ -76,18 +85,21 @@ INLINE void sort_run(const Arguments& arguments) {
 /// Each entry moves past those of the other run that come before it.
 INLINE void merge_runs(const Arguments& arguments) {
   constexpr int64 kHalf = (kRun + 1) / 2;
+  const int64 each_half = lesser<int64>(kHalf, kKept);
+  const int64 each_row = divide_up(kColumns, kHalf) * each_half;
   const int64 item = int64(blockIdx.x) * kThreads + threadIdx.x;
-  if (item >= int64(kRows) * kColumns) {
+  const index_t row = item / each_row;
+  const int64 half = item % each_row / each_half;
+  const int64 offset = item % each_half;
+  if (row >= kRows || half * kHalf + offset >= kColumns) {
     return;
   }
-  const index_t row = item / kColumns;
-  const int64 column = item % kColumns;
   const Entry* entries = entries_of(arguments, kPass + 1, row);
-  const Entry entry = entries[column];
+  const Entry entry = entries[half * kHalf + offset];
 
-  const int64 other = lesser<int64>((column / kHalf ^ 1) * kHalf, kColumns);
+  const int64 other = lesser<int64>((half ^ 1) * kHalf, kColumns);
   int64 low = other;
-  int64 high = lesser<int64>(other + kHalf, kColumns);
+  int64 high = lesser<int64>(other + each_half, kColumns);
   while (low < high) {
     const int64 middle = (low + high) / 2;
     if (entries[middle] < entry) {
@@ -96,7 +108,9 @@ INLINE void merge_runs(const Arguments& arguments) {
       high = middle;
     }
   }
-  put(arguments, row, column / kRun * kRun + column % kHalf + (low - other), entry);
+  if (const int64 place = offset + (low - other); place < kKept) {
+    put(arguments, row, half / 2 * kRun + place, entry);
+  }
 }
 
 INLINE void run(const Arguments& arguments) {

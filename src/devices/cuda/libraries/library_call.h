@@ -9,11 +9,13 @@
 
 namespace envoi::cuda {
 
-/// A matmul or convolution that one of NVIDIA's libraries runs, with its algorithm chosen.
+/// A matmul, convolution or Fourier transform that one of NVIDIA's libraries runs, with its
+/// algorithm chosen.
 class LibraryCall {
  public:
   struct Pointers {
     const void* left;
+    /// The same as `left` where there is one operand.
     const void* right;
     void* result;
     void* workspace;
@@ -25,12 +27,14 @@ class LibraryCall {
   virtual void enqueue(const Pointers& pointers, CUstream stream) const = 0;
 };
 
-/// Each loads its library when it is first called. Neither uses TF32, nor sums in a half type.
+/// Each loads its library when it is first called. None uses TF32, or sums in a half type.
 /// cuDNN's step is in float32. cuBLASLt's may have a float32 result of half operands.
 std::unique_ptr<LibraryCall> make_cublas_call(const fusion::Step& step);
 std::unique_ptr<LibraryCall> make_cudnn_call(const fusion::Step& step);
+/// A RealInverse overwrites its operand.
+std::unique_ptr<LibraryCall> make_cufft_call(const fusion::Step& step);
 
-/// The scratch memory that any algorithm may ask for.
+/// The scratch memory that a matmul or convolution may ask for.
 inline constexpr std::size_t kMaxLibraryWorkspace = 16 << 20;
 
 }  // namespace envoi::cuda
