@@ -7,7 +7,7 @@ import torch
 from envoi._core import maximum
 from envoi._lowering.builder import Unsupported
 from envoi._lowering.registry import Site, lowers
-from envoi._lowering.shapes import Dim, per_axis
+from envoi._lowering.shapes import Dim, per_axis, product
 from envoi._lowering.value import Value
 
 Ints = Sequence[int]
@@ -95,11 +95,15 @@ def transposed_convolution(
     )
 
 
+def _count_blocks(padded: Dim, kernel: int, dilation: int, stride: int) -> Dim:
+    return (padded - dilation * (kernel - 1) - 1) // stride + 1
+
+
 def _block_positions(
     site: Site, size: Dim, kernel: int, dilation: int, padding: int, stride: int
 ) -> Value:
     """[kernel, blocks]: the position along one padded axis of each element of each block."""
-    blocks = (size + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
+    blocks = _count_blocks(size + 2 * padding, kernel, dilation, stride)
     return (site.builder.iota(kernel) * dilation).unsqueeze(1) + site.builder.iota(blocks) * stride
 
 
@@ -117,11 +121,19 @@ def _image_positions(site: Site, image: Sequence[Dim], *geometry: Ints) -> Value
 def im2col(
     site: Site, x: Value, kernel_size: Ints, dilation: Ints, padding: Ints, stride: Ints
 ) -> Value:
-    positions = _image_positions(site, x.shape[-2:], kernel_size, dilation, padding, stride)
-    amounts = [0] * (x.rank - 2) + per_axis(padding, 2)
+    kernel, gaps, margins, steps = (
+        per_axis(n, 2) for n in (kernel_size, dilation, padding, stride)
+    )
+    amounts = [0] * (x.rank - 2) + margins
     *leading, channels, height, width = (padded := x.pad(amounts, amounts)).shape
-    blocks = padded.reshape((*leading, channels, height * width)).take(x.rank - 2, positions)
-    return blocks.reshape((*leading, channels * positions.shape[0], positions.shape[1]))
+    down, across = map(_count_blocks, (height, width), kernel, gaps, steps)
+    blocks = padded.then(
+        "strided",
+        shape=(product(leading) * channels, *kernel, down, across),
+        strides=(height * width, gaps[0] * width, gaps[1], steps[0] * width, steps[1]),
+        offset=0,
+    )
+    return blocks.reshape((*leading, channels * product(kernel), down * across))
 
 
 @lowers("col2im")

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 
 from envoi._lowering.builder import Builder, Unsupported
+from envoi._lowering.ops.sorting import count_edges_before
 from envoi._lowering.registry import DType, Site, lowers
 from envoi._lowering.shapes import Dim, broadcast_shapes, product
 from envoi._lowering.value import Operand, Value, compute_type
@@ -17,6 +18,9 @@ from envoi._lowering.value import Operand, Value, compute_type
 # The constants of SplitMix64 (Steele, Lea and Flood, 2014).
 _STEP = 0x9E3779B97F4A7C15
 _MIXERS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+# A probability is drawn in steps of 2^-44. The remainder of 63 random bits by such a total favours
+# some classes by a factor of 1 + 2^-19.
+_SHARE_BITS = 44
 # What SELU tends to for large negative inputs.
 _SELU_FLOOR = -1.7580993408473766
 
@@ -106,17 +110,33 @@ def normal(
     return _normal(site.builder, shape, site.dtype) * std + mean
 
 
+def _draw_with_replacement(weights: Value, count: Dim) -> Value:
+    """Inverts the running sum of the weights. Integers keep it exact, so that a class of weight 0
+    is never drawn, and a small weight after large ones is not lost."""
+    last, builder = weights.rank - 1, weights.builder
+    shares = weights / weights.reduce("maximum", [last])
+    shares = shares / shares.reduce("sum", [last]) * 2.0**_SHARE_BITS
+    ends = shares.to(torch.int64).then("scan", kind="sum")
+    bits = _top_bits(_random_bits(builder, (*weights.shape[:last], count)), 63)
+    draws = bits % ends.slice(last, ends.shape[last] - 1, 1)
+    return count_edges_before(ends, draws, counts_equal=True)
+
+
 @lowers("multinomial")
 def multinomial(site: Site, x: Value, num_samples: Dim, replacement: bool) -> Value:
-    """Each class waits an exponential time at its own rate, and the earliest are drawn."""
-    rates = x.widened().checked(x >= 0, "multinomial: a probability is negative or NaN")
-    if replacement:
-        rates = rates.unsqueeze(x.rank - 1).broadcast((*x.shape[:-1], num_samples, x.shape[-1]))
+    rates, last = x.widened(), x.rank - 1
+    is_valid = (rates >= 0) & (rates < math.inf)
+    site.builder.require(is_valid, "multinomial: a probability is negative, infinite or NaN")
+    has_class = rates.reduce("maximum", [last]) > 0
+    site.builder.require(has_class, "multinomial: the probabilities of a row are all 0")
+    if replacement and num_samples != 1:
+        return _draw_with_replacement(rates, num_samples)
+    # Each class waits an exponential time at its own rate, and the earliest are drawn.
     waits = -(-_uniform(site.builder, rates.shape, rates.dtype)).apply("log1p")
-    speeds, last = (rates > 0).select(rates / waits, -1), rates.rank - 1
-    if replacement or num_samples == 1:
-        return speeds.reduce("arg_maximum", [last]).reshape((*x.shape[:-1], num_samples))
-    return speeds.then("argsort", descending=True).slice(last, 0, num_samples)
+    speeds = (rates > 0).select(rates / waits, -1)
+    if num_samples == 1:
+        return speeds.reduce("arg_maximum", [last])
+    return speeds.then("top_k", descending=True, start=0, count=num_samples)
 
 
 @lowers("randint")

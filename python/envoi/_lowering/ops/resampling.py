@@ -8,11 +8,11 @@ from fractions import Fraction
 
 import torch
 
-from envoi._core import maximum
+from envoi._core import maximum, minimum
 from envoi._lowering.builder import Builder, Unsupported
 from envoi._lowering.ops.views import repeat_along
 from envoi._lowering.registry import Site, lowers
-from envoi._lowering.shapes import Dim
+from envoi._lowering.shapes import Dim, ceil_divide
 from envoi._lowering.symbolic import EXACT_DENOMINATOR
 from envoi._lowering.value import Value, broadcast_together, compute_type
 
@@ -82,15 +82,26 @@ def _interpolate(
 def _antialias(
     x: Value, axis: int, count: Dim, step: Value, align_corners: bool, cubic: bool
 ) -> Value:
-    """A matrix holds the weight of every input for every output."""
-    centres = (x.builder.iota(count).to(step.dtype) + 0.5) * step
-    inputs = x.builder.iota(x.shape[axis]).to(step.dtype).unsqueeze(1)
-    distance = abs(inputs - centres + 0.5) / step.maximum(1)
-    weights = (
-        (distance < 2).select(_cubic(distance, -0.5), 0) if cubic else (1 - distance).maximum(0)
-    )
-    sums = weights.reduce("sum", [0])
-    return x.move(axis, -1).then("matmul", weights / sums.equal(0).select(1, sums)).move(-1, axis)
+    """Each output is a weighted sum over a window, which widens as the picture shrinks."""
+    builder, size = x.builder, x.shape[axis]
+    reach = 2 if cubic else 1
+    stretch = step.maximum(1)
+    centres = ((builder.iota(count).to(step.dtype) + 0.5) * step).unsqueeze(1)
+    first = (centres - stretch * reach + 0.5).to(torch.int64).maximum(0)
+    end = (centres + stretch * reach + 0.5).to(torch.int64).minimum(size)
+    # Whether it comes from the sizes or from a scale factor, a step is at most this.
+    longest_step = ceil_divide(size, maximum(count - 1, 1) if align_corners else maximum(count, 1))
+    positions = first + builder.iota(minimum(2 * reach * maximum(longest_step, 1) + 1, size))
+
+    distance = abs(positions.to(step.dtype) - centres + 0.5) / stretch
+    weights = _cubic(distance, -0.5) if cubic else 1 - distance
+    weights = ((distance < reach) & (positions < end)).select(weights, 0)
+    sums = weights.reduce("sum", [1])
+    weights = weights / sums.equal(0).select(1, sums)
+    terms = x.take(axis, positions) * weights.placed(axis, x.rank + 1)
+    # A weight of 0 would still let a NaN from outside the window in.
+    is_inside = (positions < end).placed(axis, x.rank + 1)
+    return is_inside.select(terms, 0).reduce("sum", [axis + 1]).squeeze(axis + 1)
 
 
 def _resize(*names: str, along: Callable[[Value, int, Dim, float | None, bool], Value]) -> None:

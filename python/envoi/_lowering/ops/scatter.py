@@ -21,6 +21,8 @@ _COMBINES = {
     "amin": "minimum",
     "amax": "maximum",
 }
+# Fusion computes about so many nested concatenations in one kernel.
+_MAX_CONCATENATIONS = 3
 _LOGICAL_COMBINES = {"add": "maximum", "multiply": "minimum"}
 
 
@@ -41,11 +43,27 @@ def _rows(x: Value, axis: int, positions: Value) -> list[Value]:
     return along_axis(positions.flatten().broadcast(shape), axis)
 
 
+def _is_written_often(x: Value) -> bool:
+    """Whether x comes from a scatter, or from a chain of concatenations of which each keeps a slice
+    of the one before."""
+    for _ in range(_MAX_CONCATENATIONS):
+        while x.op in ("permute", "reshape", "slice"):
+            x = x.inputs[0]
+        if x.op != "concat":
+            return x.op == "scatter"
+        kept = [part for part in (x.inputs[0], x.inputs[-1]) if part.op == "slice"]
+        if not kept:
+            return False
+        x = kept[0]
+    return True
+
+
 def write_slice(x: Value, new: Value, axis: int, start: Dim, step: int) -> Value:
     length = new.shape[axis]
     if step == 1 and length == x.shape[axis]:
         return new
-    if step != 1 or x.op in ("input", "scatter"):
+    # A concatenation fuses with its neighbours, but computes all of x again. A scatter is in place.
+    if step != 1 or x.op == "input" or _is_written_often(x):
         return _scatter(x, new, _rows(x, axis, x.builder.iota(length) * step + start), None)
     end = start + length
     parts = [x.slice(axis, 0, start), new, x.slice(axis, end, x.shape[axis] - end)]
