@@ -65,6 +65,11 @@ xp.linalg.cross(x[..., :3], m[0, :, 1:]), xp.linalg.outer(v, v), xp.linalg.diago
 xp.linalg.matrix_power(m, 5), xp.linalg.matrix_power(m, 0), xp.fft.fftshift(x), xp.fft.ifftshift(x, axes=0)
 [xp.linalg.vector_norm(z, axis=0, ord=p) for p in (0, 1, 2, 3, -1, xp.inf, -xp.inf)]
 [xp.linalg.matrix_norm(m, ord=p) for p in ("fro", 1, -1, xp.inf, -xp.inf)]
+xp.linalg.cholesky(spd), xp.linalg.det(m), xp.linalg.slogdet(m), xp.linalg.inv(m), xp.linalg.solve(m, y)
+xp.fft.fft(z, n=4), xp.fft.ifft(z, axis=0), xp.fft.fftn(z, norm="ortho"), xp.fft.ifftn(z), xp.fft.hfft(z)
+xp.fft.rfft(x), xp.fft.irfft(z), xp.fft.rfftn(x), xp.fft.irfftn(z), xp.fft.ihfft(v)
+xp.linalg.inv(z[:, 1:]), xp.linalg.cholesky(z @ xp.conj(z).T, upper=True), xp.linalg.solve(m, v[:4])
+xp.fft.irfft(z, n=13, axis=0, norm="forward"), xp.fft.rfftn(x, s=(5, -1), axes=(2, 0)), xp.fft.hfft(z, norm="ortho")
 """
 EAGER = """
 xp.nonzero(x > 1), x[x > 1], x[:, b], i[b[:, 0], 3], x[True], x[:, [3, 0]], xp.repeat(i, u, axis=1)
@@ -74,12 +79,10 @@ xp.arange(3, 50, 7, device=d), xp.arange(1, 0, -0.3, dtype=xp.float32, device=d)
 xp.linspace(-1, 2, 7, dtype=xp.float32, device=d), xp.linspace(0, 1j, 4, endpoint=False, dtype=xp.complex64, device=d)
 xp.eye(3, 4, k=1, dtype=xp.int8, device=d), xp.full((2, 1), 7, device=d), xp.empty((0, 2), dtype=xp.bool, device=d)
 xp.zeros(3, dtype=xp.uint16, device=d), xp.ones((), dtype=xp.complex64, device=d), xp.from_dlpack(i)
-xp.linalg.cholesky(spd), xp.linalg.det(m), xp.linalg.slogdet(m), xp.linalg.inv(m), xp.linalg.solve(m, y)
+xp.linalg.det(z[:, 1:]), xp.linalg.slogdet(z[:, 1:])
 xp.linalg.eigh(spd), xp.linalg.eigvalsh(spd), xp.linalg.eig(z[:, 1:]), xp.linalg.eigvals(z[:, 1:]), xp.linalg.qr(z)
 xp.linalg.svd(z), xp.linalg.svdvals(m), xp.linalg.pinv(z), xp.linalg.matrix_rank(x), xp.linalg.matrix_power(spd, -2)
 [xp.linalg.matrix_norm(m, ord=p, keepdims=True) for p in ("nuc", 2, -2)]
-xp.fft.fft(z, n=4), xp.fft.ifft(z, axis=0), xp.fft.fftn(z, norm="ortho"), xp.fft.ifftn(z), xp.fft.hfft(z)
-xp.fft.rfft(x), xp.fft.irfft(z), xp.fft.rfftn(x), xp.fft.irfftn(z), xp.fft.ihfft(v)
 [xp.astype(f(7, d=0.5, device=d), xp.float32) for f in (xp.fft.fftfreq, xp.fft.rfftfreq)]
 """
 
@@ -121,6 +124,18 @@ def test_eagerly(device, source):
 @pytest.mark.parametrize("source", lines(TRACEABLE), ids=lambda line: line[:24])
 def test_under_jit(device, source):
     check(source, device, envoi.jit)
+
+
+def test_a_determinant_does_not_overflow_on_the_way(device):
+    matrix = np.diag(np.array([1e30, -1e30, 3e-30, 1e-30], np.float32))
+    # The logarithms that it then sums are near 69, where float32's steps are 8e-6.
+    assert float(xp.linalg.det(xp.asarray(matrix, device=device))) == pytest.approx(-3, rel=5e-5)
+
+
+@pytest.mark.parametrize("function", [xp.linalg.inv, xp.linalg.cholesky])
+def test_a_matrix_without_a_result_raises_numpys_error(device, function):
+    with pytest.raises(np.linalg.LinAlgError):
+        function(xp.ones((2, 3, 3), dtype=xp.float32, device=device))
 
 
 def test_every_function_has_a_row():

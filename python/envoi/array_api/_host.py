@@ -1,4 +1,4 @@
-"""Hands arrays to LAPACK and pocketfft, which NumPy carries, and takes the results back."""
+"""Hands arrays to LAPACK, which NumPy carries, and takes the results back."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def floating_type(function: str, x: Array) -> DType:
 
 
 def values_of(function: str, x: Array) -> npt.NDArray[Any]:
-    """In a dtype that the libraries have."""
+    """In a dtype that LAPACK has."""
     wide = _dtypes.wide(floating_type(function, x))
     return to_host(x).astype(_dtypes.to_numpy(wide), copy=False)
 

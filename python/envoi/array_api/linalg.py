@@ -1,22 +1,26 @@
 """The standard's linear algebra extension.
 
-The decompositions, and what is built on them, run in LAPACK on the host. The rest is the device's.
+Eigenvalues, singular values, QR, what is built on them, and complex determinants run in LAPACK on
+the host. The rest is the device's.
 """
 
 from __future__ import annotations
 
+import contextlib
 import math
 import operator
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from envoi.array_api import _copying, _dtypes, _statistics
+from envoi._core import InputError
+from envoi.array_api import _copying, _dtypes, _elimination, _statistics
 from envoi.array_api._array import Array, require_array
-from envoi.array_api._axes import Axes, axes_of
+from envoi.array_api._axes import Axes, axes_of, broadcast_shapes
 from envoi.array_api._creation import arange, eye
 from envoi.array_api._dtypes import DType
-from envoi.array_api._elementwise import conj, isfinite, sqrt, where
+from envoi.array_api._elementwise import conj, exp, isfinite, log, sign, sqrt, where
 from envoi.array_api._fusing import common_device
 from envoi.array_api._host import floating_type, result_like, values_of
 from envoi.array_api._manipulation import matrix_transpose, moveaxis, squeeze, stack
@@ -75,21 +79,63 @@ class _SVD(NamedTuple):
     Vh: Array
 
 
+def _squares(function: str, x: Array) -> Array:
+    """In the dtype in which they are eliminated."""
+    dtype = _dtypes.wide(floating_type(function, x))
+    if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
+        raise LinAlgError(f"{function} needs square matrices, not the shape {x.shape}")
+    return _copying.converted(x, dtype)
+
+
+def _in_dtype_of(x: Array, result: Array) -> Array:
+    return _copying.converted(result, floating_type("linalg", x))
+
+
+@contextlib.contextmanager
+def _raising_linalg_errors() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        if str(error) not in (_elimination.SINGULAR, _elimination.NOT_POSITIVE_DEFINITE):
+            raise
+        raise LinAlgError(str(error)) from None
+
+
 def cholesky(x: Array, /, *, upper: bool = False) -> Array:
     """The triangular factor of each positive-definite matrix."""
-    return result_like(x, np.linalg.cholesky(values_of("cholesky", x), upper=upper))
+    matrices = _squares("cholesky", x)
+    with _raising_linalg_errors():
+        # The transpose of a Hermitian matrix has the conjugate factor.
+        factor = _elimination.cholesky(matrices.mT if upper else matrices)
+    return _in_dtype_of(x, factor.mT if upper else factor)
+
+
+def _sign_and_logarithm(pivots: Array) -> tuple[Array, Array]:
+    return _statistics.prod(sign(pivots), axis=-1), _statistics.sum(log(abs(pivots)), axis=-1)
 
 
 def det(x: Array, /) -> Array:
     """The determinant of each matrix."""
-    with np.errstate(all="ignore"):
-        return result_like(x, np.linalg.det(values_of("det", x)))
+    matrices = _squares("det", x)
+    if x.dtype._kind in _dtypes.COMPLEX:
+        with np.errstate(all="ignore"):
+            return result_like(x, np.linalg.det(values_of("det", x)))
+    pivots = _elimination.pivots(matrices)
+    product = _statistics.prod(pivots, axis=-1)
+    signs, logarithms = _sign_and_logarithm(pivots)
+    # The product is the more exact, unless it overflows or underflows on the way.
+    agrees = abs(log(abs(product)) - logarithms) < 1e-3
+    return _in_dtype_of(x, where(agrees, product, signs * exp(logarithms)))
 
 
 def slogdet(x: Array, /) -> _LogDeterminant:
     """The sign of each determinant, and the logarithm of its absolute value."""
-    sign, logabsdet = np.linalg.slogdet(values_of("slogdet", x))
-    return _LogDeterminant(result_like(x, sign), result_like(x, logabsdet))
+    matrices = _squares("slogdet", x)
+    if x.dtype._kind in _dtypes.COMPLEX:
+        parts = np.linalg.slogdet(values_of("slogdet", x))
+        return _LogDeterminant(*(result_like(x, part) for part in parts))
+    signs, logarithms = _sign_and_logarithm(_elimination.pivots(matrices))
+    return _LogDeterminant(_in_dtype_of(x, signs), _in_dtype_of(x, logarithms))
 
 
 def eig(x: Array, /) -> _Eigen:
@@ -115,7 +161,8 @@ def eigvalsh(x: Array, /) -> Array:
 
 def inv(x: Array, /) -> Array:
     """The inverse of each matrix."""
-    return result_like(x, np.linalg.inv(values_of("inv", x)))
+    matrices = _squares("inv", x)
+    return _in_dtype_of(x, solve(matrices, eye(x.shape[-1], dtype=matrices.dtype, device=x.device)))
 
 
 def qr(x: Array, /, *, mode: Literal["reduced", "complete"] = "reduced") -> _QR:
@@ -128,9 +175,17 @@ def qr(x: Array, /, *, mode: Literal["reduced", "complete"] = "reduced") -> _QR:
 def solve(x1: Array, x2: Array, /) -> Array:
     """The X for which x1 @ X is x2."""
     common_device("solve", [require_array("solve", x1), require_array("solve", x2)])
-    matrices = _copying.converted(x1, _dtypes.result_type(x1, x2))
-    solution = np.linalg.solve(values_of("solve", matrices), values_of("solve", x2))
-    return result_like(matrices, solution)
+    promoted = _copying.converted(x1, _dtypes.result_type(x1, x2))
+    matrices = _squares("solve", promoted)
+    right = _copying.converted(x2[:, None] if x2.ndim == 1 else x2, matrices.dtype)
+    if right.ndim < 2 or right.shape[-2] != matrices.shape[-1]:
+        raise ValueError(f"solve: the shapes {x1.shape} and {x2.shape} do not fit")
+    batch = broadcast_shapes(matrices.shape[:-2], right.shape[:-2])
+    with _raising_linalg_errors():
+        solution = _elimination.solve(
+            *(x._broadcast(batch + x.shape[-2:]) for x in (matrices, right))
+        )
+    return _in_dtype_of(promoted, solution[..., 0] if x2.ndim == 1 else solution)
 
 
 def svd(x: Array, /, *, full_matrices: bool = True) -> _SVD:
