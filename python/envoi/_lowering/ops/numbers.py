@@ -1,4 +1,4 @@
-"""Python numbers that are known only at run time, and the assertions that export inserts."""
+"""Python numbers that are known only at run time."""
 
 import operator
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from envoi._lowering.builder import Builder, Unsupported, as_number
 from envoi._lowering.ops.arithmetic import nonzero_divisor
 from envoi._lowering.registry import UNKNOWN, Site, lowers
 from envoi._lowering.shapes import Dim
-from envoi._lowering.value import Operand, Value, held_type, is_integral
+from envoi._lowering.value import Operand, Value, is_integral
 
 _ON_SIZES: dict[str, Callable[..., Dim]] = {
     "add": operator.add,
@@ -124,27 +124,3 @@ def layout(site: Site, x: Value, dim: int = 0) -> object:
     if isinstance(example, torch.SymBool) and example.node.expr in (True, False):
         return bool(example.node.expr)
     return example if isinstance(example, bool | int) else UNKNOWN
-
-
-@lowers("_assert_scalar", "_assert_async")
-def assert_true(site: Site, condition: Operand, assert_msg: str = "an assertion failed") -> None:
-    if condition is not True:
-        site.builder.require(site.builder.lift(condition, torch.bool), assert_msg)
-
-
-@lowers("sym_constrain_range", "sym_constrain_range_for_size")
-def constrain_range(site: Site, size: Operand, min: Dim | None, max: Dim | None) -> None:
-    number = site.builder.lift(size, torch.int64)
-    if min is not None:
-        site.builder.require(number >= min, f"a size must be at least {min}")
-    if max is not None:
-        site.builder.require(number <= max, f"a size must be at most {max}")
-
-
-@lowers("_assert_tensor_metadata")
-def assert_metadata(
-    site: Site, x: Value, size: object, stride: object, dtype: torch.dtype | None
-) -> None:
-    """Tracing has compared the sizes, and a call's inputs are checked against the example's."""
-    if dtype is not None and held_type(dtype) != x.dtype:
-        raise Unsupported(f"it expects {dtype}, but the tensor is {x.dtype}")
