@@ -63,17 +63,12 @@ def _subgraph(site: Site, module: GraphModule) -> Body:
     return lambda builder, operands: site.scope.lower_subgraph(module, builder, operands)
 
 
-@lowers("higher_order::cond")
-def cond(
-    site: Site,
-    predicate: Operand,
-    if_true: GraphModule,
-    if_false: GraphModule,
-    operands: Sequence[Any],
+def branch(
+    builder: Builder, predicate: Operand, operands: Sequence[Any], if_true: Body, if_false: Body
 ) -> list[Value]:
-    builder = site.builder
+    """Runs only one of the two functions on the operands."""
     known_symbols = len(builder.symbols)
-    branches = [_nested(builder, operands, _subgraph(site, body)) for body in (if_true, if_false)]
+    branches = [_nested(builder, operands, body) for body in (if_true, if_false)]
     has_checks = any(inner.effects for inner, _ in branches)
     true_graph, false_graph = (
         _finish(inner, [*outputs, _checks_of(inner)] if has_checks else outputs)
@@ -95,6 +90,18 @@ def cond(
     if has_checks:
         builder.effects.append(node.then("result", index=len(results), shape=[]))
     return results
+
+
+@lowers("higher_order::cond")
+def cond(
+    site: Site,
+    predicate: Operand,
+    if_true: GraphModule,
+    if_false: GraphModule,
+    operands: Sequence[Any],
+) -> list[Value]:
+    bodies = (_subgraph(site, module) for module in (if_true, if_false))
+    return branch(site.builder, predicate, operands, *bodies)
 
 
 def loop(
