@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch._higher_order_ops import map as map_rows
 from torch._higher_order_ops import scan, while_loop
+from torch.export import Dim
 
 import envoi
 from support.running import assert_matches, export, load, saved_and_loaded
@@ -86,6 +87,38 @@ def recurrent(request):
 def test_recurrent_layers(recurrent, device):
     program, x, expected = recurrent
     assert_matches(load(program, device)(x), expected)
+
+
+def sequences(layer, steps, batch):
+    return floats(batch, steps, 3) if layer.batch_first else floats(steps, batch, 3)
+
+
+@pytest.fixture(scope="module", params=LAYERS)
+def any_length(request):
+    torch.manual_seed(0)
+    layer = LAYERS[request.param]().eval()
+    shapes = ({0: Dim("first"), 1: Dim("second")},)
+    return layer, envoi.export(layer, (sequences(layer, 5, 2),), dynamic_shapes=shapes)
+
+
+def test_recurrent_layers_of_any_length_and_batch(any_length, device):
+    layer, program = any_length
+    model = load(program, device)
+    for steps, batch in [(5, 2), (1, 1), (60, 3), (2, 0)]:
+        x = sequences(layer, steps, batch)
+        assert_matches(model(x), layer(x))
+    with pytest.raises(envoi.InputError, match="at least one step"):
+        model(sequences(layer, 0, 2))
+
+
+def test_an_lstm_goes_on_from_its_last_state(device):
+    layer = nn.LSTM(3, 4, 2, proj_size=2).eval()
+    x, state = floats(7, 3), (floats(2, 2), floats(2, 4))
+    shapes = ({0: Dim("steps")}, (None, None))
+    model = load(envoi.export(layer, (x, state), dynamic_shapes=shapes), device)
+    first, middle = model(x[:6], state)
+    second, last = model(x[6:], middle)
+    assert_matches((torch.cat([first, second]), last), layer(x, state))
 
 
 def test_a_branch_writes_through_a_view_in_a_saved_program():

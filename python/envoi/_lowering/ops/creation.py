@@ -70,7 +70,8 @@ def eye(site: Site, n: Dim, dtype: DType, m: Dim | None = None) -> Value:
 def convert(
     site: Site, x: Value, dtype: DType = None, copy: bool = False, other: Value | None = None
 ) -> Value:
-    return x.to(site.dtype)
+    # Under vmap, torch converts a Python number too.
+    return site.builder.lift(x, site.dtype)
 
 
 @lowers(

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from envoi._lowering.builder import Builder, Unsupported
 from envoi._lowering.ops.control_flow import scan_rows
 from envoi._lowering.ops.matmul import affine
@@ -59,6 +61,50 @@ def _run_layer(
     return stack(rows, 0), state
 
 
+CELLS: dict[str, Cell] = {
+    "lstm": _lstm,
+    "gru": _gru,
+    "rnn_tanh": lambda inputs, hiddens, _: [(inputs + hiddens).apply("tanh")],
+    "rnn_relu": lambda inputs, hiddens, _: [(inputs + hiddens).maximum(0)],
+}
+
+
+@lowers("envoi::recurrent")
+def recurrent(
+    site: Site,
+    x: Value,
+    hx: Sequence[Value],
+    params: Sequence[Value],
+    cell: str,
+    has_biases: bool,
+    num_layers: int,
+    bidirectional: bool,
+    batch_first: bool,
+) -> list[Value]:
+    directions = 2 if bidirectional else 1
+    roles = ["input", "hidden", *(["input bias", "hidden bias"] * has_biases), "projection"]
+    per_layer = len(params) // (num_layers * directions)
+    x, finals = x.move(1, 0) if batch_first else x, []
+    if not isinstance(x.shape[0], int):
+        has_steps = site.builder.lift(x.shape[0], torch.int64) > 0
+        site.builder.require(has_steps, "a recurrent layer needs a sequence of at least one step")
+    for layer in range(num_layers):
+        outputs = []
+        for backwards in range(directions):
+            index = layer * directions + backwards
+            own = params[index * per_layer : (index + 1) * per_layer]
+            state = [part.pick(0, index) for part in hx]
+            weights = dict(zip(roles, own, strict=False))
+            output, final = _run_layer(CELLS[cell], x.flip(0) if backwards else x, state, weights)
+            outputs.append(output.flip(0) if backwards else output)
+            finals.append(final)
+        x = concat(outputs, 2)
+    return [
+        x.move(0, 1) if batch_first else x,
+        *(stack(parts, 0) for parts in zip(*finals, strict=True)),
+    ]
+
+
 def _register(name: str, cell: Cell) -> None:
     @lowers(f"{name}.input")
     def layers(
@@ -75,26 +121,9 @@ def _register(name: str, cell: Cell) -> None:
     ) -> list[Value]:
         if train and dropout != 0:
             raise Unsupported("dropout between layers is not supported; call eval() on the model")
-        initial = [hx] if isinstance(hx, Value) else hx
-        directions = 2 if bidirectional else 1
-        roles = ["input", "hidden", *(["input bias", "hidden bias"] * has_biases), "projection"]
-        per_layer = len(params) // (num_layers * directions)
-        x, finals = x.move(1, 0) if batch_first else x, []
-        for layer in range(num_layers):
-            outputs = []
-            for backwards in range(directions):
-                index = layer * directions + backwards
-                own = params[index * per_layer : (index + 1) * per_layer]
-                state = [part.pick(0, index) for part in initial]
-                weights = dict(zip(roles, own, strict=False))
-                output, final = _run_layer(cell, x.flip(0) if backwards else x, state, weights)
-                outputs.append(output.flip(0) if backwards else output)
-                finals.append(final)
-            x = concat(outputs, 2)
-        return [
-            x.move(0, 1) if batch_first else x,
-            *(stack(parts, 0) for parts in zip(*finals, strict=True)),
-        ]
+        state = [hx] if isinstance(hx, Value) else hx
+        settings = (has_biases, num_layers, bidirectional, batch_first)
+        return recurrent(site, x, state, params, name, *settings)
 
     @lowers(f"{name}_cell")
     def one_step(
@@ -111,7 +140,5 @@ def _register(name: str, cell: Cell) -> None:
         return after[0] if isinstance(hx, Value) else after
 
 
-_register("lstm", _lstm)
-_register("gru", _gru)
-_register("rnn_tanh", lambda inputs, hiddens, _: [(inputs + hiddens).apply("tanh")])
-_register("rnn_relu", lambda inputs, hiddens, _: [(inputs + hiddens).maximum(0)])
+for _name, _cell in CELLS.items():
+    _register(_name, _cell)
