@@ -1,5 +1,8 @@
 """Whatever tracing assumes or loses is checked, restored or refused: never silently wrong."""
 
+import itertools
+
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -165,6 +168,79 @@ def test_an_assignment_that_cannot_be_state_is_refused(step, message):
         envoi.export(Function(Stateful(step, rows=ramp(3))), (floats(3),))
 
 
+def in_a_tuple(module, x):
+    module.held = (module.held[0] + x, module.held[0])
+    return module.held[1] - module.held[0] * 2
+
+
+def in_place_in_a_list(module, x):
+    module.held[0] = module.held[0] + x
+    return module.held[0] * 2
+
+
+def through_data(module, x):
+    module.held[0].data.add_(x.data)
+    return module.held[0] * 2
+
+
+def for_inspection(module, x):
+    module.seen = x.softmax(0)
+    if module.table is None:
+        module.table = torch.arange(3).to(x)
+    return module.seen * module.table
+
+
+@pytest.mark.parametrize("step", [in_a_tuple, in_place_in_a_list, through_data, for_inspection])
+def test_other_tensors_that_a_module_keeps(step):
+    module = Stateful(step)
+    module.held, module.table = [ramp(3), -ramp(3)], None
+    model = load(envoi.export(module, (floats(3),)), "cpu")
+    for x in floats(3, 3):
+        assert_matches(model(x), module(x))
+
+
+def starts_from_none(module, x):
+    module.last = x if module.last is None else module.last + x
+    return module.last * 2
+
+
+def counts_calls(module, x):
+    module.last = torch.zeros(3) if module.last is None else module.last + 1
+    return module.last * x
+
+
+def keeps_a_history(module, x):
+    module.history.append(x)
+    return sum(module.history)
+
+
+@pytest.mark.parametrize("step", [starts_from_none, counts_calls, keeps_a_history])
+def test_state_that_the_first_call_creates_is_refused(step):
+    module = Stateful(step)
+    module.last, module.history = None, []
+    with pytest.raises(envoi.UnsupportedError, match="in its first call and reads it in the next"):
+        envoi.export(module, (floats(3),))
+    assert (module.last, module.history) == (None, [])
+
+
+def reads_twice(x):
+    total, mask, codes = x.sum(), x > 0, x.long()
+    before = total.item(), mask.nonzero().shape[0], codes.unique().shape[0]
+    total.add_(1)
+    mask[:2].fill_(False)
+    codes.clamp_(max=1)
+    after = total.item(), mask.nonzero().shape[0], codes.unique().shape[0]
+    return [x * old + new for old, new in zip(before, after, strict=True)]
+
+
+@pytest.mark.parametrize("place", ["around", "inside"])
+def test_a_value_is_read_again_after_a_change_in_inference_mode(place, device):
+    function = torch.inference_mode()(reads_twice) if place == "inside" else reads_twice
+    with torch.inference_mode(place == "around"):
+        x = torch.tensor([1.0, 2, -3, 4])
+        assert_matches(load(envoi.export(Function(function), (x,)), device)(x), reads_twice(x))
+
+
 def test_one_example_for_two_tensors():
     x, y = floats(2, 3)
     holder = Stateful(lambda module, x: module.held - x, held=x)
@@ -185,6 +261,39 @@ def test_a_changed_input_may_not_overlap_another(device):
             model(x, y)
     for split in (lambda x: x.chunk(2), lambda x: (x[::2], x[1::2])):
         assert_matches(model(*split(ramp(6))), bump(*split(ramp(6))))
+
+
+def test_strided_inputs_may_interleave_but_not_overlap(device):
+    def bump(x, y):
+        return x.add_(1) + y
+
+    model = load(export(bump, ramp(3), ramp(3)), device)
+    views = [
+        lambda grid: grid[1],
+        lambda grid: grid[:, 0],
+        lambda grid: grid[:, 1],
+        lambda grid: grid.diagonal(),
+        lambda grid: grid.flatten()[1:6:2],
+        lambda grid: grid[2, 2].expand(3),
+    ]
+    for first, second in itertools.product(views[:-1], views):
+        ours, theirs = ramp(9).view(3, 3), ramp(9).view(3, 3)
+        if np.shares_memory(first(ours).numpy(), second(ours).numpy()):
+            with pytest.raises(envoi.InputError, match="cannot share memory with 'inputs_1'"):
+                model(first(ours), second(ours))
+        else:
+            assert_matches(model(first(ours), second(ours)), bump(first(theirs), second(theirs)))
+        assert_matches(ours, theirs)
+
+
+def test_a_changed_input_may_not_overlap_itself(device):
+    model = load(export(lambda x: x.add_(1) * 2, floats(3, 2)), device)
+    for x in (ramp(2).expand(3, 2), ramp(4).unfold(0, 2, 1)):
+        with pytest.raises(envoi.InputError, match="its elements cannot share memory"):
+            model(x)
+    tangled = ramp(8).as_strided((3, 2), (2, 3))
+    expected = (tangled + 1) * 2
+    assert_matches(model(tangled), expected)
 
 
 @pytest.mark.executorch

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from envoi._core import DeviceError, Error, FormatError, InputError, UnsupportedError
+from envoi._decompositions import register_decomposition
 from envoi._model import Model, devices, load
 from envoi._profile import Profile
 from envoi._program import Program
@@ -24,6 +25,7 @@ __all__ = [
     "export",
     "jit",
     "load",
+    "register_decomposition",
 ]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +27,8 @@ def export(
     A mapping from names to such results makes a program with several methods, which share their
     weights and mutable buffers.
 
-    Raises UnsupportedError, which lists every operator that Envoi cannot run.
+    Raises UnsupportedError, which lists every operator that Envoi cannot run, or names the line
+    that torch cannot trace.
     """
     require("export")
     # Importing envoi must not import torch.
@@ -34,11 +36,15 @@ def export(
 
     from envoi._lowering.program import lower
     from envoi._lowering.tracing import trace
+    from envoi._lowering.training import warn_of_training
 
     if isinstance(module, torch.nn.Module):
         if args is None and kwargs is None:
             raise InputError("export needs example inputs for a module")
-        return Program(lower({"forward": trace(module, args or (), kwargs, dynamic_shapes)}))
+        _require_a_call(module, () if args is None else args, kwargs)
+        exported = trace(module, args or (), kwargs, dynamic_shapes)
+        warn_of_training(module, exported, stacklevel=2)
+        return Program(lower({"forward": exported}))
     methods = module if isinstance(module, Mapping) else {"forward": module}
     if not methods or not all(
         isinstance(m, torch.export.ExportedProgram) for m in methods.values()
@@ -50,3 +56,24 @@ def export(
     if not (args is None and kwargs is None and dynamic_shapes is None):
         raise InputError("an ExportedProgram already has its example inputs and dynamic shapes")
     return Program(lower(methods))
+
+
+def _require_a_call(module: torch.nn.Module, args: Any, kwargs: Any) -> None:
+    """The examples must be arguments that the module's `forward` takes."""
+    from envoi._lowering.trace_errors import also_of_type
+
+    # An empty list or dict stands for no arguments.
+    if not (isinstance(args, tuple) or (isinstance(args, list | Mapping) and not args)):
+        hint = "give keywords as kwargs=" if isinstance(args, Mapping) else "write (x,) for one"
+        raise InputError(f"args must be a tuple of examples, not {type(args).__name__}; {hint}")
+    if not isinstance(kwargs, Mapping | None):
+        raise InputError(f"kwargs must be a dict of examples, not {type(kwargs).__name__}")
+    signature = inspect.signature(module.forward)
+    try:
+        signature.bind(*args, **(kwargs or {}))
+    except TypeError as error:
+        parameters = signature.parameters.values()
+        keywords = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
+        hint = f"; it takes {', '.join(keywords)} by keyword, in kwargs=" if keywords else ""
+        message = f"{type(module).__name__}.forward cannot take these examples: {error}{hint}"
+        raise also_of_type(InputError, error, message) from error

@@ -98,10 +98,18 @@ class Signature:
         count = len(self._flatteners)
         expected = ", ".join(map(_describe, self._flatteners))
         problem = f"got {given}"
-        if repeated := [key for key in self._positional[: len(args)] if key in kwargs]:
+        by_keyword = [_describe(key) for key in self._flatteners if key not in self._positional]
+        if len(args) > len(self._positional) and by_keyword:
+            problem = (
+                f"got {len(args)} by position; "
+                f"pass {', '.join(by_keyword)} by keyword, as at export"
+            )
+        elif repeated := [key for key in self._positional[: len(args)] if key in kwargs]:
             problem = f"got {_describe(repeated[0])} twice"
         elif unknown := [key for key in kwargs if key not in self._flatteners]:
             problem = f"was not exported with {_describe(unknown[0])}"
+            if unfilled := [key for key in self._positional if key not in arguments]:
+                problem += f"; pass {', '.join(map(_describe, unfilled))} by position, as at export"
         elif missing := [key for key in self._flatteners if key not in arguments]:
             problem += f", and not {_describe(missing[0])}"
         raise InputError(

@@ -1,5 +1,6 @@
-"""Traces torch's own definition of an operator that has no handler."""
+"""Traces the definition of an operator that has no handler: torch's own, or a user's."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,11 +17,17 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.fx.node import map_arg
 
+from envoi._decompositions import REGISTERED
+from envoi._lowering import registered
 from envoi._lowering.aliasing import is_in_place
+from envoi._lowering.autocast import autocasting
 from envoi._lowering.builder import Unsupported
+from envoi._lowering.fake_tensors import forgetting_changed_values, tracing_data
 from envoi._lowering.guards import dynamic_sizes, only_excludes_tiny_sizes
 from envoi._lowering.registry import aten_op, functional_name
+from envoi._lowering.size_questions import Answers, SizeQuestions
 from envoi._lowering.symbolic import expression_of
+from envoi._lowering.trace_errors import PACKED_ADVICE, without_dumps
 
 # Stands in, while tracing, for a size that depends on data.
 _TYPICAL_SIZE = 8
@@ -35,6 +42,8 @@ class Decomposition:
     symbols: list[tuple[sympy.Symbol, int, int | None]]
     # What tracing assumed about the symbols.
     guards: list[sympy.Basic]
+    # What a user's function was told about them.
+    answers: Answers
 
 
 @dataclass(frozen=True)
@@ -81,7 +90,27 @@ def decompose(node: Node) -> Decomposition:
     inputs = node.all_input_nodes
     operands = tuple(describe(operand.meta["val"]) for operand in inputs)
     spelling = repr(map_arg((node.args, node.kwargs), lambda operand: {inputs.index(operand)}))
-    return _decompose(_Call(op, operands, spelling, node))
+    call = _Call(op, operands, spelling, node)
+    return _decompose_registered(call) if op in REGISTERED else _decompose(call)
+
+
+def _decompose_registered(call: _Call) -> Decomposition:
+    """It is not cached, since the function may read tensors and settings that change."""
+    function, questions = registered.with_defaults(call.op, REGISTERED[call.op]), SizeQuestions()
+    try:
+        with without_dumps(), forgetting_changed_values(), tracing_data():
+            traced = _trace(call, function, questions)
+    except Exception as error:
+        raise Unsupported(registered.describe_failure(error)) from error
+    if any(map(_fixes_a_size, traced.guards)):
+        raise Unsupported(
+            "its registered decomposition fixes a dynamic size, as len(), int() and range() do"
+        )
+    if traced.module.graph.find_nodes(op="call_function", target=call.op):
+        raise Unsupported("its registered decomposition calls the operator itself")
+    results = map_arg(traced.module.graph.output_node().args[0], lambda node: node.meta["val"])
+    registered.require_same_results(results, call.node.meta["val"])
+    return traced
 
 
 def _functional_form(op: torch._ops.OpOverload) -> torch._ops.OpOverload | None:
@@ -109,6 +138,10 @@ def _definitions(call: _Call) -> list[Callable[..., Any]]:
 @functools.lru_cache(maxsize=256)
 def _decompose(call: _Call) -> Decomposition:
     reason = "Envoi has no lowering for it"
+    if "packed_sequence" in call.op.name() or "pack_padded" in call.op.name():
+        raise Unsupported(f"packed sequences are not supported. {PACKED_ADVICE}")
+    if call.op.namespace not in ("aten", "prims"):
+        reason += "; envoi.register_decomposition can give it one in PyTorch's operators"
     for definition in _definitions(call):
         try:
             traced = _trace(call, definition)
@@ -125,7 +158,9 @@ def _fixes_a_size(guard: sympy.Basic) -> bool:
     return isinstance(guard, sympy.Eq) and guard.lhs.is_Symbol and guard.rhs.is_Integer
 
 
-def _trace(call: _Call, definition: Callable[..., Any]) -> Decomposition:
+def _trace(
+    call: _Call, definition: Callable[..., Any], questions: SizeQuestions | None = None
+) -> Decomposition:
     node = call.node
     # Symbols of its own keep the tracing from specializing those of the user's program.
     environment = ShapeEnv()
@@ -157,14 +192,16 @@ def _trace(call: _Call, definition: Callable[..., Any]) -> Decomposition:
         given = dict(zip(node.all_input_nodes, examples, strict=True))
         args, kwargs = map_arg((node.args, node.kwargs), given.__getitem__)
         # Some decompositions change a list, which fx's own lists do not allow.
-        result = definition(*(list(x) if isinstance(x, list) else x for x in args), **kwargs)
+        args = [list(x) if isinstance(x, list) else x for x in args]
+        with questions.watching() if questions else contextlib.nullcontext():
+            result = definition(*args, **kwargs)
         # The trace would build a named tuple with a node of its own.
         return tuple(result) if isinstance(result, tuple) else result
 
     mode = FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True)
-    with mode, enable_python_dispatcher(), torch.no_grad():
+    with mode, enable_python_dispatcher(), torch.no_grad(), autocasting({}):
         examples = [example_of(*entry) for entry in enumerate(call.operands)]
         module = make_fx(run)(*examples)
     shapes, guards = dynamic_sizes(module.graph.nodes), (guard.expr for guard in environment.guards)
     needed = [guard for guard in guards if not only_excludes_tiny_sizes(guard, shapes)]
-    return Decomposition(module, symbols, needed)
+    return Decomposition(module, symbols, needed, questions.answers if questions else {})

@@ -1,7 +1,8 @@
 """Checks on each call what tracing took for granted about sizes and integer inputs."""
 
 import functools
-from collections.abc import Collection, Iterable
+import operator
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -11,7 +12,7 @@ from torch.utils import _pytree as pytree
 from envoi._lowering.builder import Unsupported
 from envoi._lowering.ops.numbers import apply_python
 from envoi._lowering.symbolic import Sizes, expression_of
-from envoi._lowering.value import Operand
+from envoi._lowering.value import Operand, Value
 
 # The Python operator behind each of the functions in torch's expressions.
 _OPERATORS = {
@@ -84,6 +85,27 @@ def assume(sizes: Sizes, guard: sympy.Basic, subject: str) -> None:
     if guard is not sympy.true and _is_about(sizes, guard):
         holds = sizes.builder.lift(_evaluate(sizes, guard), torch.bool)
         sizes.builder.require(holds, f"{subject} was exported for other sizes: it assumes {guard}")
+
+
+def assume_answers(sizes: Sizes, answers: Mapping[sympy.Basic, bool], subject: str) -> None:
+    for question, answer in answers.items():
+        if _is_about(sizes, question):
+            message = f"{subject} was exported for other sizes: it assumes {question} is {answer}"
+            sizes.builder.require(takes_one_of(sizes, [{question: answer}]), message)
+
+
+def takes_one_of(sizes: Sizes, paths: Sequence[Mapping[sympy.Basic, bool]]) -> Value:
+    """A 0-d bool: whether the sizes of a call give all of the answers of some path."""
+
+    def agrees(question: sympy.Basic, answer: bool) -> Value:
+        holds = sizes.builder.lift(_evaluate(sizes, question), torch.bool)
+        return holds if answer else ~holds
+
+    taken = sizes.builder.literal(False, torch.bool)
+    for path in paths:
+        terms = [agrees(*entry) for entry in path.items() if _is_about(sizes, entry[0])]
+        taken |= functools.reduce(operator.and_, terms, sizes.builder.literal(True, torch.bool))
+    return taken
 
 
 def expect(sizes: Sizes, actual: Operand, example: Any, name: str) -> None:

@@ -45,13 +45,24 @@ def _is_from_torch(guard: Any) -> bool:
     return str(getattr(place, "filename", place)).startswith(torch.__path__[0] + "/")
 
 
-def _guards(program: ExportedProgram, examples: Sequence[Any]) -> list[sympy.Basic]:
-    """What torch assumed, beyond their bounds, about the numbers that it was free to choose."""
+def input_examples(program: ExportedProgram) -> list[Any]:
+    """Those of the user's inputs, as tracing saw them."""
+    placeholders = program.graph.find_nodes(op="placeholder")
+    specs = zip(placeholders, program.graph_signature.input_specs, strict=True)
+    return [node.meta.get("val") for node, spec in specs if spec.kind == InputKind.USER_INPUT]
+
+
+def shape_environment(examples: Sequence[Any]) -> Any:
+    """None if nothing about the examples is dynamic."""
     numbers = (size for example in examples for size in getattr(example, "shape", [example]))
-    symbolic = next((number for number in numbers if isinstance(number, torch.SymInt)), None)
-    if symbolic is None:
+    return next((n.node.shape_env for n in numbers if isinstance(n, torch.SymInt)), None)
+
+
+def assumed_guards(program: ExportedProgram, examples: Sequence[Any]) -> list[sympy.Basic]:
+    """What torch assumed, beyond their bounds, about the numbers that it was free to choose."""
+    environment = shape_environment(examples)
+    if environment is None:
         return []
-    environment = symbolic.node.shape_env
     found = [
         (environment.replace(guard.expr), _is_from_torch(guard)) for guard in environment.guards
     ]
@@ -80,5 +91,5 @@ def check_inputs(sizes: Sizes, program: ExportedProgram, inputs: Mapping[Node, A
                 sizes.builder.require(value >= low, f"{node.name} must be at least {low}")
             if high is not None:
                 sizes.builder.require(value <= high, f"{node.name} must be at most {high}")
-    for guard in _guards(program, examples):
+    for guard in assumed_guards(program, examples):
         assume(sizes, guard, "the model")

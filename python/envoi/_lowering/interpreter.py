@@ -7,24 +7,31 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 
 from envoi._core import GraphError, Size
+from envoi._decompositions import REGISTERED
 from envoi._lowering import ops  # noqa: F401  (registers the handlers)
 from envoi._lowering.aliasing import Aliases, is_in_place, sealed, write_through
 from envoi._lowering.builder import Builder, Unsupported, as_number, as_tensor
 from envoi._lowering.decompose import decompose
-from envoi._lowering.guards import assume, expect
+from envoi._lowering.guards import assume, assume_answers, expect
 from envoi._lowering.patterns import rewrite
 from envoi._lowering.registry import UNKNOWN, Site, aten_op, bind, find_handler, named_arguments
 from envoi._lowering.shapes import Dim
 from envoi._lowering.symbolic import Sizes, expression_of
-from envoi._lowering.uses import is_arithmetic, is_same_call, shared_nodes
+from envoi._lowering.uses import is_arithmetic, is_same_call, readers_of, shared_nodes
 from envoi._lowering.value import HALF_TYPES, Value, is_integral
 from envoi._lowering.weights import constant
 
 _MAX_DECOMPOSITION_DEPTH = 12
 _ITEMS = (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default)
+# Their results have fewer elements than asked for where the operand is short.
+_CLAMPING = {
+    getattr(torch.ops.aten, name)
+    for name in ("chunk", "diagonal", "diagonal_copy", "slice", "slice_copy", "split", "split_copy")
+}
 
 
 class NodeError(Unsupported):
@@ -44,7 +51,8 @@ class Interpreter:
         self.aliases = aliases
         self._depth = depth
         self._is_decomposition = is_decomposition
-        self._shared = shared_nodes(aliases.nodes)
+        self._readers = readers_of(aliases.nodes)
+        self._shared = shared_nodes(self._readers)
         self._values: dict[Node, Any] = {}
         # When each view was taken and each root written, counted in writes.
         self._writes = 0
@@ -64,6 +72,8 @@ class Interpreter:
         for node in self.aliases.nodes:
             if node.op == "get_attr":
                 self._values[node] = operator.attrgetter(node.target)(node.graph.owning_module)
+                if isinstance(self._values[node], FakeTensor):
+                    raise Unsupported("torch lost a tensor while tracing, as it does `tensor.data`")
                 if isinstance(self._values[node], torch.Tensor):
                     self._values[node] = constant(self.builder, self._values[node])
             elif node.op != "placeholder":
@@ -99,14 +109,16 @@ class Interpreter:
             self._name_number(example, number)
             expect(self.sizes, number, example, "the result of item()")
             return number
-        if isinstance(example, torch.SymInt) and (size := self._size_of(example)) is not None:
+        # A check of a bool leaves its number a constant, which must not answer that very check.
+        is_size = isinstance(example, torch.SymInt) and target is not torch.sym_ite
+        if is_size and (size := self._size_of(example)) is not None:
             return size
         if any(self._values.get(x) is UNKNOWN for x in node.all_input_nodes):
             if example is None or isinstance(example, torch.SymInt | torch.SymBool):
                 return UNKNOWN
             raise Unsupported("it depends on where a tensor lies in memory")
         handler, site = find_handler(target), Site(self.builder, node, self)
-        if handler is None:
+        if handler is None or target in REGISTERED:
             result = self._decompose(node)
         elif isinstance(target, torch._ops.OpOverload):
             read = functools.partial(self._read_operand, node)
@@ -119,6 +131,8 @@ class Interpreter:
             except TypeError as error:
                 raise Unsupported(f"its arguments are not supported: {error}") from error
             result = handler(site, *arguments, **keywords)
+        if getattr(target, "overloadpacket", None) in _CLAMPING and not self._readers.get(node):
+            self._require_traced_shape(target, result, example)
         return self._conform(result, example)
 
     def memory_of(self, node: Node) -> tuple[Value, Any]:
@@ -181,7 +195,9 @@ class Interpreter:
             sizes.define(symbol, operand if axis is None else operand.shape[axis])
         for guard in traced.guards:
             assume(sizes, guard, str(aten_op(node.target)))
-        return self._lower_graph(traced.module.graph, sizes, operands, is_decomposition=True)
+        results = self._lower_graph(traced.module.graph, sizes, operands, is_decomposition=True)
+        assume_answers(sizes, traced.answers, str(aten_op(node.target)))
+        return results
 
     def _run_node(self, node: Node) -> None:
         result = self.evaluate(node)
@@ -210,6 +226,22 @@ class Interpreter:
             self.sizes.define(expression_of(example), number)
         elif isinstance(number, Value) and is_integral(number.dtype):
             self.sizes.define_lazily(expression_of(example), number)
+
+    def _require_traced_shape(self, op: Any, result: Any, example: Any) -> None:
+        """torch gives `x[:2]` the length 2 whatever that of `x` is, and the model may have read it.
+
+        This is for a result whose elements go unused. Any other is checked when it is reshaped.
+        """
+        if isinstance(example, list | tuple):
+            for pair in zip(result, example, strict=True):
+                self._require_traced_shape(op, *pair)
+        elif isinstance(result, Value):
+            for ours, size in zip(result.shape, example.shape, strict=True):
+                theirs = self._size_of(size)
+                if isinstance(ours, Size) and theirs is not None and ours != theirs:
+                    is_equal = self.builder.lift(ours - theirs, torch.int64).equal(0)
+                    message = f"the model was exported for larger sizes: it assumes that {op} gives"
+                    self.builder.require(is_equal, f"{message} a length of {size}")
 
     def _conform(self, result: Any, example: Any) -> Any:
         """Gives a result the dtype that torch recorded, and torch's simpler sizes."""

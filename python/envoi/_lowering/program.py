@@ -1,6 +1,7 @@
 """Lowers whole exported programs: their inputs, weights, state and outputs."""
 
 import contextlib
+import functools
 import gc
 import re
 from collections.abc import Iterator, Mapping
@@ -14,14 +15,17 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from envoi import _core
 from envoi._lowering.aliasing import Aliases
+from envoi._lowering.autocast import functionalized
 from envoi._lowering.builder import Builder, Unsupported, as_number
 from envoi._lowering.call_spec import call_spec
+from envoi._lowering.dispatch import lower_cases
 from envoi._lowering.inputs import check_inputs, require_distinct_examples
 from envoi._lowering.interpreter import Interpreter, NodeError
 from envoi._lowering.ops.random import NeedsRandomState, declare_random_state, new_random_state
 from envoi._lowering.overlap import require_separate
 from envoi._lowering.promotion import result_type
 from envoi._lowering.registry import UNKNOWN
+from envoi._lowering.size_cases import size_cases
 from envoi._lowering.support import declare_input, describe, why_unsupported
 from envoi._lowering.symbolic import Sizes
 from envoi._lowering.value import Value
@@ -41,7 +45,7 @@ class _Method:
         self.exported = program
         self.aliases = Aliases(program.graph)
         if self.aliases.needs_functionalizing() or _has_wrapped_tensors(program):
-            program = program.run_decompositions({})
+            program = functionalized(program)
             self.aliases = Aliases(program.graph)
         self.program = program
         signature = program.graph_signature
@@ -74,6 +78,18 @@ class _Method:
                 self.updates[by_name[is_input, spec.target]] = output
             else:
                 raise _core.UnsupportedError(f"an output is a {spec.kind.name.lower()}")
+
+        # The graphs that the model's Python gives for other sizes than its examples'.
+        self.cases = size_cases(self.exported)
+        cases = self.cases.cases if self.cases else []
+        self.variants = [_Method(case.program) for case in cases if case.program is not None]
+
+    def with_variants(self) -> list["_Method"]:
+        return [self, *self.variants]
+
+    def drop_variants(self, reason: str) -> None:
+        self.cases = self.cases and self.cases.without_variants(reason)
+        self.variants = []
 
     def uses(self, node: Node) -> bool:
         return bool(node.users) or node in self.updates
@@ -140,18 +156,15 @@ def lower(
         writer.add_attachment(name, data)
     states = _States(writer)
     methods = {name: _Method(program) for name, program in programs.items()}
+    graphs = [case for method in methods.values() for case in method.with_variants()]
     try:
-        for method in methods.values():
+        for method in graphs:
             for node in method.updates:
                 if node in method.stored:
                     states.add(*method.stored[node])
-        _require_separate_states(list(methods.values()), states)
+        _require_separate_states(graphs, states)
         for name, method in methods.items():
-            try:
-                _write_method(writer, states, name, method, draws_random=False)
-            except NeedsRandomState:
-                # Inputs come before all other nodes, so the graph has to be begun again.
-                _write_method(writer, states, name, method, draws_random=True)
+            _add_method(writer, states, name, method)
     except Unsupported as error:
         raise _core.UnsupportedError(_report(list(methods.values()), error)) from None
     return writer.finish()
@@ -174,6 +187,21 @@ def _require_separate_states(methods: list[_Method], states: _States) -> None:
             require_separate(method.stored[node], others)
 
 
+def _add_method(writer: _core.ProgramWriter, states: _States, name: str, method: _Method) -> None:
+    try:
+        try:
+            _write_method(writer, states, name, method, draws_random=False)
+        except NeedsRandomState:
+            # Inputs come before all other nodes, so the graph has to be begun again.
+            _write_method(writer, states, name, method, draws_random=True)
+    except Unsupported as error:
+        if not method.variants:
+            raise
+        # What only small sizes need must not stop the export. A call with them is refused.
+        method.drop_variants(str(error))
+        _add_method(writer, states, name, method)
+
+
 def _write_method(
     writer: _core.ProgramWriter, states: _States, name: str, method: _Method, draws_random: bool
 ) -> None:
@@ -181,48 +209,35 @@ def _write_method(
     # ExecuTorch's passes replace a lower bound of 0 or 1 by the 2 that tracing assumes.
     is_declared = method.program.dialect != "EDGE"
     sizes = Sizes(builder, method.program.range_constraints, is_declared)
-    interpreter = Interpreter(sizes, method.aliases)
 
-    values: dict[Node, Any] = {}
+    arguments: dict[Node, Any] = {}
     input_names = []
     for node, argument in method.inputs.items():
         if isinstance(argument, ConstantArgument):
-            values[node] = argument.value
+            arguments[node] = argument.value
         else:
-            values[node] = _declare_argument(sizes, node.meta["val"])
+            arguments[node] = _declare_argument(sizes, node.meta["val"])
             input_names.append(node.name)
-            _name_sizes(builder, node.name, values[node])
+            _name_sizes(builder, node.name, arguments[node])
     state_inputs: dict[int, Value] = {}
-    for node, (target, tensor) in method.stored.items():
-        if (position := states.find(target, tensor)) is not None:
-            if position not in state_inputs:
+    for case in method.with_variants():
+        for target, tensor in case.stored.values():
+            position = states.find(target, tensor)
+            if position is not None and position not in state_inputs:
                 state_inputs[position] = builder.input(tensor.dtype, list(tensor.shape))
-            values[node] = state_inputs[position]
+    call = _Call(states, list(state_inputs), [*arguments.values(), *state_inputs.values()])
     if draws_random:
         random_input = declare_random_state(builder)
         state_inputs[states.add(_RANDOM_STATE, new_random_state())] = random_input
-    for node, (_, tensor) in method.stored.items():
-        if node not in values and method.uses(node):
-            values[node] = constant(builder, tensor)
-    for node, value in values.items():
-        interpreter.define(node, value)
-    check_inputs(sizes, method.exported, {node: values[node] for node in method.inputs})
-    interpreter.run()
 
-    outputs: list[tuple[Value, Role]] = []
-    for output, argument in method.results:
-        if not isinstance(argument, ConstantArgument):
-            result = interpreter.read(output)
-            if result is UNKNOWN:
-                raise Unsupported("a result depends on where a tensor lies in memory")
-            dtype = result.dtype if isinstance(result, Value) else result_type(result)
-            outputs.append((builder.lift(result, dtype), ("result", 0)))
-    for node, output in method.updates.items():
-        if node in method.inputs and node.meta["val"].dtype == torch.complex32:
-            raise Unsupported(f"it changes the complex32 input {node.name} in place")
-        target_value = values[node]
-        new = interpreter.read(output).to(target_value.dtype).broadcast(target_value.shape)
-        outputs.append((new, ("write_input", target_value.id)))
+    declaring = Interpreter(sizes, Aliases(torch.fx.Graph()))
+    for node, value in arguments.items():
+        declaring.define(node, value)
+    check_inputs(sizes, method.exported, arguments)
+    results, updates = call.lower(method, sizes)
+
+    outputs: list[tuple[Value, Role]] = [(result, ("result", 0)) for result in results]
+    outputs += [(new, ("write_input", old.id)) for old, new in updates]
     if builder.random_state is not None:
         outputs.append((builder.random_state, ("write_input", random_input.id)))
     outputs += [(effect, ("effect", 0)) for effect in builder.effects]
@@ -239,6 +254,66 @@ def _write_method(
         output_roles=[role for _, role in outputs],
         call_spec=call_spec(method.program, list(method.inputs.values()), result_arguments),
     )
+
+
+class _Call:
+    """The body of a method. Its operands are the arguments, and then the states."""
+
+    def __init__(self, states: _States, positions: list[int], operands: list[Any]) -> None:
+        self._states = states
+        self._positions = positions
+        self._operands = operands
+
+    def lower(self, method: _Method, sizes: Sizes) -> tuple[list[Value], list[tuple[Value, Value]]]:
+        """The results, and the old and new value of each operand that is changed."""
+        methods = method.with_variants()
+        slots = (self._slots(case)[node] for case in methods for node in case.updates)
+        written = list(dict.fromkeys(slots))
+        arms = [functools.partial(self._lower_graph, case, written) for case in methods]
+        if method.cases is None:
+            outputs = arms[0](sizes, self._operands)
+        else:
+            outputs = lower_cases(method.cases, arms, sizes, self._operands)
+        count = len(outputs) - len(written)
+        changed = [self._operands[slot] for slot in written]
+        return outputs[:count], list(zip(changed, outputs[count:], strict=True))
+
+    def _slots(self, method: _Method) -> dict[Node, int]:
+        """The position among the operands of each placeholder that is not a weight."""
+        slots = {node: slot for slot, node in enumerate(method.inputs)}
+        for node, stored in method.stored.items():
+            if (position := self._states.find(*stored)) is not None:
+                slots[node] = len(method.inputs) + self._positions.index(position)
+        return slots
+
+    def _lower_graph(
+        self, method: _Method, written: list[int], sizes: Sizes, operands: list[Any]
+    ) -> list[Value]:
+        """The results, and then the last value of each operand in `written`."""
+        builder, slots = sizes.builder, self._slots(method)
+        interpreter = Interpreter(sizes, method.aliases)
+        for node, slot in slots.items():
+            interpreter.define(node, operands[slot])
+        for node, (_, tensor) in method.stored.items():
+            if node not in slots and method.uses(node):
+                interpreter.define(node, constant(builder, tensor))
+        interpreter.run()
+
+        results = []
+        for output, argument in method.results:
+            if not isinstance(argument, ConstantArgument):
+                result = interpreter.read(output)
+                if result is UNKNOWN:
+                    raise Unsupported("a result depends on where a tensor lies in memory")
+                dtype = result.dtype if isinstance(result, Value) else result_type(result)
+                results.append(builder.lift(result, dtype))
+        last = {slot: operands[slot] for slot in written}
+        for node, output in method.updates.items():
+            if node in method.inputs and node.meta["val"].dtype == torch.complex32:
+                raise Unsupported(f"it changes the complex32 input {node.name} in place")
+            old = operands[slots[node]]
+            last[slots[node]] = interpreter.read(output).to(old.dtype).broadcast(old.shape)
+        return [*results, *last.values()]
 
 
 def _declare_argument(sizes: Sizes, example: Any) -> Value:

@@ -62,6 +62,8 @@ class Sizes:
         self._ranges_are_declared = ranges_are_declared
         self._ranges = ranges or {}
         self._known: dict[sympy.Expr, Dim] = {}
+        #: What a call may give for each symbol that was declared.
+        self.bounds: dict[sympy.Expr, tuple[int, int | None]] = {}
         # Reading a value as a size stops the device, so it waits until a size is needed.
         self._unread: dict[sympy.Expr, Value] = {}
 
@@ -89,6 +91,7 @@ class Sizes:
             whole = self._bounds(expression)[0] if self._ranges_are_declared else None
             if symbol != expression and whole is not None:
                 low = max(low, -((int(offset) - whole) // int(factor)))
+            self.bounds[symbol] = low, high
             self._known[symbol] = self.builder.new_symbol(name or str(symbol), low, high)
         return self._known[symbol] * int(factor) + int(offset)
 

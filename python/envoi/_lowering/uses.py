@@ -1,6 +1,6 @@
 """How the nodes of an fx graph use each other's tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch.fx import Node
@@ -16,7 +16,7 @@ def _name_of(node: Node) -> str:
     return op.overloadpacket.__name__ if isinstance(op, torch._ops.OpOverload) else ""
 
 
-def _reads_elements(user: Node, operand: Node) -> bool:
+def reads_elements(user: Node, operand: Node) -> bool:
     """Some operators take only the shape or the dtype of an operand."""
     name = _name_of(user)
     if name.startswith("new_") or name.endswith("_like"):
@@ -24,19 +24,26 @@ def _reads_elements(user: Node, operand: Node) -> bool:
     return not name.endswith("_as") or user.args[0] is operand
 
 
-def shared_nodes(nodes: Sequence[Node]) -> set[Node]:
-    """Those whose elements reach the outputs in several ways, not all of which are products."""
+def readers_of(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
+    """For each node, the users through which its elements reach the outputs."""
     is_needed: dict[Node, bool] = {}
-    shared = set()
+    readers = {}
     for node in reversed(nodes):
-        users = [
-            user for user in node.users if is_needed.get(user, True) and _reads_elements(user, node)
+        readers[node] = [
+            user for user in node.users if is_needed.get(user, True) and reads_elements(user, node)
         ]
-        if len(users) > 1 and not all(_name_of(user) in ("matmul", "bmm") for user in users):
-            shared.add(node)
         gives_tensors = isinstance(node.meta.get("val"), torch.Tensor | list | tuple)
-        is_needed[node] = gives_tensors and (bool(users) or is_in_place(node))
-    return shared
+        is_needed[node] = gives_tensors and (bool(readers[node]) or is_in_place(node))
+    return readers
+
+
+def shared_nodes(readers: Mapping[Node, list[Node]]) -> set[Node]:
+    """Those whose elements reach the outputs in several ways, not all of which are products."""
+    return {
+        node
+        for node, users in readers.items()
+        if len(users) > 1 and not all(_name_of(user) in ("matmul", "bmm") for user in users)
+    }
 
 
 def is_arithmetic(node: Node) -> bool:

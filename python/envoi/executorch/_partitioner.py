@@ -14,13 +14,18 @@ from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
 from torch.fx.passes.operator_support import create_op_support
 
-from envoi._core import DeviceError
+from envoi._core import DeviceError, UnsupportedError
+from envoi._decompositions import REGISTERED
+from envoi._lowering.autocast import functionalized, has_autocast
 from envoi._lowering.builder import Unsupported
 from envoi._lowering.decompose import decompose
 from envoi._lowering.inputs import require_distinct_examples
 from envoi._lowering.registry import find_handler
+from envoi._lowering.size_cases import size_cases
 from envoi._lowering.support import UnsupportedNode, why_unsupported
+from envoi.executorch._assertions import respell_assertions
 from envoi.executorch._backend import EnvoiBackend
+from envoi.executorch._renaming import rename_operators
 from envoi.executorch._specs import write_specs
 from envoi.executorch._state import TAG, separate_updates, tag_state
 
@@ -46,8 +51,13 @@ class EnvoiPartitioner(Partitioner):  # type: ignore[misc]
         self.fallbacks: list[UnsupportedNode] = []
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
-        """Prepares mutable buffers to become the delegate's own state."""
+        """Writes autocast out, and prepares mutable buffers to become the delegate's own state."""
         require_distinct_examples(exported_program)
+        _require_one_graph(exported_program)
+        respell_assertions(exported_program)
+        if has_autocast(exported_program):
+            exported_program = functionalized(exported_program)
+        rename_operators(exported_program, _is_refused_by_executorch)
         return separate_updates(exported_program)
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], None]:
@@ -84,16 +94,39 @@ class EnvoiPartitioner(Partitioner):  # type: ignore[misc]
         return PartitionResult(exported_program, specs)
 
 
+def _require_one_graph(program: ExportedProgram) -> None:
+    """For a module that Envoi traced. ExecuTorch takes one graph, and drops checks of size 1."""
+    cases = size_cases(program)
+    if cases is not None and (len(cases.cases) > 1 or cases.failures):
+        raise UnsupportedError(
+            f"{cases.describe()} for small sizes, which a .pte cannot hold; "
+            "export it with fixed sizes, or to a .envoi file"
+        )
+
+
 def _can_stay_whole(node: Node) -> bool:
     """ExecuTorch keeps only pure operators, and has passes for those that make tensors."""
     op = node.target
     if not isinstance(op, torch._ops.OpOverload) or torch.Tag.maybe_aliasing_or_mutating in op.tags:
         return False
-    if find_handler(op) is None and not _decomposes_beyond_core_aten(node):
+    is_known = op in REGISTERED or find_handler(op) is not None
+    if not is_known and not _decomposes_beyond_core_aten(node):
         return False
     arguments = [*op._schema.arguments, *op._schema.returns]
     makes_tensors = all("Tensor" in str(result.type) for result in op._schema.returns)
     return makes_tensors and not any(a.alias_info or a.name == "device" for a in arguments)
+
+
+def _is_refused_by_executorch(node: Node) -> bool:
+    op = node.target
+    if (
+        not isinstance(op, torch._ops.OpOverload)
+        or op.namespace != "aten"
+        or not op._schema.returns
+    ):
+        return False
+    is_taken = {torch.Tag.core, torch.Tag.view_copy} & set(op.tags) or op in _decompositions()
+    return not is_taken and _can_stay_whole(node) and why_unsupported(node) is None
 
 
 def _decomposes_beyond_core_aten(node: Node) -> bool:

@@ -15,6 +15,9 @@ from envoi._lowering.registry import Site, lowers
 from envoi._lowering.shapes import Dim, broadcast_shapes, product
 from envoi._lowering.value import HALF_TYPES, Operand, Value
 
+# Eager's baddbmm calls BLAS from this many multiplications for each matrix.
+_LEAST_BLAS_WORK = 400
+
 
 def matrix_product(left: Value, right: Value) -> Value:
     """NumPy's matmul."""
@@ -63,8 +66,22 @@ def linear(site: Site, x: Value, weight: Value, bias: Value | None) -> Value:
     return affine(x, weight, bias)
 
 
+def _unless_zero(factor: Operand, x: Value) -> Value:
+    """Zeros where `x` is to be scaled by 0, so that not even NaN comes through."""
+    if isinstance(factor, int | float | complex):
+        return x.filled(0) if factor == 0 else x
+    return x.builder.lift(factor, torch.bool).select(x, 0)
+
+
+def _blas_product(left: Value, right: Value, alpha: Operand) -> Value:
+    """BLAS skips the product for an alpha of 0. Eager's own loops for the half types do not."""
+    result = matrix_product(left, right)
+    return result if result.dtype in HALF_TYPES else _unless_zero(alpha, result)
+
+
 def _add_scaled(x: Value, result: Value, beta: Operand, alpha: Operand) -> Value:
     """A half type is rounded once. With a beta of 0, not even NaN comes through."""
+    x = _unless_zero(beta, x)
     if result.dtype in HALF_TYPES and not (is_one(alpha) and is_one(beta)):
         return result.scale_shift(alpha, -0.0 if beta == 0 else x.widened() * beta)
     result = result if is_one(alpha) else result * alpha
@@ -73,14 +90,25 @@ def _add_scaled(x: Value, result: Value, beta: Operand, alpha: Operand) -> Value
 
 @lowers("addmm.default")
 def addmm(site: Site, x: Value, mat1: Value, mat2: Value, beta: Operand, alpha: Operand) -> Value:
-    return _add_scaled(x, matrix_product(mat1, mat2), beta, alpha)
+    return _add_scaled(x, _blas_product(mat1, mat2, alpha), beta, alpha)
+
+
+@lowers("addmv")
+def addmv(site: Site, x: Value, mat: Value, vec: Value, beta: Operand, alpha: Operand) -> Value:
+    # Eager has a loop of its own for complex numbers too.
+    result = matrix_product(mat, vec) if mat.dtype.is_complex else _blas_product(mat, vec, alpha)
+    return _add_scaled(x, result, beta, alpha)
 
 
 @lowers("baddbmm.default")
 def baddbmm(
     site: Site, x: Value, batch1: Value, batch2: Value, beta: Operand, alpha: Operand
 ) -> Value:
-    return _add_scaled(x, matrix_product(batch1, batch2), beta, alpha).rounded()
+    result = matrix_product(batch1, batch2)
+    if result.dtype not in HALF_TYPES and (skipped := _unless_zero(alpha, result)) is not result:
+        work = site.builder.lift(product(result.shape[1:]) * batch1.shape[2], torch.int64)
+        result = (work < _LEAST_BLAS_WORK).select(result, skipped)
+    return _add_scaled(x, result, beta, alpha).rounded()
 
 
 @lowers("addbmm")
@@ -88,6 +116,8 @@ def addbmm(
     site: Site, x: Value, batch1: Value, batch2: Value, beta: Operand, alpha: Operand
 ) -> Value:
     products = matrix_product(batch1.widened(), batch2.widened())
+    if batch1.dtype not in HALF_TYPES:
+        products = _unless_zero(alpha, products)
     return _add_scaled(x.widened(), products.reduce("sum", [0]).squeeze(0), beta, alpha)
 
 
