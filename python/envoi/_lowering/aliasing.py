@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from envoi._lowering.block_lists import unread_block_lists
 from envoi._lowering.builder import Unsupported
 from envoi._lowering.ops.complex_numbers import as_pairs, from_pairs
 from envoi._lowering.ops.scatter import write_slice, write_strided
@@ -61,7 +62,7 @@ def _is_idle_dropout(node: Node) -> bool:
 
 
 def _storage(example: Any) -> int | None:
-    if isinstance(example, torch.Tensor) and example.layout == torch.strided:
+    if isinstance(example, torch.Tensor) and torch._C._has_storage(example):
         return int(example.untyped_storage()._cdata)
     return None
 
@@ -114,7 +115,7 @@ class Aliases:
     def _is_beyond_us(self, node: Node) -> bool:
         target = aten_op(node.target)
         if not isinstance(target, torch._ops.OpOverload):
-            if getattr(target, "__name__", None) == "wrap_with_autocast":
+            if getattr(target, "__name__", None) in ("wrap_with_autocast", "_add_batch_dim"):
                 return True
             return any(Aliases(body.graph).needs_functionalizing() for body in _bodies(node))
         if flag := _HIDDEN_WRITERS.get(target._schema.name):
@@ -128,6 +129,7 @@ class Aliases:
         return not isinstance(written, Node) or storage != _storage(written.meta.get("val"))
 
     def _inline(self, graph: torch.fx.Graph) -> Iterator[Node]:
+        self._same_as.update(dict.fromkeys(unread_block_lists(graph)))
         for node in graph.nodes:
             if node in self._same_as or node.op == "output":
                 continue

@@ -18,6 +18,8 @@ Handler = Callable[..., Any]
 HandlerT = TypeVar("HandlerT", bound=Handler)
 
 HANDLERS: dict[str, Handler] = {}
+# On their way through ExecuTorch, some of aten's operators have copies in this namespace.
+RENAMED_ATEN = "envoi_aten"
 
 # A number, such as an offset in memory, that has no meaning here. Export asserts things about
 # them, and those assertions are dropped; any other use is unsupported.
@@ -108,7 +110,7 @@ def find_handler(target: Any) -> Handler | None:
         return HANDLERS.get(f"higher_order::{target.name()}")
     if not isinstance(target, torch._ops.OpOverload):
         return HANDLERS.get(f"python::{getattr(target, '__name__', target)}")
-    name = target._schema.name.removeprefix("aten::")
+    name = target._schema.name.removeprefix("aten::").removeprefix(f"{RENAMED_ATEN}::")
     names = [name, functional_name(name)]
     if torch.Tag.view_copy in target.tags:
         names.append(name.removesuffix("_copy"))
