@@ -106,6 +106,8 @@ def test_a_window_without_any_sound_is_passed_over(model):
     samples = np.concatenate([np.zeros(64000, np.float32), np.pad(sound(5), (400, 0))])
     texts = ["".join(model.transcribe(x, sample_rate=16000)) for x in (samples, samples[64000:])]
     assert texts[0] == texts[1] == expected_transcript(samples[64000:])
+    muted = np.random.default_rng(0).integers(99, 102, 16000, np.int16)
+    assert list(model.transcribe(muted, sample_rate=16000)) == []
 
 
 def test_the_command_reads_a_pipe(path, tmp_path):

@@ -17,6 +17,9 @@ from envoi.language._sampling import Logits, likeliest
 from envoi.language._settings import MEL_FILTERS, SpeechSettings
 from envoi.language._text import TextStream, Tokenizer
 
+#: From peak to peak: the last bit of 16, either way, which is all that a muted input records.
+_DITHER = 2 / 2**15
+
 
 class _Listener(Cache):
     """Gives the model a window of audio once, with the first tokens that follow it."""
@@ -86,8 +89,7 @@ class SpeechModel:
             samples = decode(cast(str | BinaryIO, audio), settings.sample_rate)
         else:
             raise InputError("a file has its own sample rate, so leave sample_rate out")
-        features = _audio.log_mel(samples, self._filters, settings)
-        return self._pieces(self._windows(features, language))
+        return self._pieces(self._windows(samples, language))
 
     def _pieces(self, windows: Iterator[list[int]]) -> Iterator[str]:
         stream, has_begun = TextStream(self._tokenizer), False
@@ -99,19 +101,20 @@ class SpeechModel:
         if piece := stream.finish():
             yield piece
 
-    def _windows(self, features: Floats, language: str | None) -> Iterator[list[int]]:
+    def _windows(self, samples: Floats, language: str | None) -> Iterator[list[int]]:
         """Long audio is decoded with timestamps, so that a window can begin between two phrases."""
         settings = self._settings
+        features = _audio.log_mel(samples, self._filters, settings)
         listener = self._forks.lend(lambda model: _Listener(model, settings))
         timed = features.shape[1] > settings.frames
         prompt: list[int] = []
         start = 0
         while start < features.shape[1]:
-            window = features[:, start : start + settings.frames]
-            frames = settings.frames
+            frames, hop = settings.frames, settings.hop_length
+            sound = samples[start * hop : (start + frames) * hop]
             # Whisper is sure of the words that it makes up for a window with no sound at all.
-            if window.min() < window.max():
-                listener.hear(window)
+            if sound.size and np.ptp(sound) > _DITHER:
+                listener.hear(features[:, start : start + frames])
                 opening = listener.feed([settings.start_token])
                 prompt = prompt or self._prompt(opening, language, timed)
                 tokens = self._decode(listener, opening, prompt, timed)
