@@ -198,7 +198,11 @@ TEST_P(Products, WinogradKeepsItsDigitsAndDoesNotSpreadInfinities) {
     const ir::Dims x_dims = {Layer::kImages, layer.height, layer.width, layer.channels};
     const ir::Dims w_dims = {layer.outputs, 3, 3, layer.channels};
     Numbers x = random_numbers(ir::product(x_dims));
-    const Numbers w = random_numbers(ir::product(w_dims));
+    Numbers w = random_numbers(ir::product(w_dims));
+    // A filter that adds up exactly would be summed directly, so each gets a tiny weight.
+    for (std::size_t i = 0; i < w.size(); i += 9 * layer.channels) {
+      w[i] = 0x1p-30;
+    }
     const Numbers residual = random_numbers(layer.pixels() * layer.outputs);
     for (const double odd_one : {0.5, kInfinity}) {
       x[x.size() / 3] = odd_one;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <limits>
@@ -174,6 +175,30 @@ struct WinogradTile {
   std::int64_t channels;
 };
 
+/// The 6x6 input pixels of such a tile, row by row.
+struct WinogradPatch {
+  /// Sums of squares are rounded away from the range between 0 and this, in which they could have
+  /// underflowed. Inputs that are all below its root, 1e-12, thereby have no margin.
+  static constexpr float kLeastEnergy = 0x1p-80F;
+
+  std::array<const float*, std::size_t{WinogradTile::kInputs} * WinogradTile::kInputs> pixels;
+  std::int64_t channels;
+  /// How many of its 4x4 windows have a result, which is fewer at an image's edge.
+  std::int64_t rows;
+  std::int64_t columns;
+};
+
+/// The results of a tile that are summed directly, for the channels that have no margin. See
+/// steps/winograd_guard.h.
+struct WinogradFallback {
+  static bool has_margin(float margin) { return margin >= 0 && margin < kInfinity; }
+
+  /// One for each channel.
+  const float* margins;
+  /// [4, 4, channels], or null if every channel has a margin.
+  const float* results;
+};
+
 /// Rows of attention scores. Each has room for its columns to be rounded up to whole vectors.
 struct Scores {
   float* data;
@@ -224,10 +249,16 @@ struct Kernels {
   void (*multiply_row)(const QuantizedFormat& format, const std::byte* panel,
                        const PreparedRow& row, float* out);
   void (*slide)(const WindowRun& run);
-  void (*winograd_input)(const WinogradTile& tile, const float* const* pixels);
-  /// Writes up to `pixels` of each line, from pixel `first`. Tells whether they were all finite.
-  bool (*winograd_output)(const WinogradTile& tile, std::span<const Destination> lines,
-                          std::int64_t first, std::int64_t pixels);
+  void (*winograd_input)(const WinogradTile& tile, const WinogradPatch& patch);
+  /// For each channel the least sum of squares of a window, and then for each that of the patch.
+  void (*winograd_energies)(const WinogradPatch& patch, float* out);
+  /// The direct sums of the 4x4 windows for one filter [3, 3, channels], `stride` apart.
+  void (*winograd_direct)(const WinogradPatch& patch, const float* filter, float* out,
+                          std::int64_t stride);
+  /// Writes up to `pixels` of each line, from pixel `first`.
+  void (*winograd_output)(const WinogradTile& tile, const WinogradFallback& fallback,
+                          std::span<const Destination> lines, std::int64_t first,
+                          std::int64_t pixels);
 
   void (*softmax)(float* out, const float* in, std::int64_t count);
   /// Turns each row into exp(x - max(x)) and gives that maximum and its sum. A row that is all -inf

@@ -130,8 +130,7 @@ StepPtr plan_convolution(const fusion::Step& step, Planner& planner);
 /// Pool, and a Convolution with one input and one output channel in each group.
 StepPtr plan_sliding(const fusion::Step& step, Planner& planner);
 bool suits_winograd(const fusion::Step& step, const Planner& planner);
-/// `direct` does the same convolution, with the weight as it is stored, if values are not finite.
-StepPtr plan_winograd(const fusion::Step& step, StepPtr direct, Planner& planner);
+StepPtr plan_winograd(const fusion::Step& step, Planner& planner);
 /// Attention and CachedAttention.
 StepPtr plan_attention(const fusion::Step& step, Planner& planner);
 /// A CachedAttention of one query, whose operands have contiguous rows.

@@ -37,7 +37,7 @@ std::optional<PackedRows> pack(const fusion::Step& step, Planner& planner) {
       ir::product(view.dims) != planner.weight(view.buffer)->type.count()) {
     return std::nullopt;
   }
-  return Panels(view, Panels::Use::Regular, planner).packed_rows();
+  return Panels(view, planner).packed_rows();
 }
 
 }  // namespace

@@ -20,6 +20,7 @@ class WeightCache {
     Panels,
     Depthwise,
     Winograd,
+    WinogradGuard,
     Quantized,
     IsFinite
   };

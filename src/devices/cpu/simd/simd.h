@@ -93,9 +93,12 @@ bool prepare_row(const QuantizedFormat& format, const float* in, const PreparedR
 void multiply_row(const QuantizedFormat& format, const std::byte* panel, const PreparedRow& row,
                   float* out);
 void slide(const WindowRun& run);
-void winograd_input(const WinogradTile& tile, const float* const* pixels);
-bool winograd_output(const WinogradTile& tile, std::span<const Destination> lines,
-                     std::int64_t first, std::int64_t pixels);
+void winograd_input(const WinogradTile& tile, const WinogradPatch& patch);
+void winograd_energies(const WinogradPatch& patch, float* out);
+void winograd_direct(const WinogradPatch& patch, const float* filter, float* out,
+                     std::int64_t stride);
+void winograd_output(const WinogradTile& tile, const WinogradFallback& fallback,
+                     std::span<const Destination> lines, std::int64_t first, std::int64_t pixels);
 void softmax(float* out, const float* in, std::int64_t count);
 void weigh(const Scores& scores, float* peaks, float* sums);
 void score_keys(const FloatRows& queries, const FloatRows& keys, float* scores,

@@ -41,7 +41,7 @@ std::int64_t matrix_offset(const fusion::View& view, std::int64_t number) {
   return offset;
 }
 
-Panels::Panels(fusion::View view, Use use, Planner& planner)
+Panels::Panels(fusion::View view, Planner& planner)
     : kernels_(planner.kernels),
       view_(std::move(view)),
       depth_(view_.dims.end()[-2]),
@@ -54,8 +54,7 @@ Panels::Panels(fusion::View view, Use use, Planner& planner)
   }
   matrices_ = ir::product(view_.dims) / (depth_ * columns_);
 
-  const ir::WeightPtr& weight = planner.weight(view_.buffer);
-  if (use == Use::Regular && weight) {
+  if (const ir::WeightPtr& weight = planner.weight(view_.buffer)) {
     const bool repeats = ir::product(view_.dims) > weight->type.count();
     repeats ? planner.use(view_.buffer) : pack_constant(weight, planner);
   }

@@ -54,10 +54,7 @@ class RightOperand {
 /// thread that needs it.
 class Panels final : public RightOperand {
  public:
-  /// A step that hardly ever runs keeps nothing of a constant. Its caller supplies the buffer.
-  enum class Use : std::uint8_t { Regular, Rare };
-
-  Panels(fusion::View view, Use use, Planner& planner);
+  Panels(fusion::View view, Planner& planner);
 
   /// For one constant matrix.
   [[nodiscard]] PackedRows packed_rows() const;

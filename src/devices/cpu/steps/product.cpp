@@ -248,7 +248,7 @@ StepPtr plan_product(const fusion::Step& step, std::unique_ptr<RightOperand> rig
 }  // namespace
 
 StepPtr plan_matmul(const fusion::Step& step, Planner& planner) {
-  auto right = std::make_unique<Panels>(step.operands[1], Panels::Use::Regular, planner);
+  auto right = std::make_unique<Panels>(step.operands[1], planner);
   return plan_product(step, std::move(right), planner);
 }
 
@@ -263,6 +263,9 @@ StepPtr plan_convolution(const fusion::Step& step, Planner& planner) {
   const std::int64_t channels = step.operands[0].dims.back();
   if (groups > 1 && groups == channels && groups == step.body.columns) {
     return plan_sliding(step, planner);
+  }
+  if (suits_winograd(step, planner)) {
+    return plan_winograd(step, planner);
   }
 
   Windows windows(step);
@@ -283,12 +286,9 @@ StepPtr plan_convolution(const fusion::Step& step, Planner& planner) {
     shape.taps = table->taps();
     shape.depth = depth / shape.taps;
   }
-  const bool winograd = suits_winograd(step, planner);
-  const Panels::Use use = winograd ? Panels::Use::Rare : Panels::Use::Regular;
-  StepPtr direct = std::make_unique<ProductStep>(
-      step, shape, std::move(left), std::move(table),
-      std::make_unique<Panels>(std::move(right), use, planner), planner);
-  return winograd ? plan_winograd(step, std::move(direct), planner) : std::move(direct);
+  return std::make_unique<ProductStep>(step, shape, std::move(left), std::move(table),
+                                       std::make_unique<Panels>(std::move(right), planner),
+                                       planner);
 }
 
 }  // namespace envoi::cpu

@@ -1,8 +1,8 @@
-// A 3x3 convolution by Winograd's F(4x4, 3x3), with a quarter of the multiplications.
+// A 3x3 convolution by Winograd's F(4x4, 3x3), with a quarter of the multiplications. Where the
+// guard finds that too inexact for a tile and a filter, their 16 results are summed directly.
 
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <utility>
 #include <vector>
 
@@ -12,6 +12,7 @@
 #include "devices/cpu/steps/grid.h"
 #include "devices/cpu/steps/panels.h"
 #include "devices/cpu/steps/windows.h"
+#include "devices/cpu/steps/winograd_guard.h"
 #include "devices/cpu/thread_pool.h"
 
 namespace envoi::cpu {
@@ -69,11 +70,8 @@ void transform_filters(float* to, const float* filters, std::int64_t count) {
 /// A task is a block of tiles and of output channels, and takes one product for each point.
 class WinogradStep : public Step {
  public:
-  WinogradStep(const fusion::Step& step, StepPtr direct, Planner& planner)
+  WinogradStep(const fusion::Step& step, Planner& planner)
       : kernels_(planner.kernels),
-        direct_(std::move(direct)),
-        weight_buffer_(step.operands[1].buffer),
-        weight_(planner.weight(weight_buffer_)),
         windows_(step),
         image_pitch_(step.operands[0].strides[0]),
         channels_(step.operands[0].dims.back()),
@@ -81,7 +79,9 @@ class WinogradStep : public Step {
         across_(divide_up(windows_.last().outputs, kOut)),
         zeros_(channels_),
         input_(step.operands[0], planner),
-        epilogue_(step.body, Epilogue::Support::Addend, planner) {
+        stored_filters_(step.operands[1], planner),
+        epilogue_(step.body, Epilogue::Support::Addend, planner),
+        guard_(winograd_guard(step.operands[1], planner).panels) {
     const std::int64_t tiles = step.operands[0].dims[0] * down_ * across_;
     const std::int64_t outputs = step.body.columns;
     threads_ = planner.threads_for(static_cast<double>(tiles * channels_ * outputs * 2));
@@ -95,6 +95,7 @@ class WinogradStep : public Step {
     };
     spread_ = room_for(channels_);
     products_ = room_for(block.columns);
+    direct_ = planner.each_thread.reserve(kOut * kOut * block.columns * sizeof(float));
     line_elements_ = block.rows * kOut * block.columns;
     epilogue_.reserve(kOut * line_elements_, planner);
     plan_filters(step.operands[1], planner);
@@ -102,33 +103,48 @@ class WinogradStep : public Step {
 
   void run(Call& call) const override {
     const float* input = input_.prepare(call);
-    std::atomic<bool> finite = true;
+    const float* stored_filters = stored_filters_.prepare(call);
     parallel(threads_, blocks_.size(), [&](Tasks& tasks) {
-      Epilogue::Writer writer(epilogue_, call, tasks.thread());
-      auto* spread = call.scratch<float>(tasks.thread(), spread_);
-      auto* products = call.scratch<float>(tasks.thread(), products_);
+      Worker worker{.input = input,
+                    .stored_filters = stored_filters,
+                    .spread = call.scratch<float>(tasks.thread(), spread_),
+                    .products = call.scratch<float>(tasks.thread(), products_),
+                    .direct = call.scratch<float>(tasks.thread(), direct_),
+                    .writer = {epilogue_, call, tasks.thread()}};
       std::int64_t spread_row = -1;
       while (const auto task = tasks.next()) {
         const Box block = blocks_[*task];
         if (std::exchange(spread_row, block.row) != block.row) {
-          read_tiles(input, block, spread);
+          read_tiles(input, block, worker.spread);
         }
-        multiply(spread, block, blocks_[(*task + 1) % blocks_.size()].column, products);
-        if (!write_tiles(products, block, writer)) {
-          finite = false;
+        if (find_margins(worker.spread, block, worker.products)) {
+          const std::int64_t next_column = blocks_[(*task + 1) % blocks_.size()].column;
+          multiply(worker.spread, block, next_column, worker.products);
         }
+        write_tiles(worker, block);
       }
     });
-    if (!finite) {
-      run_directly(call);
-    }
   }
 
   [[nodiscard]] std::string_view method() const override { return "winograd"; }
 
  private:
+  struct Worker {
+    const float* input;
+    const float* stored_filters;
+    /// For each tile of a block, its transformed input and then its energies.
+    float* spread;
+    /// For each tile, its products and then its margins.
+    float* products;
+    float* direct;
+    Epilogue::Writer writer;
+  };
+
+  /// Where the guard's numbers start, after a tile's points.
+  static std::int64_t guard_offset(std::int64_t channels) { return kPoints * (channels + kGap); }
+
   static std::int64_t tile_stride(std::int64_t channels) {
-    return kPoints * (channels + kGap) + kGap;
+    return guard_offset(channels) + 2 * channels + kGap;
   }
 
   /// The transformed filters are [panels, points, channels, panel width].
@@ -155,27 +171,62 @@ class WinogradStep : public Step {
       });
     };
     filters_ = reinterpret_cast<const float*>(planner.weights.derived(
-        weight_, WeightCache::Form::Winograd, {view.offset, outputs, channels_},
+        planner.weight(view.buffer), WeightCache::Form::Winograd, {view.offset, outputs, channels_},
         panels * kPoints * channels_ * width * sizeof(float), fill));
   }
 
-  void read_tiles(const float* input, const Box& block, float* spread) const {
+  [[nodiscard]] WinogradPatch patch_of(const float* input, std::int64_t tile) const {
     const Windows::Axis& vertical = windows_.axes()[0];
     const Windows::Axis& horizontal = windows_.last();
-    for (std::int64_t tile = block.row; tile < block.row + block.rows; ++tile) {
-      const float* image = input + tile / across_ / down_ * image_pitch_;
-      std::array<const float*, kPoints> pixels;
-      for (std::int64_t i = 0; i < kIn; ++i) {
-        const std::int64_t y = vertical.position(tile / across_ % down_ * kOut, i);
-        for (std::int64_t j = 0, left = tile % across_ * kOut; j < kIn; ++j) {
-          const std::int64_t x = horizontal.position(left, j);
-          pixels[i * kIn + j] =
-              y >= 0 && x >= 0 ? image + y * vertical.pitch + x * horizontal.pitch : zeros_.data();
-        }
+    const float* image = input + tile / across_ / down_ * image_pitch_;
+    const std::int64_t top = tile / across_ % down_ * kOut;
+    const std::int64_t left = tile % across_ * kOut;
+    WinogradPatch patch;
+    patch.channels = channels_;
+    patch.rows = std::min(kOut, vertical.outputs - top);
+    patch.columns = std::min(kOut, horizontal.outputs - left);
+    for (std::int64_t i = 0; i < kIn; ++i) {
+      const std::int64_t y = vertical.position(top, i);
+      for (std::int64_t j = 0; j < kIn; ++j) {
+        const std::int64_t x = horizontal.position(left, j);
+        patch.pixels[i * kIn + j] =
+            y >= 0 && x >= 0 ? image + y * vertical.pitch + x * horizontal.pitch : zeros_.data();
       }
-      kernels_.winograd_input({spread, channels_ + kGap, channels_}, pixels.data());
+    }
+    return patch;
+  }
+
+  void read_tiles(const float* input, const Box& block, float* spread) const {
+    for (std::int64_t tile = block.row; tile < block.row + block.rows; ++tile) {
+      const WinogradPatch patch = patch_of(input, tile);
+      kernels_.winograd_input({spread, channels_ + kGap, channels_}, patch);
+      kernels_.winograd_energies(patch, spread + guard_offset(channels_));
       spread += tile_stride(channels_);
     }
+  }
+
+  /// Tells whether any filter has a margin on any tile of the block.
+  bool find_margins(const float* spread, const Box& block, float* products) const {
+    const std::int64_t plane = channels_ * kernels_.panel_width;
+    float* margins = products + guard_offset(block.columns);
+    kernels_.multiply({
+        .rows = block.rows,
+        .columns = block.columns,
+        .depth = 2 * channels_,
+        .left = spread + guard_offset(channels_),
+        .left_stride = tile_stride(channels_),
+        .right = guard_ + block.column * 2 * channels_,
+        .panel_stride = 2 * plane,
+        .upcoming = filters_ + block.column * kPoints * channels_,
+        .upcoming_panel_stride = kPoints * plane,
+        .out = {margins, tile_stride(block.columns)},
+    });
+    for (std::int64_t row = 0; row < block.rows; ++row, margins += tile_stride(block.columns)) {
+      if (std::any_of(margins, margins + block.columns, WinogradFallback::has_margin)) {
+        return true;
+      }
+    }
+    return false;
   }
 
   void multiply(const float* spread, const Box& block, std::int64_t next_column,
@@ -192,19 +243,34 @@ class WinogradStep : public Step {
           .right = filters + point * plane,
           .panel_stride = kPoints * plane,
           .upcoming = point + 1 < kPoints ? filters + (point + 1) * plane
-                                          : filters_ + next_column * kPoints * channels_,
-          .upcoming_panel_stride = kPoints * plane,
+                                          : guard_ + next_column * 2 * channels_,
+          .upcoming_panel_stride = (point + 1 < kPoints ? kPoints : 2) * plane,
           .out = {products + point * (block.columns + kGap), tile_stride(block.columns)},
       });
     }
   }
 
-  /// Goes through the runs of tiles that lie side by side. Tells whether all results were finite.
-  bool write_tiles(float* products, const Box& block, Epilogue::Writer& writer) const {
+  WinogradFallback sum_directly(const Worker& worker, std::int64_t tile, const Box& block,
+                                const float* margins) const {
+    if (std::all_of(margins, margins + block.columns, WinogradFallback::has_margin)) {
+      return {margins, nullptr};
+    }
+    const WinogradPatch patch = patch_of(worker.input, tile);
+    for (std::int64_t column = 0; column < block.columns; ++column) {
+      if (!WinogradFallback::has_margin(margins[column])) {
+        const float* filter = worker.stored_filters + (block.column + column) * 9 * channels_;
+        kernels_.winograd_direct(patch, filter, worker.direct + column, block.columns);
+      }
+    }
+    return {margins, worker.direct};
+  }
+
+  /// Goes through the runs of tiles that lie side by side.
+  void write_tiles(Worker& worker, const Box& block) const {
     const std::int64_t height = windows_.axes()[0].outputs;
     const std::int64_t width = windows_.last().outputs;
     const std::int64_t end = block.row + block.rows;
-    bool finite = true;
+    float* products = worker.products;
     for (std::int64_t tile = block.row; tile < end;) {
       const std::int64_t left = tile % across_ * kOut;
       const std::int64_t top = tile / across_ % down_ * kOut;
@@ -216,33 +282,21 @@ class WinogradStep : public Step {
       std::array<Destination, kOut> all_lines;
       const std::span lines = std::span(all_lines).first(std::min(kOut, height - top));
       for (std::int64_t y = 0; y < std::ssize(lines); ++y) {
-        lines[y] = writer.open(line(y), y * line_elements_);
+        lines[y] = worker.writer.open(line(y), y * line_elements_);
       }
       for (std::int64_t x = 0; x < pixels; x += kOut, ++tile) {
-        finite &= kernels_.winograd_output({products, block.columns + kGap, block.columns}, lines,
-                                           x, pixels - x);
+        const float* margins = products + guard_offset(block.columns);
+        kernels_.winograd_output({products, block.columns + kGap, block.columns},
+                                 sum_directly(worker, tile, block, margins), lines, x, pixels - x);
         products += tile_stride(block.columns);
       }
       for (std::int64_t y = 0; y < std::ssize(lines); ++y) {
-        writer.close(line(y), y * line_elements_);
+        worker.writer.close(line(y), y * line_elements_);
       }
     }
-    return finite;
-  }
-
-  /// The transforms spread an infinity or a NaN over its whole tile, which a convolution does not.
-  void run_directly(Call& call) const {
-    const ir::Bytes stored = weight_->read();
-    std::byte*& address = call.buffers[weight_buffer_];
-    std::byte* const before = std::exchange(address, const_cast<std::byte*>(stored.get()));
-    direct_->run(call);
-    address = before;
   }
 
   const Kernels& kernels_;
-  StepPtr direct_;
-  fusion::BufferId weight_buffer_;
-  ir::WeightPtr weight_;
   Windows windows_;
   std::int64_t image_pitch_;
   std::int64_t channels_;
@@ -251,11 +305,14 @@ class WinogradStep : public Step {
   std::int64_t across_;
   std::vector<float> zeros_;
   FloatView input_;
+  FloatView stored_filters_;
   Epilogue epilogue_;
+  const float* guard_;
   const float* filters_ = nullptr;
   Grid blocks_;
   std::size_t spread_;
   std::size_t products_;
+  std::size_t direct_;
   std::int64_t line_elements_;
   int threads_;
 };
@@ -277,19 +334,14 @@ bool suits_winograd(const fusion::Step& step, const Planner& planner) {
     tiles *= divide_up(axis.outputs, kOut);
   }
   const auto fills_vectors = [](std::int64_t channels) { return channels % 16 == 0; };
-  // A step that may have to run again can neither work in place nor fail on its first results.
-  const auto is_check = [](const auto& code) {
-    return code.kind == fusion::Instruction::Kind::Check;
-  };
-  const bool can_repeat = std::ranges::count(step.sources(), step.target()) == 0 &&
-                          std::ranges::none_of(step.body.code, is_check);
   // The filters grow fourfold, so too few tiles would only wait for memory.
-  return can_repeat && fills_vectors(input.dims[3]) && fills_vectors(step.body.columns) &&
-         tiles >= 9 && tiles * kPoints * 2 <= step.body.rows * 9;
+  return fills_vectors(input.dims[3]) && fills_vectors(step.body.columns) && tiles >= 9 &&
+         tiles * kPoints * 2 <= step.body.rows * 9 &&
+         winograd_guard(step.operands[1], planner).pays;
 }
 
-StepPtr plan_winograd(const fusion::Step& step, StepPtr direct, Planner& planner) {
-  return std::make_unique<WinogradStep>(step, std::move(direct), planner);
+StepPtr plan_winograd(const fusion::Step& step, Planner& planner) {
+  return std::make_unique<WinogradStep>(step, planner);
 }
 
 }  // namespace envoi::cpu
