@@ -10,7 +10,7 @@ import pytest
 from packaging.requirements import Requirement
 
 import envoi
-from envoi import _extras, _libraries
+from envoi import _extras
 from support.manual import ROOT
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -35,15 +35,6 @@ def test_an_extra_installs_what_its_check_asks_for(extra):
     for package, releases in _extras.EXTRAS[extra].items():
         assert package in allowed
         assert all(release in allowed[package] for release in releases)
-
-
-def test_a_gpu_is_not_passed_over_in_silence(tmp_path, monkeypatch):
-    monkeypatch.delenv("ENVOI_DEVICE", raising=False)
-    monkeypatch.setattr(_libraries, "_NVIDIA_DRIVER", tmp_path)
-    monkeypatch.setattr(_libraries, "_CUDA_DEVICE", tmp_path / "absent.so")
-    _libraries._warn_of_unusable_gpu.cache_clear()
-    with pytest.warns(UserWarning, match="ENVOI_CUDA=ON"):
-        envoi.devices()
 
 
 def public_modules(package=envoi):

@@ -127,6 +127,12 @@ def input_shapes(program: Program, method: int, sizes: Sequence[int | None]) -> 
     """For these values of the method's symbols. Raises GraphError."""
 
 def devices() -> list[str]: ...
+def take_unused_gpu_warning() -> str | None:
+    """Why "auto" leaves this machine's GPU unused, if it does. It is given out once."""
+
+def raise_interruption() -> None:
+    """Raises what a signal's handler raised, if that stopped a call made through ExecuTorch."""
+
 def view_as_bfloat16(bits: npt.NDArray[np.uint16]) -> Any:
     """A DLPack capsule of the same memory."""
 

@@ -18,7 +18,6 @@ FOLDER = Path(_core.__file__).parent
 SUFFIX = ".dylib" if sys.platform == "darwin" else ".so"
 
 _CUDA_DEVICE = FOLDER / "libenvoi_cuda.so"
-_NVIDIA_DRIVER = Path("/dev/nvidiactl")
 
 
 def prepare_device(name: str) -> None:
@@ -27,7 +26,7 @@ def prepare_device(name: str) -> None:
         _preload_mlx()
     if name in ("auto", "cuda"):
         _offer_nvidia_packages()
-    if name == "auto" and not os.environ.get("ENVOI_DEVICE"):
+    if name == "auto" and os.environ.get("ENVOI_DEVICE", "") in ("", "auto"):
         _warn_of_unusable_gpu()
 
 
@@ -60,10 +59,10 @@ def _offer_nvidia_packages() -> None:
 
 @functools.cache
 def _warn_of_unusable_gpu() -> None:
-    """A package that was built on one machine may be run on another, as in a container."""
-    if _NVIDIA_DRIVER.exists() and not _CUDA_DEVICE.exists():
-        warnings.warn(
-            "this machine has an NVIDIA GPU, but Envoi was built without the cuda device; "
-            "build it again with ENVOI_CUDA=ON, or set ENVOI_DEVICE=cpu to silence this",
-            stacklevel=4,
-        )
+    """Takes the warning that the core would print on stderr, and points it at the user's line."""
+    if (message := _core.take_unused_gpu_warning()) is None:
+        return
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("envoi."):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, stacklevel=level)

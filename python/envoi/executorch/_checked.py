@@ -62,6 +62,7 @@ _PTE_HEADER = struct.Struct("<4x2s2x4s4xQQQ")
 
 def _raise_reported(backend: ctypes.CDLL, cause: RuntimeError) -> None:
     kind, _, message = backend.envoi_take_error().decode(errors="replace").partition("\n")
+    _core.raise_interruption()
     if kind:
         raise _ERRORS[kind](message) from cause
 

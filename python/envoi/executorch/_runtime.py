@@ -28,7 +28,9 @@ def _backend() -> ctypes.CDLL:
     # This loads the stock runtime, whose registry the backend joins as it is loaded.
     from envoi.executorch import _checked
 
-    prepare_device("auto")
+    # Not "auto", which would start the GPU's driver before any program asks for a device.
+    prepare_device("cuda")
+    prepare_device("mlx")
     try:
         backend = ctypes.CDLL(str(path))
     except OSError as error:
