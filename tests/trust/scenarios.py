@@ -153,6 +153,22 @@ def exit_with_daemons(device):
     time.sleep(0.1)
 
 
+def exit_with_daemons_on_tensors(device):
+    import torch
+
+    model = envoi.load(FIXTURES / "wide_convolution.envoi", device)
+    x = torch.ones(1, 16, 12, 12, device="cuda" if device == "cuda" else "cpu")
+    model(x)
+
+    def repeat():
+        while True:
+            model(x)
+
+    for _ in range(8):
+        threading.Thread(target=repeat, daemon=True).start()
+    time.sleep(0.1)
+
+
 def in_child(action):
     """What a forked child's `action` returns or raises, as text."""
     reading, writing = os.pipe()

@@ -38,11 +38,17 @@ def test_a_signal_stops_a_loop_in_a_pte(device):
     run_scenario("interrupting_a_pte", device)
 
 
-def test_daemon_threads_in_calls_let_the_process_exit(device):
-    run_scenario("exit_with_daemons", device)
+@pytest.mark.parametrize(
+    "scenario",
+    ["exit_with_daemons", pytest.param("exit_with_daemons_on_tensors", marks=pytest.mark.slow)],
+)
+def test_daemon_threads_in_calls_let_the_process_exit(device, scenario):
+    run_scenario(scenario, device)
 
 
+# The GPU's free memory is that of all processes, so that case runs where tests take turns.
 @reads_proc
+@pytest.mark.parametrize("device", ["cpu", "mlx", pytest.param("cuda", marks=pytest.mark.slow)])
 def test_dropped_functions_and_models_free_their_weights(device):
     run_scenario("memory_after_dropping", device)
 

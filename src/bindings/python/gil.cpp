@@ -5,6 +5,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstdlib>
+#include <exception>
 #include <memory>
 #include <thread>
 #include <utility>
@@ -67,6 +68,20 @@ void end_calls() {
   }
 }
 
+/// PyTorch releases the GIL to convert and to free the tensors of a call, and has no defence
+/// against being unwound there. Every other cause of termination goes on to the handler that was
+/// set.
+void spare_unwound_daemons() {
+  static const std::terminate_handler kPrevious = std::get_terminate();
+  std::set_terminate([] {
+    const bool is_daemon = Py_IsInitialized() == 0 && PyThread_get_thread_ident() != main_thread;
+    if (is_daemon && !std::current_exception()) {
+      sleep_until_exit();
+    }
+    kPrevious();
+  });
+}
+
 void forget_other_threads() {
   unlocked_threads = 0;
   main_thread = PyThread_get_thread_ident();
@@ -94,6 +109,7 @@ void bind_interruptions(nb::module_& module) {
   const nb::object thread = nb::module_::import_("threading").attr("main_thread")();
   main_thread = nb::cast<decltype(main_thread)>(thread.attr("ident"));
   pthread_atfork(nullptr, nullptr, forget_other_threads);
+  nb::module_::import_("atexit").attr("register")(nb::cpp_function(spare_unwound_daemons));
   // Python has room for only 32 of these.
   if (Py_AtExit(end_calls) != 0) {
     std::atexit(end_calls);
