@@ -65,7 +65,8 @@ TEST_F(DiskCacheTest, ChangedByteIsNoticed) {
 TEST_F(DiskCacheTest, ConcurrentWritersNeverHideTheEntry) {
   const auto write_and_read = [&] {
     for (int i = 0; i < 50; ++i) {
-      cache_.store("key", value_);
+      // A cache of its own, as another process has, so that the writers do not take turns.
+      DiskCache(folder_).store("key", value_);
       EXPECT_EQ(cache_.find("key"), value_);
     }
   };
