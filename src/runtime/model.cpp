@@ -1,7 +1,6 @@
 #include "envoi/model.h"
 
 #include <algorithm>
-#include <bit>
 #include <cstdint>
 #include <mutex>
 #include <new>
@@ -11,6 +10,7 @@
 
 #include "runtime/contents.h"
 #include "runtime/drivers.h"
+#include "runtime/overlap.h"
 #include "runtime/routine.h"
 #include "runtime/turns.h"
 
@@ -46,25 +46,18 @@ void require_input_count(const ir::Method& method, std::size_t count) {
                             names, "), got ", count));
 }
 
-/// Arrays with gaps may interleave, so those are known to overlap only if they start together.
-bool surely_overlap(const Array& left, const Array& right) {
-  const auto start = [](const Array& x) { return std::bit_cast<std::uintptr_t>(x.buffer->data()); };
-  const auto end = [&](const Array& x) { return start(x) + x.buffer->bytes(); };
-  const auto is_solid = [](const Array& x) {
-    return x.layout.span() <= ir::product(x.layout.dims);
-  };
-  const bool meet = std::max(start(left), start(right)) < std::min(end(left), end(right));
-  return meet && (start(left) == start(right) || (is_solid(left) && is_solid(right)));
-}
-
 /// The graph reads every input as it was before the call, where PyTorch would see the change.
 void require_written_inputs_apart(const ir::Method& method, const std::vector<Array>& inputs) {
   for (const ir::OutputRole& role : method.output_roles) {
     if (role.kind != RoleKind::WriteInput || writes_state(method, role)) {
       continue;
     }
+    if (runtime::overlaps_itself(inputs[role.input])) {
+      throw InputError(ir::text("input '", method.input_names[role.input],
+                                "' is changed by the model, so its elements cannot share memory"));
+    }
     for (std::size_t other = 0; other < inputs.size(); ++other) {
-      if (other != role.input && surely_overlap(inputs[role.input], inputs[other])) {
+      if (other != role.input && runtime::overlap(inputs[role.input], inputs[other])) {
         throw InputError(ir::text("input '", method.input_names[role.input],
                                   "' is changed by the model, so it cannot share memory with '",
                                   method.input_names[other], "'"));
