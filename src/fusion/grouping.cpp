@@ -65,11 +65,9 @@ class Grouper {
       place_anchor(id);
     } else if (node.is<ir::Scatter>()) {
       place_scatter(id);
-    } else if (node.is<ir::Concat>() && node.inputs.size() > target_.max_inlined_concat()) {
-      result_.stored[id] = true;
-      for (std::size_t part = node.inputs.size(); part-- > 0;) {
-        reach(node.inputs[part], open_group(id, part));
-      }
+    } else if (node.is<ir::Concat, ir::Pad>() &&
+               target_.writes_in_parts(node, result_.stored[id])) {
+      place_parts(id);
     } else {
       // A Check has a step of its own, which sees every element and ends before any is used.
       if (result_.stored[id] || node.is<ir::Check>() || !can_inline(id) ||
@@ -181,16 +179,12 @@ class Grouper {
     return node.is<ir::Roll>() && node.as<ir::Roll>()->axis != last;
   }
 
-  /// Whether the node joins two single columns, as it does the parts of complex numbers.
-  static bool interleaves(const ir::Node& node) {
-    const auto* concat = node.as<ir::Concat>();
-    return concat != nullptr && concat->axis + 1 == std::ssize(node.type.shape) &&
-           node.type.shape.back() == 2;
-  }
-
   void reach_operands(ValueId id, std::size_t path) {
     const ir::Node& node = graph_[id];
     ++node_counts_[paths_[path].kernel];
+    if (node.is<ir::Gather>() && must_store_gathered_data(node)) {
+      result_.stored[skip_reshapes(graph_, node.inputs[0])] = true;
+    }
     if (node.is<ir::Elementwise, ir::Cast, ir::Bitcast, ir::Check, ir::Reshape>()) {
       for (const ValueId input : node.inputs) {
         reach(input, path);
@@ -214,6 +208,30 @@ class Grouper {
         reach(input, bend(path, grows));
       }
     }
+  }
+
+  void place_parts(ValueId id) {
+    const ir::Node& node = graph_[id];
+    result_.stored[id] = true;
+    // The groups end up in the opposite order, and a Pad's fill must come first.
+    for (std::size_t turn = 0; turn < node.inputs.size(); ++turn) {
+      const std::size_t part = node.is<ir::Pad>() ? turn : node.inputs.size() - 1 - turn;
+      const bool is_fill = node.is<ir::Pad>() && part == 1;
+      const std::size_t path = open_group(id, part);
+      reach(node.inputs[part], is_fill ? bend(path, true) : path);
+    }
+  }
+
+  [[nodiscard]] bool must_store_gathered_data(const ir::Node& gather) const {
+    constexpr std::int64_t kShortestLongSlice = 16;
+    const ValueId data = gather.inputs[0];
+    const std::int64_t slices = graph_[gather.inputs[1]].type.count();
+    if (target_.gathers_from_formulas() || gather.type.count() / slices >= kShortestLongSlice ||
+        slices * kShortestLongSlice < graph_[data].type.count()) {
+      return false;
+    }
+    return graph_[skip_plain_views(graph_, data)].is<ir::Pad, ir::Concat>() ||
+           !strided_view(graph_, data, graph_[data].type.dims());
   }
 
   /// Updates may be computed from the data, as in a recurrence that fills one row after another.
@@ -304,6 +322,12 @@ class Grouper {
 
 bool has_prologue(const ir::Node& node) {
   return node.traits().role == ir::Role::AnchorWithPrologue;
+}
+
+bool interleaves(const ir::Node& node) {
+  const auto* concat = node.as<ir::Concat>();
+  return concat != nullptr && concat->axis + 1 == std::ssize(node.type.shape) &&
+         node.type.shape.back() == 2;
 }
 
 Grouping group_nodes(const ir::Graph& graph, const Target& target) {

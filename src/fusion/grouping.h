@@ -17,7 +17,8 @@ struct Operand {
 /// One step that writes to the buffer of the stored value `owner`.
 struct Group {
   ir::ValueId owner;
-  /// For a Concat or Scatter, the operand that the step writes. Otherwise it writes `owner` itself.
+  /// For a Concat, Pad or Scatter, the operand that the step writes. Otherwise it writes `owner`
+  /// itself.
   std::optional<std::size_t> part;
   std::optional<ir::ValueId> anchor;
   /// The Permute and Roll nodes between the anchor and what the step writes, in order.
@@ -36,5 +37,8 @@ Grouping group_nodes(const ir::Graph& graph, const Target& target);
 
 /// Whether the node is an anchor whose first operand is computed by a prologue.
 bool has_prologue(const ir::Node& node);
+
+/// Whether the node joins two single columns, as it does the parts of complex numbers.
+bool interleaves(const ir::Node& node);
 
 }  // namespace envoi::fusion

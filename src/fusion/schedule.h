@@ -91,7 +91,8 @@ struct Step {
 
 struct Schedule {
   std::vector<Buffer> buffers;
-  /// In an order in which they can run. Several steps write one buffer for a Concat or Scatter.
+  /// In an order in which they can run. Several steps write one buffer for a Concat, Pad or
+  /// Scatter.
   std::vector<Step> steps;
   /// For each output of the graph, an Output buffer of its own or the Input donated to it.
   std::vector<BufferId> outputs;
@@ -111,9 +112,13 @@ class Target {
   [[nodiscard]] virtual bool reads(const ir::Node& anchor, std::size_t position,
                                    const View& view) const = 0;
 
-  /// A Concat of up to so many operands is computed inside its consumer, which then evaluates every
-  /// operand for each element. A longer one takes a step for each operand.
-  [[nodiscard]] virtual std::size_t max_inlined_concat() const = 0;
+  /// Whether a Concat or Pad takes a step for each operand. Else it is computed inside its
+  /// consumer, which evaluates every operand for each element. `is_stored` says that it goes to
+  /// memory anyway.
+  [[nodiscard]] virtual bool writes_in_parts(const ir::Node& node, bool is_stored) const = 0;
+
+  /// Whether a Gather of short slices can compute its data, where strides do not describe that.
+  [[nodiscard]] virtual bool gathers_from_formulas() const = 0;
 };
 
 /// An input that the schedule may overwrite with an output: (input, output).

@@ -45,7 +45,25 @@ Kernel build_on_best_grid(const KernelContext& context, const ir::Type& type,
 
 /// The value that the group computes.
 ValueId written_value(const ir::Graph& graph, const Group& group) {
-  return group.part ? graph[group.owner].inputs[*group.part] : group.owner;
+  const ir::Node& owner = graph[group.owner];
+  const bool is_fill = owner.is<ir::Pad>() && group.part == 1;
+  return group.part && !is_fill ? owner.inputs[*group.part] : group.owner;
+}
+
+Kernel write_pad_part(const ir::Graph& graph, const Group& group, const Index& position,
+                      KernelBuilder builder) {
+  const ir::Node& pad = graph[group.owner];
+  if (group.part == 1) {
+    const int fill = builder.element(pad.inputs[1], 0);
+    return std::move(builder).finish_with_store(fill, group.owner, position);
+  }
+  const int value = builder.element(pad.inputs[0], position);
+  std::vector<Index> coordinates = unravel(position, graph[pad.inputs[0]].type.dims());
+  for (std::size_t axis = 0; axis < coordinates.size(); ++axis) {
+    coordinates[axis] = coordinates[axis] + pad.as<ir::Pad>()->before[axis].value();
+  }
+  return std::move(builder).finish_with_store(value, group.owner,
+                                              ravel(coordinates, pad.type.dims()));
 }
 
 Kernel write_body(const ir::Graph& graph, const Group& group, KernelBuilder builder) {
@@ -62,6 +80,9 @@ Kernel write_body(const ir::Graph& graph, const Group& group, KernelBuilder buil
   }
 
   const ir::Node& owner = graph[group.owner];
+  if (owner.is<ir::Pad>()) {
+    return write_pad_part(graph, group, position, std::move(builder));
+  }
   const int value = builder.element(owner.inputs[*group.part], position);
   ir::Combine combine = ir::Combine::Replace;
   if (const auto* concat = owner.as<ir::Concat>()) {

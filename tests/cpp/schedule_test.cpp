@@ -21,7 +21,10 @@ class FusesEverything : public Target {
   [[nodiscard]] bool reads(const ir::Node&, std::size_t, const View&) const override {
     return true;
   }
-  [[nodiscard]] std::size_t max_inlined_concat() const override { return 2; }
+  [[nodiscard]] bool writes_in_parts(const ir::Node& node, bool /*is_stored*/) const override {
+    return node.inputs.size() > 2;
+  }
+  [[nodiscard]] bool gathers_from_formulas() const override { return true; }
 };
 
 class ScheduleTest : public testing::Test {

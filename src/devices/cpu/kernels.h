@@ -44,6 +44,9 @@ struct Strides {
 using Copy = void (*)(void* to, Strides to_strides, const void* from, Strides from_strides,
                       std::int64_t rows, std::int64_t columns);
 
+/// Combines `count` neighbouring elements of `target` with as many values.
+using CombineRow = void (*)(void* target, const void* values, std::int64_t count);
+
 /// One kind of reduction in one dtype. Values are dense [rows, columns]; `first` is the position
 /// along the reduced axis at which they start.
 struct Reducer {
@@ -233,6 +236,13 @@ struct Kernels {
   /// Rounds floats to the values of a half type, where they are.
   void (*round)(DType dtype, const Destination& out, std::int64_t rows, std::int64_t columns);
   Copy (*copy)(std::size_t element_bytes);
+  /// Null for the half types and for Multiply, which go element by element.
+  CombineRow (*combine_row)(ir::Combine combine, DType dtype);
+  /// start, start + step, and so on.
+  void (*count_from)(std::int64_t* out, std::int64_t start, std::int64_t step, std::int64_t count);
+  /// Adds factor * clamp(index, 0, max) to each address.
+  void (*add_lookups)(std::int64_t* addresses, const std::int64_t* indices, std::int64_t factor,
+                      std::int64_t max, std::int64_t count);
   /// For float32, float64, int64 and uint64.
   Reducer (*reducer)(ir::Reduction kind, DType dtype);
 

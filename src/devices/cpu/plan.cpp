@@ -11,6 +11,8 @@
 #include "devices/cpu/steps/pipeline.h"
 #include "devices/cpu/steps/quantized_panels.h"
 #include "devices/cpu/tied_weights.h"
+#include "fusion/grouping.h"
+#include "fusion/views.h"
 #include "recipes/composites.h"
 
 namespace envoi::cpu {
@@ -18,10 +20,21 @@ namespace {
 
 using BufferKind = fusion::Buffer::Kind;
 
+/// A long row by a matrix that is no weight. Packing that costs more than the whole recipe does,
+/// which would round a half type before its bias.
+bool uses_each_factor_once(const ir::Graph& graph, const ir::Node& matmul) {
+  constexpr std::int64_t kFewestFactors = 1 << 16;
+  const ir::Node& right = graph[matmul.inputs[1]];
+  const ir::Node& source = graph[fusion::skip_reshapes(graph, matmul.inputs[1])];
+  const bool is_one_row = right.type.rank() == 2 && right.type.shape[1] == matmul.type.count();
+  return matmul.type.dtype == DType::Float32 && is_one_row && !source.is<ir::Constant>() &&
+         !fusion::is_plain_view(source) && right.type.count() >= kFewestFactors;
+}
+
 bool has_kernel(const ir::Graph& graph, const ir::Node& node) {
   const bool is_narrow_float = ir::compute_type(node.type.dtype) == DType::Float32;
   const auto cases = ir::Overloaded{
-      [&](const ir::Matmul&) { return is_narrow_float; },
+      [&](const ir::Matmul&) { return is_narrow_float && !uses_each_factor_once(graph, node); },
       [&](const ir::QuantizedMatmul&) { return QuantizedPanels::can_pack(graph, node); },
       [&](const ir::Convolution&) { return is_narrow_float; },
       [&](const ir::Pool&) { return is_narrow_float; },
@@ -59,7 +72,17 @@ class CpuTarget : public fusion::Target {
     return packed || view.strides.back() == 1;
   }
 
-  [[nodiscard]] std::size_t max_inlined_concat() const override { return 2; }
+  [[nodiscard]] bool writes_in_parts(const ir::Node& node, bool is_stored) const override {
+    // Below this a second step costs more than it saves. A Map must stay one step.
+    constexpr std::int64_t kFewestElements = 4096;
+    const std::int64_t count = node.type.count();
+    const bool is_large = count >= kFewestElements && count < runtime::Map::kNominalLength;
+    const bool has_short_pieces = fusion::interleaves(node) || (node.is<ir::Pad>() && is_stored);
+    return node.inputs.size() > 2 || (is_large && has_short_pieces);
+  }
+
+  /// A looked-up place inside a division or a clamp makes a tile go element by element.
+  [[nodiscard]] bool gathers_from_formulas() const override { return false; }
 };
 
 StepPtr plan_step(const fusion::Step& step, Planner& planner) {

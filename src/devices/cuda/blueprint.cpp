@@ -29,7 +29,11 @@ class CudaTarget final : public fusion::Target {
     return true;
   }
 
-  [[nodiscard]] std::size_t max_inlined_concat() const override { return 4; }
+  [[nodiscard]] bool writes_in_parts(const ir::Node& node, bool /*is_stored*/) const override {
+    return node.inputs.size() > 4;
+  }
+
+  [[nodiscard]] bool gathers_from_formulas() const override { return true; }
 };
 
 std::vector<Choices> one_after_another(std::vector<Launch> passes) {

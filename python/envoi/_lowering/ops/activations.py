@@ -54,6 +54,12 @@ def leaky_relu(site: Site, x: Value, negative_slope: Operand) -> Value:
     return (x > 0).select(x, x.scale_shift(negative_slope, -0.0))
 
 
+@lowers("softshrink")
+def softshrink(site: Site, x: Value, lambd: Operand) -> Value:
+    limit = site.builder.lift(lambd, x.dtype)
+    return x - x.apply("clip", -limit, limit)
+
+
 @lowers("prelu")
 def prelu(site: Site, x: Value, weight: Value) -> Value:
     slope = weight.reshape([]) if weight.count == 1 else weight.placed(1, x.rank)

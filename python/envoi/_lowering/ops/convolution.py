@@ -6,6 +6,7 @@ import torch
 
 from envoi._core import maximum
 from envoi._lowering.builder import Unsupported
+from envoi._lowering.ops.gather import along_axis
 from envoi._lowering.registry import Site, lowers
 from envoi._lowering.shapes import Dim, per_axis, product
 from envoi._lowering.value import Value
@@ -150,10 +151,12 @@ def col2im(
     *leading, rows, _ = x.shape
     channels, margins = rows // positions.shape[0], per_axis(padding, 2)
     height, width = (size + 2 * margin for size, margin in zip(output_size, margins, strict=True))
-    blocks = x.widened().reshape((*leading, channels, positions.count)).move(-1, 0)
-    empty = site.builder.full((height * width, *leading, channels), 0, blocks.dtype)
-    combine = "maximum" if x.dtype == torch.bool else "add"
-    image = empty.then("scatter", blocks, positions.flatten(), combine=combine).move(0, -1)
+    blocks = x.widened().reshape((product(leading) * channels, positions.count))
+    empty = site.builder.full((blocks.shape[0], height * width), 0, blocks.dtype)
+    places = along_axis(positions.flatten().broadcast(blocks.shape), 1)
+    image = empty.then(
+        "scatter", blocks, *places, combine="maximum" if x.dtype == torch.bool else "add"
+    )
     image = image.reshape((*leading, channels, height, width))
     for axis, (margin, size) in enumerate(zip(margins, output_size, strict=True), image.rank - 2):
         image = image.slice(axis, margin, size)

@@ -29,7 +29,7 @@ def bincount(site: Site, x: Value, weights: Value | None, minlength: Dim) -> Val
         is_single = weights.dtype == torch.float32
         _require_traced_as(torch.float32 if is_single else torch.float64, site.node.meta["val"])
     bins = x.to(torch.int64)
-    largest = bins.pad([1], [0], minlength - 1).reduce("maximum", [0]).reshape([])
+    largest = bins.reduce("maximum", [0]).reshape([]).maximum(minlength - 1)
     count = site.builder.read_size(largest + 1, low=0)
     bins = checked_indices(bins, count, "bincount")
     return _totals(bins, bins.filled(1) if weights is None else weights.to(site.dtype), count)

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from envoi._core import maximum
 from envoi._lowering.builder import Unsupported
 from envoi._lowering.registry import Handler, Site, lowers
-from envoi._lowering.shapes import Dim
+from envoi._lowering.shapes import Dim, replaced
 from envoi._lowering.value import Operand, Value, concat, stack
+
+_MAX_ELEMENTWISE_DEPTH = 32
 
 
 @lowers("cat", "concat", "concatenate")
@@ -37,11 +39,41 @@ def pad_constant(site: Site, x: Value, pad: Sequence[Dim], value: Operand) -> Va
     return padded
 
 
+def _pad_with_slices(x: Value, axis: int, before: Dim, after: Dim, mode: str) -> Value:
+    size = x.shape[axis]
+    if mode == "reflect":
+        head, tail = (
+            x.slice(axis, 1, before).flip(axis),
+            x.slice(axis, size - 1 - after, after).flip(axis),
+        )
+    elif mode == "circular":
+        head, tail = x.slice(axis, size - before, before), x.slice(axis, 0, after)
+    else:
+        head = x.slice(axis, 0, 1).broadcast(replaced(x.shape, axis, before))
+        tail = x.slice(axis, size - 1, 1).broadcast(replaced(x.shape, axis, after))
+    return concat([head, x, tail], axis)
+
+
+def _is_channels_last(x: Value) -> bool:
+    """Whether a convolution or a pool seems to be its source, through a few elementwise nodes."""
+    for _ in range(_MAX_ELEMENTWISE_DEPTH):
+        if x.op == "permute" or not x.inputs:
+            break
+        x = next((source for source in x.inputs if source.op != "broadcast"), x.inputs[0])
+    return x.op == "permute"
+
+
 def _pad_from_inside(x: Value, pad: Sequence[Dim], mode: str) -> Value:
-    for axis, (before, after) in enumerate(zip(*_amounts(x, pad), strict=True)):
+    is_channels_last = _is_channels_last(x)
+    for axis, (before, after) in reversed(list(enumerate(zip(*_amounts(x, pad), strict=True)))):
         if before == 0 and after == 0:
             continue
         size = x.shape[axis]
+        # Along the axis that is contiguous in memory, a gather would go element by element.
+        is_contiguous = axis == x.rank - 1 and not is_channels_last
+        if is_contiguous and all(isinstance(n, int) and n >= 0 for n in (before, after)):
+            x = _pad_with_slices(x, axis, before, after, mode)
+            continue
         position = x.builder.iota(size + before + after) - before
         if mode == "reflect":
             position = (size - 1) - abs((size - 1) - abs(position))

@@ -1,4 +1,4 @@
-"""Inverses, linear systems, determinants and Cholesky factors, by Gaussian elimination."""
+"""Linear algebra. Inverses, systems, determinants and Cholesky factors go by Gaussian elimination."""
 
 import torch
 
@@ -118,6 +118,13 @@ def _require_regular(info: Value, name: str) -> None:
 def _without_factors(site: Site, *positions: int) -> None:
     if any(map(site.needs, positions)):
         raise Unsupported("the LU factors and their pivots are not supported")
+
+
+@lowers("linalg_cross.default")
+def cross(site: Site, x: Value, other: Value, dim: int) -> Value:
+    axis = dim % x.rank
+    a, b = ([side.widened().slice(axis, i, 1) for i in range(3)] for side in (x, other))
+    return concat([a[i] * b[j] - a[j] * b[i] for i, j in ((1, 2), (2, 0), (0, 1))], axis)
 
 
 @lowers("_linalg_check_errors")

@@ -226,12 +226,21 @@ def index_fill(site: Site, x: Value, dim: int, index: Value, value: Operand) -> 
 
 @lowers("masked_scatter")
 def masked_scatter(site: Site, x: Value, mask: Value, source: Value) -> Value:
-    x, mask = broadcast_together(x, mask.to(torch.bool))
-    used = mask.flatten().to(torch.int64).then("scan", kind="sum")
-    used = used.checked(used <= source.count, "masked_scatter: the source has too few elements")
-    # The extra element gives an empty source something to clamp to.
-    supply = source.flatten().pad([1], [0])
-    return mask.select(supply.take(0, used).reshape(x.shape), x)
+    while mask.op == "broadcast" and mask.shape[-1] != mask.inputs[0].shape[-1]:
+        mask = mask.inputs[0].broadcast((*mask.shape[:-1], 1))
+    x = broadcast_together(x, mask)[0]
+    # A mask of whole rows, as for a picture's place among tokens, moves whole rows.
+    width = x.shape[-1] if x.rank and mask.with_rank(x.rank).shape[-1] == 1 else 1
+    width = width if isinstance(width, int) and width > 0 else 1
+    chosen = mask.to(torch.bool).broadcast(x.shape if width == 1 else (*x.shape[:-1], 1))
+    rows = source.count // width
+    used = chosen.flatten().to(torch.int64).then("scan", kind="sum")
+    site.builder.require(used <= rows, "masked_scatter: the source has too few elements")
+    supply = source.flatten().slice(0, 0, rows * width).reshape((rows, width))
+    if not isinstance(rows, int) or rows == 0:
+        # The extra row gives an empty source something to clamp to.
+        supply = supply.pad([0, 0], [1, 0])
+    return chosen.select(supply.take(0, used - 1).reshape(x.shape), x)
 
 
 @lowers("embedding_bag", "_embedding_bag", "_embedding_bag_forward_only")

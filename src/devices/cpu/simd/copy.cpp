@@ -44,7 +44,13 @@ HWY_INLINE void copy_row(Element<T>* HWY_RESTRICT to, std::int64_t to_step,
     for (std::int64_t i = 0; i < count; ++i) {
       to[i].bits = from[-i].bits;
     }
+  } else if (to_step == 1 && from_step == 2) {
+    // One part of complex numbers. The compiler vectorizes a stride that it knows.
+    for (std::int64_t i = 0; i < count; ++i) {
+      to[i].bits = from[2 * i].bits;
+    }
   } else {
+    ENVOI_UNROLL
     for (std::int64_t i = 0; i < count; ++i) {
       to[i * to_step].bits = from[i * from_step].bits;
     }

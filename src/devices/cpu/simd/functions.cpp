@@ -127,8 +127,18 @@ double exact_gelu_tanh(double x) {
   return x * exact_sigmoid(std::sqrt(8 / std::numbers::pi) * x * (1 + 0.044715 * x * x));
 }
 
-double exact_fmod(double x, double y) {
-  return std::fmod(x, y);
+/// The logarithm of a base that is one number, as in exp2, is taken once.
+void float_power(void* out, const Operand* operands, std::int64_t count) {
+  const wide::Doubles base = load_wide(operands[0], 0);
+  if (operands[0].mask != 0 || !wide::are_ordinary(base) || element<float>(operands[0], 0) == 1) {
+    return wide_loop<wide::pow, static_cast<Binary>(std::pow), true>(out, operands, count);
+  }
+  const wide::Doubles logarithm = wide::ordinary_log(base);
+  const Operand exponents = operands[1];
+  for (std::int64_t i = 0; i < count; i += hn::MaxLanes(wide::kDoubles)) {
+    store_narrow(wide::exp(hn::Mul(load_wide(exponents, i), logarithm)),
+                 static_cast<float*>(out) + i);
+  }
 }
 
 }  // namespace
@@ -182,12 +192,12 @@ Map find_function(Op op, DType dtype) {
     case Op::Atanh:
       return in_double<wide::atanh, extended<std::atanh>>(dtype);
     case Op::Pow:
-      return binary_in_double<wide::pow, std::pow>(dtype);
+      return dtype == DType::Float32 ? float_power
+                                     : scalar_loop<double, static_cast<Binary>(std::pow)>;
     case Op::Atan2:
       return binary_in_double<wide::atan2, std::atan2>(dtype);
     case Op::Fmod:
-      return dtype == DType::Float32 ? scalar_loop<float, exact_fmod>
-                                     : scalar_loop<double, exact_fmod>;
+      return binary_in_double<wide::fmod, std::fmod>(dtype);
     default:
       return nullptr;
   }

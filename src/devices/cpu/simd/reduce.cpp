@@ -1,5 +1,6 @@
 #include <array>
 #include <limits>
+#include <numeric>
 
 #include "devices/cpu/dtypes.h"
 #include "devices/cpu/scalar.h"
@@ -21,6 +22,71 @@ constexpr State identity() {
   }
 }
 
+// GCC keeps neither of these loops in registers by itself. `count` is a multiple of kBlock.
+
+/// A sum or product, in double.
+template <class Combine>
+HWY_INLINE double fold_in_double(const float* values, std::int64_t count) {
+  constexpr hn::ScalableTag<double> kWide;
+  constexpr hn::Rebind<float, decltype(kWide)> kNarrow;
+  constexpr std::int64_t kWidth = hn::MaxLanes(kWide);
+  constexpr std::int64_t kChains = std::min<std::int64_t>(kBlock / kWidth, 8);
+  const auto combine = [](auto a, auto b) HWY_ATTR {
+    return std::is_same_v<Combine, Plus> ? hn::Add(a, b) : hn::Mul(a, b);
+  };
+  hn::Vec<decltype(kWide)> totals[kChains];
+  ENVOI_UNROLL
+  for (auto& total : totals) {
+    total = hn::Set(kWide, identity<double, Combine>());
+  }
+  for (std::int64_t i = 0; i < count; i += kChains * kWidth) {
+    ENVOI_UNROLL
+    for (std::int64_t j = 0; j < kChains; ++j) {
+      const auto value = hn::PromoteTo(kWide, hn::LoadU(kNarrow, values + i + j * kWidth));
+      totals[j] = combine(totals[j], value);
+    }
+  }
+  ENVOI_UNROLL
+  for (std::int64_t j = 1; j < kChains; ++j) {
+    totals[0] = combine(totals[0], totals[j]);
+  }
+  std::array<double, kWidth> lanes{};
+  hn::StoreU(totals[0], kWide, lanes.data());
+  return std::accumulate(lanes.begin() + 1, lanes.end(), lanes[0], Combine{});
+}
+
+/// A minimum or maximum. NaN is looked for apart, since processors differ on it.
+template <class Combine>
+HWY_INLINE float fold_extreme(const float* values, std::int64_t count) {
+  constexpr bool kLargest = std::is_same_v<Combine, Larger>;
+  constexpr std::int64_t kChains = std::min<std::int64_t>(kBlock / kLanes, 4);
+  const auto combine = [](Floats a, Floats b)
+                           HWY_ATTR { return kLargest ? hn::Max(a, b) : hn::Min(a, b); };
+  Floats extremes[kChains];
+  ENVOI_UNROLL
+  for (Floats& extreme : extremes) {
+    extreme = load(values);
+  }
+  auto has_nan = hn::FirstN(kFloats, 0);
+  for (std::int64_t i = 0; i < count; i += kChains * kLanes) {
+    ENVOI_UNROLL
+    for (std::int64_t j = 0; j < kChains; ++j) {
+      const Floats value = load(values + i + j * kLanes);
+      extremes[j] = combine(extremes[j], value);
+      has_nan = hn::Or(has_nan, hn::IsNaN(value));
+    }
+  }
+  if (!hn::AllFalse(kFloats, has_nan)) {
+    return *std::find_if(values, values + count, is_nan<float>);
+  }
+  ENVOI_UNROLL
+  for (std::int64_t j = 1; j < kChains; ++j) {
+    extremes[0] = combine(extremes[0], extremes[j]);
+  }
+  return hn::GetLane(kLargest ? hn::MaxOfLanes(kFloats, extremes[0])
+                              : hn::MinOfLanes(kFloats, extremes[0]));
+}
+
 /// Combines values of type T in a State, which may be wider.
 template <class T, class State, class Combine>
 struct Fold {
@@ -35,6 +101,11 @@ struct Fold {
   }
 
   static HWY_INLINE State fold_blocks(const T* values, std::int64_t count) {
+    if constexpr (std::is_same_v<T, float> && std::is_same_v<State, double>) {
+      return fold_in_double<Combine>(values, count);
+    } else if constexpr (std::is_same_v<T, float>) {
+      return fold_extreme<Combine>(values, count);
+    }
     std::array<State, kBlock> lanes;
     lanes.fill(kIdentity);
     for (std::int64_t i = 0; i < count; i += kBlock) {

@@ -84,6 +84,10 @@ Map find_function(ir::ElementOp op, DType dtype);
 Map find_cast(DType from, DType to);
 void round(DType dtype, const Destination& out, std::int64_t rows, std::int64_t columns);
 Copy find_copy(std::size_t element_bytes);
+CombineRow find_combine_row(ir::Combine combine, DType dtype);
+void count_from(std::int64_t* out, std::int64_t start, std::int64_t step, std::int64_t count);
+void add_lookups(std::int64_t* addresses, const std::int64_t* indices, std::int64_t factor,
+                 std::int64_t max, std::int64_t count);
 Reducer find_reducer(ir::Reduction kind, DType dtype);
 void multiply(const Product& product);
 void subtract_product(DType dtype, const RankUpdate& update);

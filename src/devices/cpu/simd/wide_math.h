@@ -246,5 +246,13 @@ HWY_INLINE Doubles pow(Doubles x, Doubles y) {
                         hn::IfThenElse(whole, hn::Xor(magnitude, odd), all(kNaN)));
 }
 
+/// Exact for a quotient of up to 24 bits, which the division cannot round to the next integer. For
+/// a larger one it gives NaN.
+HWY_INLINE Doubles fmod(Doubles x, Doubles y) {
+  const Doubles quotient = hn::Trunc(hn::Div(x, y));
+  const Doubles rest = hn::CopySign(hn::NegMulAdd(quotient, y, x), x);
+  return hn::IfThenElse(hn::Lt(hn::Abs(quotient), all(0x1p24)), rest, all(kNaN));
+}
+
 }  // namespace envoi::cpu::ENVOI_ISA::wide
 HWY_AFTER_NAMESPACE();

@@ -261,7 +261,7 @@ StepPtr plan_quantized_matmul(const fusion::Step& step, Planner& planner) {
 StepPtr plan_convolution(const fusion::Step& step, Planner& planner) {
   const std::int64_t groups = anchor_of<ir::Convolution>(step).groups;
   const std::int64_t channels = step.operands[0].dims.back();
-  if (groups > 1 && groups == channels && groups == step.body.columns) {
+  if (groups == channels && groups == step.body.columns) {
     return plan_sliding(step, planner);
   }
   if (suits_winograd(step, planner)) {

@@ -20,6 +20,13 @@ WindowKind kind_of(const fusion::Step& step) {
   return pool->kind == ir::Reduction::Sum ? WindowKind::Sum : WindowKind::Maximum;
 }
 
+/// With fewer channels than a vector has lanes, so many neighbouring pixels are taken as one.
+std::int64_t count_merged_pixels(const Windows::Axis& axis, std::int64_t channels,
+                                 const Kernels& kernels) {
+  const bool are_neighbours = axis.stride == 1 && axis.pitch == channels;
+  return are_neighbours && 2 * channels < kernels.panel_width ? kernels.panel_width : 1;
+}
+
 /// A task is a piece of one line.
 class SlidingStep : public BandStep {
  public:
@@ -28,11 +35,12 @@ class SlidingStep : public BandStep {
         kind_(kind_of(step)),
         channels_(step.body.columns),
         windows_(step),
+        merged_(count_merged_pixels(windows_.last(), channels_, kernels_)),
         input_(step.operands[0], planner),
-        epilogue_(
-            step.body,
-            kind_ == WindowKind::Weighted ? Epilogue::Support::Bias : Epilogue::Support::Clamp,
-            planner) {
+        epilogue_(step.body,
+                  kind_ == WindowKind::Weighted && merged_ == 1 ? Epilogue::Support::Bias
+                                                                : Epilogue::Support::Clamp,
+                  planner) {
     const std::int64_t width = windows_.last().outputs;
     pieces_ = Grid(step.body.rows / width, width,
                    {.columns = even_part(width, std::max(kBlockElements / channels_, kBlock))});
@@ -92,10 +100,13 @@ class SlidingStep : public BandStep {
     writer.close(block);
   }
 
-  /// From [channels, taps] to [taps, channels].
+  /// From [channels, taps] to [taps, merged pixels, channels].
   void transpose(float* to, const float* from) const {
     const std::int64_t taps = windows_.taps();
-    kernels_.copy(sizeof(float))(to, {channels_, 1}, from, {1, taps}, taps, channels_);
+    for (std::int64_t pixel = 0; pixel < merged_; ++pixel) {
+      kernels_.copy(sizeof(float))(to + pixel * channels_, {merged_ * channels_, 1}, from,
+                                   {1, taps}, taps, channels_);
+    }
   }
 
   void plan_weights(const fusion::View& view, Planner& planner) {
@@ -103,7 +114,7 @@ class SlidingStep : public BandStep {
     const ir::WeightPtr& weight = planner.weight(view.buffer);
     if (!weight) {
       varying_weights_.emplace(view, planner);
-      transposed_ = planner.shared.reserve(count * sizeof(float));
+      transposed_ = planner.shared.reserve(merged_ * count * sizeof(float));
       return;
     }
     const auto fill = [&](std::byte* to, const std::byte* stored) {
@@ -112,9 +123,9 @@ class SlidingStep : public BandStep {
             count);
       transpose(reinterpret_cast<float*>(to), floats.data());
     };
-    weights_ = reinterpret_cast<const float*>(
-        planner.weights.derived(weight, WeightCache::Form::Depthwise,
-                                {view.offset, channels_, count}, count * sizeof(float), fill));
+    weights_ = reinterpret_cast<const float*>(planner.weights.derived(
+        weight, WeightCache::Form::Depthwise, {view.offset, channels_, count, merged_},
+        merged_ * count * sizeof(float), fill));
   }
 
   /// The pixels whose windows are whole go together, and those at the ends one by one.
@@ -123,25 +134,36 @@ class SlidingStep : public BandStep {
     const std::int64_t end = piece.column + piece.columns;
     for (std::int64_t pixel = piece.column; pixel < end; pixel += run.pixels) {
       run.pixels = std::clamp<std::int64_t>(axis.whole_windows_from(pixel), 1, end - pixel);
+      const bool merges = run.pixels >= merged_ && run.out.stride == channels_;
+      run.pixels -= merges ? run.pixels % merged_ : 0;
       std::size_t count = 0;
       for (std::int64_t outer = 0; outer < windows_.outer_taps(); ++outer) {
         for (std::int64_t tap = 0; tap < axis.taps && lines[outer] >= 0; ++tap) {
           if (const std::int64_t position = axis.position(pixel, tap); position >= 0) {
             taps[count++] = {lines[outer] + position * axis.pitch,
-                             (outer * axis.taps + tap) * channels_};
+                             (outer * axis.taps + tap) * merged_ * channels_};
           }
         }
       }
       run.taps = {taps, count};
-      kernels_.slide(run);
+      kernels_.slide(merges ? as_merged_pixels(run) : run);
       run.out.data += run.pixels * run.out.stride;
     }
+  }
+
+  [[nodiscard]] WindowRun as_merged_pixels(WindowRun run) const {
+    run.pixels /= merged_;
+    run.channels *= merged_;
+    run.pixel_stride *= merged_;
+    run.out.stride *= merged_;
+    return run;
   }
 
   const Kernels& kernels_;
   WindowKind kind_;
   std::int64_t channels_;
   Windows windows_;
+  std::int64_t merged_;
   FloatView input_;
   Epilogue epilogue_;
   const float* weights_ = nullptr;

@@ -92,11 +92,28 @@ class Translator {
     set_address(access, instruction);
     store_operands_ = access.operands;
     program_.store = {std::move(access.address), instruction.storage, instruction.combine};
+    if (combines_whole_rows(program_.store->address)) {
+      program_.store->combine_row =
+          planner_.kernels.combine_row(instruction.combine, instruction.storage);
+    }
     // Combining is done in the compute type.
     const bool combines = instruction.combine != ir::Combine::Replace;
     return combines ? cast(to_storage(instruction), instruction.storage,
                            ir::compute_type(instruction.storage))
                     : to_storage(instruction);
+  }
+
+  [[nodiscard]] bool combines_whole_rows(const Address& address) const {
+    constexpr std::int64_t kShortestRow = 8;
+    // Without lookups, what is computed is the same all along a row.
+    fusion::Index known = address.index;
+    for (const fusion::Term& term : address.index.terms()) {
+      if (term.atom->kind == fusion::Atom::Kind::Computed) {
+        known = known + fusion::Index(term.atom) * -term.factor;
+      }
+    }
+    return address.lookups.empty() && known.stride(fusion::kColumn) == 1 &&
+           kernel_.columns >= kShortestRow;
   }
 
   [[nodiscard]] int operand(const Instruction& instruction, std::size_t position) const {

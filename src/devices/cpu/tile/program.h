@@ -78,6 +78,8 @@ struct TileProgram {
     Address address;
     DType dtype;
     ir::Combine combine;
+    /// Set if the store combines, and a row's elements are neighbours in the target.
+    CombineRow combine_row = nullptr;
   };
 
   /// A prologue gives its value, and a body takes its anchor, in the wide_type of their dtype.

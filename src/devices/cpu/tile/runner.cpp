@@ -95,6 +95,16 @@ void TileRunner::store_tile(const Box& tile) {
   const Operation& result = program_.operations[program_.result];
   const auto bytes = static_cast<std::int64_t>(result.element_bytes);
   std::byte* target = call_.buffer(store.address.buffer);
+  if (store.combine_row != nullptr) {
+    const auto* values = static_cast<const std::byte*>(evaluate(tile));
+    cover(tile, [&](Box& piece) {
+      piece.rows = 1;
+      const Linear at = store.address.linearize(*this, piece);
+      store.combine_row(target + at.start * bytes,
+                        values + position_in(tile, piece, tile.columns) * bytes, piece.columns);
+    });
+    return;
+  }
   if (store.combine != ir::Combine::Replace || !store.address.lookups.empty()) {
     const void* values = evaluate(tile);
     scatter(*program_.kernels, store.combine, store.dtype, target,
@@ -256,20 +266,17 @@ void TileRunner::mark_range(const Operation& operation, const Box& box, std::byt
 }
 
 std::int64_t* TileRunner::locate(const Address& address, const Box& box, std::int64_t* out) const {
+  const Kernels& kernels = *program_.kernels;
   cover(box, [&](Box& piece) {
     const Linear at = address.linearize(*this, piece);
     for (std::int64_t row = 0; row < piece.rows; ++row) {
       std::int64_t* line = out + position_in(box, piece, box.columns) + row * box.columns;
-      for (std::int64_t column = 0, end = piece.columns; column < end; ++column) {
-        line[column] = at.start + row * at.strides.row + column * at.strides.column;
-      }
+      kernels.count_from(line, at.start + row * at.strides.row, at.strides.column, piece.columns);
     }
   });
   for (const auto [value, factor, max] : address.lookups) {
     const auto* indices = static_cast<const std::int64_t*>(operands_[value].data);
-    for (std::int64_t i = 0, end = box.count(); i < end; ++i) {
-      out[i] += factor * std::clamp<std::int64_t>(indices[i], 0, max);
-    }
+    kernels.add_lookups(out, indices, factor, max, box.count());
   }
   return out;
 }
