@@ -1,0 +1,1 @@
+"""Every operator alone, at the sizes that models use, beside eager PyTorch."""
