@@ -1,9 +1,13 @@
 """torch.compile(model, backend="envoi"), against eager PyTorch."""
 
+import gc
+
 import pytest
 import torch
 from torch import nn
 from torch._dynamo.exc import BackendCompilerFailed
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.attention.flex_attention import flex_attention
 
 from envoi import _compile
 from support.running import assert_matches
@@ -43,24 +47,86 @@ def test_a_network_runs_on_the_device_asked_for(models, device):
     assert "convolution" in model._core.describe_last_run()
 
 
-def test_changed_parameters_are_never_stale(models):
+def test_parameters_are_constants_of_each_instance(models):
+    modules, x = [network(), network()], torch.randn(2, 3, 4, 4)
+    with torch.inference_mode():
+        for module in modules * 3:
+            assert_matches(compiled(module)(x), module(x))
+    assert [len(model._parameters) for model in models] == [1, 1]
+
+
+def train(module):
+    module.train()(torch.randn(2, 3, 4, 4) + 3)
+    module.eval()
+
+
+def take_a_fused_step(module):
+    module[0].weight.grad = torch.randn(4, 3, 3, 3)
+    torch.optim.Adam([module[0].weight], lr=0.5, fused=True).step()
+
+
+CHANGES = {
+    "in_place": lambda module: module[0].weight.mul_(2),
+    "through_a_view": lambda module: module[4].weight.detach()[0].add_(1),
+    "new_data": lambda module: setattr(module[4].weight, "data", torch.randn(2, 16)),
+    "new_parameter": lambda module: setattr(module[4], "bias", nn.Parameter(torch.randn(2))),
+    "checkpoint": lambda module: module.load_state_dict(network().state_dict()),
+    "training": train,
+    "fused_optimizer": take_a_fused_step,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_shows_and_soon_costs_no_compiling(models, change):
     module, x = network(), torch.randn(2, 3, 4, 4)
     fast = compiled(module)
-    changes = [
-        lambda: None,
-        lambda: module[0].weight.mul_(2),
-        lambda: module[4].weight.data.add_(1),
-        lambda: module[1].running_var.numpy().fill(3),
-        lambda: setattr(module[4].weight, "data", torch.randn(2, 16)),
-        lambda: setattr(module[0], "weight", nn.Parameter(torch.randn(4, 3, 3, 3))),
-        lambda: module.load_state_dict(network().state_dict()),
-    ]
-    for change in changes:
-        change()
+    for _ in range(5):
+        with torch.inference_mode():
+            assert_matches(fast(x), module(x))
+        CHANGES[change](module)
+    assert len(models) == 3
+    is_constant_left = len(models[-1]._parameters) < 9
+    assert is_constant_left == (change != "checkpoint")
+
+
+def test_inference_tensors_and_the_option_leave_parameters_inputs(models):
+    x = torch.randn(2, 3, 4, 4)
+    with torch.inference_mode():
+        module = network()
+        for _ in range(2):
+            assert_matches(compiled(module)(x), module(x))
+            module[0].weight.mul_(2)
+    module = network()
+    fast = compiled(module, options={"freeze": False})
+    for _ in range(2):
         assert_matches(fast(x), module(x))
-    other = network()
-    assert_matches(compiled(other)(x), other(x))
-    assert len(models) == 1
+        module[4].weight.data.add_(1)
+        module[1].running_var.numpy().fill(3)
+    assert len(models) == 2
+
+
+def test_a_dropped_module_frees_its_weights(models):
+    module, x = network(), torch.randn(2, 3, 4, 4)
+    compiled(module)(x)
+    compiled(other := network())(x)
+    memory = StorageWeakRef(other[4].weight.untyped_storage())
+    del other
+    models.clear()
+    gc.collect()
+    gc.collect()
+    assert memory.expired()
+
+
+def test_flex_attention_with_a_learned_bias(device):
+    table = nn.Parameter(torch.randn(2, 9))
+
+    def attend(q):
+        return flex_attention(q, q, q, lambda score, b, h, i, j: score + table[h, i - j])
+
+    fast = compiled(attend, options={"device": device})
+    for length in (4, 7):
+        q = torch.randn(1, 2, length, 8)
+        assert_matches(fast(q), attend(q))
 
 
 def test_dynamic_sizes_share_one_program(models):
@@ -182,5 +248,5 @@ def test_an_unsupported_operator_or_option_is_named():
     x = torch.randn(2, 2, 3, 4)
     with pytest.raises(BackendCompilerFailed, match=Unlowerable.OPERATOR):
         compiled(Unlowerable())(x)
-    with pytest.raises(BackendCompilerFailed, match="device and threads, not 'freeze'"):
-        compiled(torch.sin, options={"freeze": True})(x)
+    with pytest.raises(BackendCompilerFailed, match="device, threads, freeze, not 'tune'"):
+        compiled(torch.sin, options={"tune": True})(x)

@@ -1,10 +1,7 @@
-"""The backend of `torch.compile(model, backend="envoi")`, which torch finds by its entry point.
-
-Parameters stay inputs of the program. Nothing tells when one changes (a write through `.data` or
-NumPy leaves no mark), so a packed or folded copy could go stale.
-"""
+"""The backend of `torch.compile(model, backend="envoi")`, which torch finds by its entry point."""
 
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -13,15 +10,17 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, GraphModule, Node
 
+from envoi._compile.freezing import Freezer, Runner
 from envoi._compile.fused import DECOMPOSITIONS, restore_attention
 from envoi._core import InputError, UnsupportedError
 from envoi._extras import require
 from envoi._lowering.flat import flat_program
 from envoi._lowering.program import lower
+from envoi._lowering.registry import named_arguments
 from envoi._model import load
 from envoi._program import Program
 
-_OPTIONS = ("device", "threads")
+_OPTIONS = ("device", "threads", "freeze")
 
 #: Makes one of the graph's outputs from its inputs and the program's results.
 Finisher = Callable[[Sequence[Any], Sequence[Any]], Any]
@@ -34,12 +33,12 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Any:
-    """`options` may hold the `device` and `threads` of `envoi.load`."""
+    """`options` may hold the `device` and `threads` of `envoi.load`, and `freeze`."""
     require("export")
     if mode is not None:
         raise InputError(f"Envoi has no modes, so it cannot take mode={mode!r}")
     if unknown := sorted(set(options or ()) - set(_OPTIONS)):
-        raise InputError(f"Envoi's options are {' and '.join(_OPTIONS)}, not {unknown[0]!r}")
+        raise InputError(f"Envoi's options are {', '.join(_OPTIONS)}, not {unknown[0]!r}")
     # AOTAutograd takes care of inputs that are changed or alias each other, and of views of them.
     compile_graph = functools.partial(_compile, options=options or {})
     compiler = aot_autograd(
@@ -60,24 +59,91 @@ def _refuse_gradients(module: GraphModule, example_inputs: Sequence[Any]) -> NoR
 def _compile(
     module: GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any]
 ) -> Callable[[list[Any]], list[Any]]:
-    graph, sources, finishers = _rewrite(module.graph)
+    graph, finishers = _rewrite(module.graph)
     examples = [node.meta.get("val") for node in graph.nodes]
     on_cuda = any(isinstance(value, torch.Tensor) and value.is_cuda for value in examples)
-    # The graph's constants are real tensors, whose values the lowering reads.
-    with unset_fake_temporarily():
-        program = Program(lower({"forward": flat_program(module, graph, None)}))
-    model = load(program, **{"device": "cuda" if on_cuda else "cpu", **options})
+    settings = {"device": "cuda" if on_cuda else "cpu", **options}
+    positions = _steady_inputs(graph) if settings.pop("freeze", True) else []
+    # Even if this program never runs, it tells now of what Envoi cannot lower.
+    unfrozen = _lower(module, graph, {})
+
+    def compiler(constants: Mapping[int, torch.Tensor]) -> Runner:
+        program, sources = _lower(module, graph, constants) if constants else unfrozen
+        model = load(program, **settings)
+        return lambda inputs: model(*[inputs[source] for source in sources])
+
+    evaluate = Freezer(compiler, positions, _statistics(graph)) if positions else compiler({})
 
     def run(inputs: list[Any]) -> list[Any]:
-        results = model(*(inputs[source] for source in sources))
+        results = evaluate(inputs)
         return [finish(inputs, results) for finish in finishers]
 
     run._boxed_call = True  # type: ignore[attr-defined]
     return run
 
 
-def _rewrite(original: Graph) -> tuple[Graph, list[int], list[Finisher]]:
-    """The graph to lower, the positions of the inputs it keeps, and how to give each output."""
+def _steady_inputs(graph: Graph) -> list[int]:
+    """The positions of the parameters and buffers that the graph reads and does not write."""
+    metadata = torch._guards.TracingContext.get().fw_metadata
+    placeholders = graph.find_nodes(op="placeholder")
+    if len(metadata.input_info) != len(placeholders):
+        # A tensor subclass has been taken apart, so the positions are not the graph's.
+        return []
+    steady = set(metadata.static_input_indices) - set(metadata.mutated_inp_runtime_indices)
+    return [
+        position
+        for position, node in enumerate(placeholders)
+        if position in steady and node.users and _has_fixed_shape(node.meta.get("val"))
+    ]
+
+
+def _has_fixed_shape(example: Any) -> bool:
+    return isinstance(example, torch.Tensor) and all(type(size) is int for size in example.shape)
+
+
+def _statistics(graph: Graph) -> set[int]:
+    """The positions of the inputs that are batch norm's running statistics."""
+    calls = (node for node in graph.nodes if isinstance(node.target, torch._ops.OpOverload))
+    found = {
+        named_arguments(node).get(name)
+        for node in calls
+        for name in ("running_mean", "running_var")
+    }
+    return {at for at, node in enumerate(graph.find_nodes(op="placeholder")) if node in found}
+
+
+def _lower(
+    module: GraphModule, original: Graph, constants: Mapping[int, torch.Tensor]
+) -> tuple[Program, list[int]]:
+    """A program, and the positions of the inputs that it takes."""
+    graph = Graph()
+    graph.output(graph.graph_copy(original, {}))
+    names = (node.target for node in graph.find_nodes(op="get_attr"))
+    attributes = {name: operator.attrgetter(name)(module) for name in names}
+    sources = []
+    for position, node in enumerate(graph.find_nodes(op="placeholder")):
+        if position in constants:
+            attributes[name := f"frozen_{position}"] = constants[position]
+            with graph.inserting_before(min(node.users)):
+                node.replace_all_uses_with(graph.get_attr(name), propagate_meta=True)
+            graph.erase_node(node)
+        # An unused input may still be the only one that tells a size.
+        elif node.users or _tells_sizes(node.meta.get("val")):
+            sources.append(position)
+        else:
+            graph.erase_node(node)
+    # The graph's constants are real tensors, whose values the lowering reads.
+    with unset_fake_temporarily():
+        flat = flat_program(GraphModule(attributes, graph), graph, None)
+        return Program(lower({"forward": flat})), sources
+
+
+def _tells_sizes(example: Any) -> bool:
+    return isinstance(example, torch.Tensor | torch.SymInt) and not _has_fixed_shape(example)
+
+
+def _rewrite(original: Graph) -> tuple[Graph, list[Finisher]]:
+    """The graph to lower, and how to give each output."""
     graph, copies = Graph(), dict[Node, Node]()
     outputs = graph.graph_copy(original, copies)
     placeholders = list(graph.find_nodes(op="placeholder"))
@@ -97,16 +163,7 @@ def _rewrite(original: Graph) -> tuple[Graph, list[int], list[Finisher]]:
             results.append(output)
     graph.output(tuple(results))
     restore_attention(graph)
-
-    sources = []
-    for position, node in enumerate(placeholders):
-        example = node.meta.get("val")
-        # An unused input may still be the only one that tells a size.
-        if node.users or isinstance(example, torch.Tensor | torch.SymInt):
-            sources.append(position)
-        else:
-            graph.erase_node(node)
-    return graph, sources, finishers
+    return graph, finishers
 
 
 def _memory_order(example: torch.Tensor) -> list[int] | None:
