@@ -27,7 +27,7 @@ CPP_FILES = $(shell git ls-files '*.h' '*.cpp' '*.cuh')
 # The flatc that the build uses. ExecuTorch puts another on the PATH.
 FLATC = $(shell sed -n 's/^FLATC:FILEPATH=//p' $(BUILD)/CMakeCache.txt)
 
-.PHONY: system-packages build test test-slow lint format demo bench opinfo architectures \
+.PHONY: system-packages build test test-slow lint format demo bench opinfo kernels architectures \
   operator-docs conformance bench-array-api bench-language dist test-install check-macos fuzz tsan
 
 build: $(BUILD)/build.ninja
@@ -125,6 +125,9 @@ bench: build $(VENV)/peers-installed
 
 opinfo: build
 	$(PYTHON) tests/opinfo_sweep.py --results $(BUILD)/opinfo.jsonl $(ARGS)
+
+kernels: build
+	@PYTHONPATH=$(PYTHONPATH):$(CURDIR) $(PYTHON) tests/compare_kernels.py $(BUILD) $(ARGS)
 
 architectures: build
 	$(PYTHON) -m pytest -m slow tests/test_architectures.py $(ARGS)

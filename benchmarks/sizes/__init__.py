@@ -1,0 +1,1 @@
+"""Calls whose sizes keep changing: `python -m benchmarks.sizes`."""
