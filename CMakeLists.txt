@@ -38,6 +38,7 @@ else()
   find_package(Python 3.11 COMPONENTS Interpreter)
 endif()
 
+find_package(Threads REQUIRED)
 envoi_generate_schema(schema/program.fbs schema_header)
 file(GLOB core_sources CONFIGURE_DEPENDS
      src/ir/*.cpp src/recipes/*.cpp src/format/*.cpp src/passes/*.cpp src/fusion/*.cpp
@@ -48,7 +49,7 @@ target_compile_features(envoi INTERFACE cxx_std_20)
 target_include_directories(envoi PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                         $<INSTALL_INTERFACE:${ENVOI_INCLUDE_DIR}>)
 target_include_directories(envoi SYSTEM PRIVATE ${PROJECT_BINARY_DIR}/generated)
-target_link_libraries(envoi PRIVATE envoi_flatbuffers envoi_xxhash ${CMAKE_DL_LIBS})
+target_link_libraries(envoi PRIVATE envoi_flatbuffers envoi_xxhash Threads::Threads ${CMAKE_DL_LIBS})
 # A program that links another version of FlatBuffers, as libexecutorch does, must not replace ours.
 set_source_files_properties(src/format/header.cpp src/format/read.cpp src/format/write.cpp PROPERTIES
                             COMPILE_OPTIONS -fvisibility-inlines-hidden)

@@ -17,6 +17,7 @@ std::vector<std::string> devices();
 
 struct LoadOptions {
   /// "cpu", "cuda", "mlx", or "auto": ENVOI_DEVICE if that is set, else the first of `devices()`.
+  /// "cuda:1" names the second GPU, and "cuda" the first.
   std::string device = "auto";
   /// Threads of the cpu device. 0 takes every core that the process may use.
   int threads = 0;
@@ -46,6 +47,11 @@ class Model {
 
   /// Returns dense outputs that own their memory. Inputs that the model mutates are written back.
   std::vector<Tensor> run(std::span<const Tensor> inputs, const RunOptions& options = {});
+
+  /// Makes ready the kernels for any size, and those tuned for the shapes and strides of these
+  /// inputs, whose data may be null. It runs nothing, so it cannot reach what lies in a branch or
+  /// loop or has a size that depends on data. An empty `method` names the first.
+  void prepare(std::span<const Tensor> inputs, std::string_view method = {});
 
   /// Sets the mutable state back to its exported values.
   void reset();

@@ -45,6 +45,8 @@ struct Tensor {
   std::vector<std::int64_t> strides = {};
   Space space = Space::Host;
   std::shared_ptr<void> owner = nullptr;
+  /// In Space::Cuda, which GPU holds the memory.
+  int device_index = 0;
 };
 
 }  // namespace envoi

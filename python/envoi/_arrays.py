@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import numbers
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from envoi import _core
+from envoi._libraries import gpu_index
 
 # Device types and the default stream, as DLPack numbers them.
 _CPU = 1
@@ -45,7 +47,7 @@ def run(model: _core.Model, parameters: Sequence[Parameter], inputs: Sequence[An
         return _run_any(None, model, parameters, inputs)
     # Plain torch tensors get a path of their own, since a whole GPU model may take only 100 µs.
     capsules = []
-    on_cuda = False
+    gpu = -1
     for value in inputs:
         if type(value) is not torch.Tensor or value.is_neg() or value.is_conj():
             return _run_any(torch, model, parameters, inputs)
@@ -53,8 +55,9 @@ def run(model: _core.Model, parameters: Sequence[Parameter], inputs: Sequence[An
             capsules.append(torch.to_dlpack(value))
         except _EXPORT_ERRORS:
             return _run_any(torch, model, parameters, inputs)
-        on_cuda = on_cuda or value.is_cuda
-    results = model.run_to_capsules(capsules, _current_stream(torch) if on_cuda else 0)
+        if gpu < 0 and value.is_cuda:
+            gpu = value.get_device()
+    results = model.run_to_capsules(capsules, _current_stream(torch, gpu) if gpu >= 0 else 0)
     return list(map(torch.from_dlpack, results))
 
 
@@ -70,7 +73,7 @@ def _run_any(
         if isinstance(value, tensor_type):
             views.append(_from_torch(torch, value, parameter))
             if stream is None and value.is_cuda:
-                leader, stream = value, _current_stream(torch)
+                leader, stream = value, _current_stream(torch, value.get_device())
         elif isinstance(value, _NUMPY_TYPES):
             views.append(_from_numpy(value, parameter))
         else:
@@ -91,7 +94,7 @@ def _run_any(
     if torch is not None and (leader is None or isinstance(leader, tensor_type)):
         results = [torch.from_dlpack(x) for x in model.run_to_capsules(views, stream or 0)]
         if must_wait:
-            synchronize(stream or 0)
+            synchronize(model.device(), stream or 0)
         return results
     if leader is None or isinstance(leader, _NUMPY_TYPES):
         return model.run_to_numpy(views, 0)
@@ -100,8 +103,28 @@ def _run_any(
         return model.run_to_numpy(views, 0)
     results = model.run_to_dlpack(views, 0)
     if must_wait:
-        synchronize(0)
+        synchronize(model.device(), 0)
     return results if importer is None else [importer(result) for result in results]
+
+
+def prepare(model: _core.Model, parameters: Sequence[Parameter], inputs: Sequence[Any]) -> None:
+    """Each input is an array, or the shape of a dense one."""
+    torch = sys.modules.get("torch")
+    views: list[Any] = []
+    for value, parameter in zip(inputs, parameters, strict=True):
+        if isinstance(value, tuple | list):
+            if not all(
+                isinstance(size, numbers.Integral) and 0 <= int(size) < 2**63 for size in value
+            ):
+                raise parameter.error(f"must be an array or a shape, but is {value!r}")
+            views.append(tuple(map(int, value)))
+        elif isinstance(value, getattr(torch, "Tensor", ())):
+            views.append(_from_torch(torch, value, parameter))
+        elif isinstance(value, _NUMPY_TYPES):
+            views.append(_from_numpy(value, parameter))
+        else:
+            views.append(_from_dlpack(value, parameter, None)[0])
+    model.prepare(views)
 
 
 def recast(value: Any, old: str, new: str) -> Any:
@@ -112,9 +135,9 @@ def recast(value: Any, old: str, new: str) -> Any:
     return value
 
 
-def _current_stream(torch: Any) -> int:
+def _current_stream(torch: Any, gpu: int) -> int:
     # torch.cuda.current_stream() takes microseconds; this is what torch's own compiler calls.
-    stream: int = torch._C._cuda_getCurrentRawStream(0)
+    stream: int = torch._C._cuda_getCurrentRawStream(gpu)
     return stream
 
 
@@ -183,10 +206,10 @@ def _importer_of(array: Any) -> Callable[[Any], Any] | None:
 
 
 @functools.cache
-def _cuda_driver() -> tuple[ctypes.CDLL, ctypes.c_void_p]:
+def _cuda_driver(gpu: int) -> tuple[ctypes.CDLL, ctypes.c_void_p]:
     driver = ctypes.CDLL("libcuda.so.1")
     context = ctypes.c_void_p()
-    _check(driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0))
+    _check(driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), gpu))
     return driver, context
 
 
@@ -195,9 +218,9 @@ def _check(status: int) -> None:
         raise _core.DeviceError(f"waiting for the GPU failed with CUDA error {status}")
 
 
-def synchronize(stream: int) -> None:
+def synchronize(device: str, stream: int) -> None:
     """A library that does not share our stream may reuse an input or read a result at once."""
-    driver, context = _cuda_driver()
+    driver, context = _cuda_driver(gpu_index(device) or 0)
     _check(driver.cuCtxPushCurrent_v2(context))
     status = driver.cuStreamSynchronize(ctypes.c_void_p(stream))
     driver.cuCtxPopCurrent_v2(None)

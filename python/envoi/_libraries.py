@@ -8,6 +8,7 @@ import ctypes
 import functools
 import importlib.util
 import os
+import re
 import sys
 import warnings
 from pathlib import Path
@@ -20,11 +21,17 @@ SUFFIX = ".dylib" if sys.platform == "darwin" else ".so"
 _CUDA_DEVICE = FOLDER / "libenvoi_cuda.so"
 
 
+def gpu_index(name: str) -> int | None:
+    """0 for "cuda" and 1 for "cuda:1". None for any other device, or a name that is none."""
+    found = re.fullmatch(r"cuda(?::([0-9]+))?", name)
+    return None if found is None else int(found[1] or 0)
+
+
 def prepare_device(name: str) -> None:
     """Lets the device of that name, or those that "auto" may choose, find their libraries."""
     if name in ("auto", "mlx"):
         _preload_mlx()
-    if name in ("auto", "cuda"):
+    if name == "auto" or gpu_index(name) is not None:
         _offer_nvidia_packages()
     if name == "auto" and os.environ.get("ENVOI_DEVICE", "") in ("", "auto"):
         _warn_of_unusable_gpu()

@@ -29,13 +29,20 @@ class Model:
 
     @property
     def device(self) -> str:
-        """The device that runs the model: "cpu", "cuda" or "mlx"."""
+        """The device that runs the model: "cpu", "cuda", "cuda:1" or "mlx"."""
         return self._core.device()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the model. The results are arrays of the same library as the inputs."""
         inputs = self._signature.flatten(args, kwargs)
         return self._signature.nest(_arrays.run(self._core, self._parameters, inputs))
+
+    def prepare(self, /, *args: Any, **kwargs: Any) -> None:
+        """Compiles the kernels for any size, and tunes kernels for the sizes of these arguments.
+
+        It takes what a call does, with a shape in place of any array, and runs nothing.
+        """
+        _arrays.prepare(self._core, self._parameters, self._signature.flatten(args, kwargs))
 
     def method(self, name: str) -> "Model":
         """Another method of the program, which shares this model's weights and state."""
@@ -77,8 +84,8 @@ def load(
 ) -> Model:
     """Prepares a Program, or the .envoi file at a path, to run on `device`.
 
-    "auto" means ENVOI_DEVICE if that is set, else the first of `devices()`. `threads` limits the
-    cpu device, which otherwise takes every core that the process may use.
+    "auto" means ENVOI_DEVICE if that is set, else the first of `devices()`. "cuda:1" is the second
+    GPU. `threads` limits the cpu device, which otherwise takes every core that the process may use.
     """
     if not isinstance(program, Program | str | os.PathLike):
         raise TypeError(f"load takes a Program or a path, not {type(program).__name__}")

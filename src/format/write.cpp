@@ -35,10 +35,6 @@ constexpr auto kCreators = std::tuple(
     &stored::CreateEliminate, &stored::CreateFft);
 static_assert(std::tuple_size_v<decltype(kCreators)> == std::variant_size_v<ir::Op>);
 
-struct SizeHash {
-  std::size_t operator()(const ir::Size& size) const { return size.hash(); }
-};
-
 class Writer {
  public:
   Image write(const ir::Program& program) {
@@ -208,8 +204,9 @@ class Writer {
     } else if (size.kind() == ir::Size::Kind::Symbol) {
       left = size.symbol_id();
     } else {
-      left = encode(size.left());
-      right = encode(size.right());
+      const auto [first, second] = size.operands();
+      left = encode(first);
+      right = encode(second);
     }
     sizes_.emplace_back(static_cast<stored::SizeKind>(size.kind()), left, right);
     return size_positions_[size] = sizes_.size() - 1;
@@ -257,7 +254,7 @@ class Writer {
 
   // Of the method that is being written.
   std::vector<stored::SizeEntry> sizes_;
-  std::unordered_map<ir::Size, std::uint32_t, SizeHash> size_positions_;
+  std::unordered_map<ir::Size, std::uint32_t, ir::SizeHash> size_positions_;
   std::vector<Offset<stored::Graph>> graphs_;
 };
 

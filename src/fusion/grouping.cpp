@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "fusion/views.h"
+#include "ir/bounds.h"
 
 namespace envoi::fusion {
 namespace {
@@ -16,6 +17,11 @@ constexpr int kMaxViewDepth = 8;
 constexpr int kMaxKernelNodes = 800;
 /// Arithmetic on positions and literals up to this size is repeated rather than stored.
 constexpr int kMaxFreeOperations = 8;
+
+/// For choices that change only the speed.
+std::int64_t count_of(const ir::Node& node) {
+  return std::max<std::int64_t>(estimate(node.type.elements()), 1);
+}
 
 /// One way in which a kernel reaches a value: the views between that value and what the kernel
 /// writes. Two uses on one path want the same element, so it is computed once.
@@ -43,7 +49,7 @@ class Grouper {
 
   Grouping run() {
     for (const ValueId output : graph_.outputs()) {
-      if (graph_[output].type.count() > 0) {
+      if (graph_[output].type.elements() != 0) {
         result_.stored[skip_reshapes(graph_, output)] = true;
       }
     }
@@ -83,7 +89,7 @@ class Grouper {
 
   [[nodiscard]] int count_free_operations(const ir::Node& node) const {
     const bool computes = node.is<ir::Elementwise, ir::Cast>();
-    if (!computes && !is_plain_view(node) && !node.is<ir::Literal, ir::Iota>()) {
+    if (!computes && !is_plain_view(node) && !node.is<ir::Literal, ir::Iota, ir::SizeValue>()) {
       return kMaxFreeOperations + 1;
     }
     int count = computes ? 1 : 0;
@@ -122,11 +128,15 @@ class Grouper {
     return paths.size() <= (cheap ? kMaxPaths : 1) && std::ranges::all_of(paths, has_room);
   }
 
+  [[nodiscard]] bool has_epilogue(const ir::Node& anchor) const {
+    return target_.epilogue(graph_, anchor) != Epilogue::None;
+  }
+
   /// Whether only `id` uses the result of a matmul or convolution, through elementwise nodes.
   [[nodiscard]] bool continues_product(ValueId id, int depth = 0) const {
     const ir::Node& node = graph_[id];
     if (node.traits().is_product) {
-      return target_.fuses_epilogue(graph_, node);
+      return has_epilogue(node);
     }
     return node.is<ir::Elementwise, ir::Reshape>() && depth < kMaxViewDepth &&
            std::ranges::any_of(
@@ -204,7 +214,7 @@ class Grouper {
     } else {
       for (const ValueId input : node.inputs) {
         // Padding adds little, and is not counted as repeating.
-        const bool grows = !node.is<ir::Pad>() && node.type.count() > graph_[input].type.count();
+        const bool grows = !node.is<ir::Pad>() && count_of(node) > count_of(graph_[input]);
         reach(input, bend(path, grows));
       }
     }
@@ -225,22 +235,22 @@ class Grouper {
   [[nodiscard]] bool must_store_gathered_data(const ir::Node& gather) const {
     constexpr std::int64_t kShortestLongSlice = 16;
     const ValueId data = gather.inputs[0];
-    const std::int64_t slices = graph_[gather.inputs[1]].type.count();
-    if (target_.gathers_from_formulas() || gather.type.count() / slices >= kShortestLongSlice ||
-        slices * kShortestLongSlice < graph_[data].type.count()) {
+    const std::int64_t slices = count_of(graph_[gather.inputs[1]]);
+    if (target_.gathers_from_formulas() || count_of(gather) / slices >= kShortestLongSlice ||
+        slices * kShortestLongSlice < count_of(graph_[data])) {
       return false;
     }
     return graph_[skip_plain_views(graph_, data)].is<ir::Pad, ir::Concat>() ||
-           !strided_view(graph_, data, graph_[data].type.dims());
+           !strided_view(graph_, data, graph_[data].type.shape);
   }
 
   /// Updates may be computed from the data, as in a recurrence that fills one row after another.
   /// If they are computed first, the data is free to be changed where it lies.
   [[nodiscard]] bool saves_a_copy_by_storing_updates(const ir::Node& scatter) const {
     const ValueId data = scatter.inputs[0];
-    const std::int64_t updated = graph_[scatter.inputs[1]].type.count();
+    const std::int64_t updated = count_of(graph_[scatter.inputs[1]]);
     // Storing the updates moves them twice more, and copying moves all of the data twice.
-    return graph_[data].is<ir::Scatter>() && uses_[data] > 1 && updated < scatter.type.count();
+    return graph_[data].is<ir::Scatter>() && uses_[data] > 1 && updated < count_of(scatter);
   }
 
   void place_scatter(ValueId id) {
@@ -252,7 +262,7 @@ class Grouper {
     result_.groups.push_back({id, 1});
     const std::size_t path = open_kernel(std::nullopt);
     reach(node.inputs[1], path);
-    const bool repeats = graph_[node.inputs[1]].type.count() > graph_[node.inputs[2]].type.count();
+    const bool repeats = count_of(graph_[node.inputs[1]]) > count_of(graph_[node.inputs[2]]);
     for (const ValueId index : std::span(node.inputs).subspan(2)) {
       reach(index, repeats ? bend(path, true) : path);
     }
@@ -266,7 +276,7 @@ class Grouper {
     }
     const std::optional<std::size_t> group = paths_[paths_to_[id][0]].group;
     const bool is_free = group && !result_.groups[*group].anchor;
-    return is_free && target_.fuses_epilogue(graph_, graph_[id]) ? group : std::nullopt;
+    return is_free && has_epilogue(graph_[id]) ? group : std::nullopt;
   }
 
   void place_anchor(ValueId id) {
@@ -278,6 +288,7 @@ class Grouper {
     }
     Group& group = epilogue ? result_.groups[*epilogue] : result_.groups.back();
     group.anchor = id;
+    group.route = target_.route(graph_, node);
     if (epilogue) {
       group.shuffles = paths_[paths_to_[id][0]].shuffles;
     }
@@ -292,15 +303,10 @@ class Grouper {
 
   Operand store_operand(const ir::Node& anchor, std::size_t position) {
     const ValueId value = anchor.inputs[position];
-    const ir::Type& type = graph_[value].type;
-    ir::Dims dims = type.dims();
-    if (anchor.is<ir::Matmul, ir::QuantizedMatmul, ir::Distance>() &&
-        graph_[anchor.inputs[1]].type.rank() == 2) {
-      dims = {type.count() / dims.back(), dims.back()};
-    }
+    const ir::Shape dims = operand_shape(graph_, anchor, position);
     const std::optional<View> view = strided_view(graph_, value, dims);
-    const View dense{-1, type.dtype, 0, dims, ir::row_major_strides(dims)};
-    Operand operand = view && target_.reads(anchor, position, *view)
+    const View dense = dense_view(graph_[value].type.dtype, dims);
+    Operand operand = view && target_.reads(graph_, anchor, position, *view)
                           ? Operand{skip_plain_views(graph_, value), *view}
                           : Operand{skip_reshapes(graph_, value), dense};
     result_.stored[operand.base] = true;

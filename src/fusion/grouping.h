@@ -3,7 +3,7 @@
 #include <optional>
 #include <vector>
 
-#include "fusion/schedule.h"
+#include "fusion/target.h"
 
 /// Decides which values go to memory, and which anchor each step has. It builds no kernel.
 namespace envoi::fusion {
@@ -24,6 +24,7 @@ struct Group {
   /// The Permute and Roll nodes between the anchor and what the step writes, in order.
   std::vector<ir::ValueId> shuffles;
   std::vector<Operand> operands;
+  int route = 0;
 };
 
 struct Grouping {

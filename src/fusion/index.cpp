@@ -1,84 +1,108 @@
 #include "fusion/index.h"
 
 #include <algorithm>
-#include <numeric>
 #include <unordered_map>
 #include <utility>
 
+#include "fusion/numbers.h"
 #include "ir/hash.h"
 
 namespace envoi::fusion {
 namespace {
 
-std::int64_t floor_divide(std::int64_t value, std::int64_t divisor) {
-  return value / divisor - (value % divisor < 0 ? 1 : 0);
+std::uint64_t hash_of(std::int64_t number) {
+  return number;
 }
 
-bool same(const AtomPtr& left, const AtomPtr& right) {
+std::uint64_t hash_of(const ir::Size& size) {
+  return size.is_literal() ? size.value() : size.hash();
+}
+
+/// A multiple of `unit` to take from `least`, which leaves little and nothing negative.
+std::int64_t carry_of(std::int64_t least, std::int64_t unit) {
+  return floor_divide(least, unit);
+}
+
+ir::Size carry_of(const ir::Size& least, const ir::Size& unit) {
+  const auto [quotient, remainder] = divide_terms(least, unit);
+  if (surely_at_most(0, remainder)) {
+    return quotient;
+  }
+  return surely_at_most(0, remainder + unit) ? quotient - 1 : floor_divide(least, unit);
+}
+
+template <class Number>
+bool same(const BasicAtomPtr<Number>& left, const BasicAtomPtr<Number>& right) {
   return left == right || (left->hash == right->hash && *left == *right);
 }
 
-Index make_atom(Atom atom) {
+template <class Number>
+BasicIndex<Number> make_atom(BasicAtom<Number> atom) {
   if (atom.min == atom.max) {
     return atom.min;
   }
   atom.hash = ir::hash_mix(static_cast<std::uint64_t>(atom.kind), atom.operand.hash());
-  for (const std::int64_t part : {std::int64_t{atom.id}, atom.divisor, atom.modulus, atom.max}) {
-    atom.hash = ir::hash_mix(atom.hash, part);
+  for (const Number& part : {Number(atom.id), atom.divisor, atom.modulus, atom.max}) {
+    atom.hash = ir::hash_mix(atom.hash, hash_of(part));
   }
-  return Index(std::make_shared<const Atom>(std::move(atom)));
+  return BasicIndex<Number>(std::make_shared<const BasicAtom<Number>>(std::move(atom)));
 }
 
-Index make_digit(const Index& operand, std::int64_t divisor, std::int64_t modulus) {
-  const std::int64_t highest = operand.max() / divisor;
-  if (modulus > highest) {
-    modulus = 0;
-  }
-  if (modulus != 0) {
-    return make_atom({Atom::Kind::Digit, 0, operand, divisor, modulus, 0, modulus - 1});
+template <class Number>
+BasicIndex<Number> make_digit(const BasicIndex<Number>& operand, NumberOf<Number> divisor,
+                              NumberOf<Number> modulus) {
+  const Number most = operand.max();
+  if (modulus != 0 && !surely_less(most, divisor * modulus)) {
+    return make_atom<Number>({AtomKind::Digit, 0, operand, divisor, modulus, 0, modulus - 1});
   }
   if (divisor == 1) {
     return operand;
   }
-  const std::int64_t lowest = std::max<std::int64_t>(operand.min(), 0) / divisor;
-  return make_atom({Atom::Kind::Digit, 0, operand, divisor, 0, lowest, highest});
+  const Number least = operand.min();
+  const Number lowest = surely_at_most(divisor, least) ? carry_of(least, divisor) : 0;
+  return make_atom<Number>(
+      {AtomKind::Digit, 0, operand, divisor, 0, lowest, floor_divide(most, divisor)});
 }
 
 /// The index itself, if it is one bare Digit.
-const Atom* as_digit(const Index& index) {
+template <class Number>
+const BasicAtom<Number>* as_digit(const BasicIndex<Number>& index) {
   if (index.constant() != 0 || index.terms().size() != 1 || index.terms()[0].factor != 1) {
     return nullptr;
   }
-  const Atom& atom = *index.terms()[0].atom;
-  return atom.kind == Atom::Kind::Digit ? &atom : nullptr;
+  const BasicAtom<Number>& atom = *index.terms()[0].atom;
+  return atom.kind == AtomKind::Digit ? &atom : nullptr;
 }
 
-/// index == whole * unit + rest, where `whole` takes every term that it can, and the least value of
-/// `rest` is from 0 to unit - 1.
+/// index == whole * unit + rest, where `whole` takes every term that it can, and `rest` is never
+/// negative.
+template <class Number>
 struct Split {
-  Index whole;
-  Index rest;
+  BasicIndex<Number> whole;
+  BasicIndex<Number> rest;
 };
 
-Split split(const Index& index, std::int64_t unit) {
-  Split parts{0, index.constant()};
-  for (const Term& term : index.terms()) {
-    if (term.factor % unit == 0) {
-      parts.whole = parts.whole + Index(term.atom) * (term.factor / unit);
+template <class Number>
+Split<Number> split(const BasicIndex<Number>& index, NumberOf<Number> unit) {
+  Split<Number> parts{0, index.constant()};
+  for (const BasicTerm<Number>& term : index.terms()) {
+    if (const std::optional<Number> units = exact_quotient(term.factor, unit)) {
+      parts.whole = parts.whole + BasicIndex<Number>(term.atom) * *units;
     } else {
-      parts.rest = parts.rest + Index(term.atom) * term.factor;
+      parts.rest = parts.rest + BasicIndex<Number>(term.atom) * term.factor;
     }
   }
-  const std::int64_t carry = floor_divide(parts.rest.min(), unit);
-  return {parts.whole + carry, parts.rest + -carry * unit};
+  const Number carry = carry_of(parts.rest.min(), unit);
+  return {parts.whole + carry, parts.rest + carry * unit * -1};
 }
 
-/// A factor of `unit`, other than 1, below which nothing in `index` carries. 0 if there is none.
-std::int64_t separating_factor(const Index& index, std::int64_t unit) {
-  std::int64_t best = 0;
-  for (const Term& term : index.terms()) {
-    const std::int64_t factor = std::gcd(term.factor, unit);
-    if (factor > std::max<std::int64_t>(best, 1) && split(index, factor).rest.max() < factor) {
+/// A factor of `unit` below which nothing in `index` carries. 1 if there is no other.
+template <class Number>
+Number separating_factor(const BasicIndex<Number>& index, NumberOf<Number> unit) {
+  Number best = 1;
+  for (const BasicTerm<Number>& term : index.terms()) {
+    const Number factor = common_factor(term.factor, unit);
+    if (estimate(factor) > estimate(best) && surely_less(split(index, factor).rest.max(), factor)) {
       best = factor;
     }
   }
@@ -86,46 +110,78 @@ std::int64_t separating_factor(const Index& index, std::int64_t unit) {
 }
 
 /// Whether `high` is the digit that follows `low` in one number.
-bool continues(const Term& low, const Term& high) {
-  const Atom& first = *low.atom;
-  const Atom& second = *high.atom;
-  return first.kind == Atom::Kind::Digit && second.kind == Atom::Kind::Digit &&
-         first.modulus != 0 && second.divisor == first.divisor * first.modulus &&
-         high.factor == low.factor * first.modulus && first.operand == second.operand;
+template <class Number>
+bool continues(const BasicTerm<Number>& low, const BasicTerm<Number>& high) {
+  const BasicAtom<Number>& first = *low.atom;
+  const BasicAtom<Number>& second = *high.atom;
+  return first.kind == AtomKind::Digit && second.kind == AtomKind::Digit && first.modulus != 0 &&
+         &low != &high && first.operand == second.operand &&
+         second.divisor == first.divisor * first.modulus &&
+         high.factor == low.factor * first.modulus;
 }
 
-Index substitute(const Index& index, const std::function<Index(const AtomPtr&)>& leaf,
-                 std::unordered_map<const Atom*, Index>& done) {
-  Index result = index.constant();
-  for (const Term& term : index.terms()) {
-    const Atom& atom = *term.atom;
-    if (!done.contains(&atom)) {
-      Index value;
-      if (atom.kind == Atom::Kind::Digit) {
-        value = divide(substitute(atom.operand, leaf, done), atom.divisor);
-        value = atom.modulus == 0 ? value : modulo(value, atom.modulus);
-      } else if (atom.kind == Atom::Kind::Clamp) {
-        value = clamp(substitute(atom.operand, leaf, done), atom.min, atom.max);
-      } else {
-        value = leaf(term.atom);
-      }
-      done.emplace(&atom, std::move(value));
-    }
-    result = result + done.at(&atom) * term.factor;
+/// The least that a term can be, or else the most.
+template <class Number>
+Number bound_of(const BasicTerm<Number>& term, bool is_least) {
+  const BasicAtom<Number>& atom = *term.atom;
+  if (const bool rises = surely_at_most(0, term.factor); rises || surely_at_most(term.factor, 0)) {
+    return term.factor * (rises == is_least ? atom.min : atom.max);
   }
-  return result;
+  const Number first = term.factor * atom.min;
+  const Number last = term.factor * atom.max;
+  return is_least ? minimum(first, last) : maximum(first, last);
 }
 
-std::ostream& operator<<(std::ostream& stream, const Atom& atom) {
-  switch (atom.kind) {
-    case Atom::Kind::Variable:
-      return stream << 'i' << atom.id;
-    case Atom::Kind::Computed:
-      return stream << '%' << atom.id;
-    case Atom::Kind::Clamp:
-      return stream << "clamp(" << atom.operand << ", " << atom.min << ", " << atom.max << ')';
-    case Atom::Kind::Digit:
-      break;
+/// Builds an index again, with other leaves and numbers.
+template <class From, class To, class ReplaceLeaf, class ConvertNumber>
+class Rebuilder {
+ public:
+  Rebuilder(const ReplaceLeaf& replace, const ConvertNumber& convert)
+      : replace_(replace), convert_(convert) {}
+
+  BasicIndex<To> operator()(const BasicIndex<From>& index) {
+    BasicIndex<To> result = convert_(index.constant());
+    for (const BasicTerm<From>& term : index.terms()) {
+      if (!done_.contains(term.atom.get())) {
+        done_.emplace(term.atom.get(), rebuild(term.atom));
+      }
+      result = result + done_.at(term.atom.get()) * convert_(term.factor);
+    }
+    return result;
+  }
+
+ private:
+  BasicIndex<To> rebuild(const BasicAtomPtr<From>& atom) {
+    if (atom->kind == AtomKind::Digit) {
+      const BasicIndex<To> quotient = divide((*this)(atom->operand), convert_(atom->divisor));
+      return atom->modulus == 0 ? quotient : modulo(quotient, convert_(atom->modulus));
+    }
+    if (atom->kind == AtomKind::Clamp) {
+      return clamp((*this)(atom->operand), convert_(atom->min), convert_(atom->max));
+    }
+    return replace_(atom);
+  }
+
+  const ReplaceLeaf& replace_;
+  const ConvertNumber& convert_;
+  std::unordered_map<const BasicAtom<From>*, BasicIndex<To>> done_;
+};
+
+template <class To, class From, class ReplaceLeaf, class ConvertNumber>
+BasicIndex<To> rebuild(const BasicIndex<From>& index, const ReplaceLeaf& replace,
+                       const ConvertNumber& convert) {
+  return Rebuilder<From, To, ReplaceLeaf, ConvertNumber>(replace, convert)(index);
+}
+
+template <class Number>
+void print(std::ostream& stream, const BasicAtom<Number>& atom) {
+  if (atom.kind == AtomKind::Clamp) {
+    stream << "clamp(" << atom.operand << ", " << atom.min << ", " << atom.max << ')';
+    return;
+  }
+  if (atom.kind != AtomKind::Digit) {
+    stream << (atom.kind == AtomKind::Variable ? 'i' : '%') << atom.id;
+    return;
   }
   stream << "((" << atom.operand << ')';
   if (atom.divisor != 1) {
@@ -134,89 +190,96 @@ std::ostream& operator<<(std::ostream& stream, const Atom& atom) {
   if (atom.modulus != 0) {
     stream << " % " << atom.modulus;
   }
-  return stream << ')';
+  stream << ')';
 }
 
 }  // namespace
 
-Index::Index(AtomPtr atom) : terms_{{1, std::move(atom)}} {}
+template <class Number>
+BasicIndex<Number>::BasicIndex(BasicAtomPtr<Number> atom) : terms_{{1, std::move(atom)}} {}
 
-std::int64_t Index::min() const {
-  std::int64_t bound = constant_;
-  for (const Term& term : terms_) {
-    bound += term.factor * (term.factor > 0 ? term.atom->min : term.atom->max);
+template <class Number>
+Number BasicIndex<Number>::min() const {
+  Number bound = constant_;
+  for (const BasicTerm<Number>& term : terms_) {
+    bound = bound + bound_of(term, true);
   }
   return bound;
 }
 
-std::int64_t Index::max() const {
-  std::int64_t bound = constant_;
-  for (const Term& term : terms_) {
-    bound += term.factor * (term.factor > 0 ? term.atom->max : term.atom->min);
+template <class Number>
+Number BasicIndex<Number>::max() const {
+  Number bound = constant_;
+  for (const BasicTerm<Number>& term : terms_) {
+    bound = bound + bound_of(term, false);
   }
   return bound;
 }
 
-std::uint64_t Index::hash() const {
-  std::uint64_t hash = ir::hash_mix(0, constant_);
-  for (const Term& term : terms_) {
-    hash = ir::hash_mix(ir::hash_mix(hash, term.factor), term.atom->hash);
+template <class Number>
+std::uint64_t BasicIndex<Number>::hash() const {
+  std::uint64_t hash = ir::hash_mix(0, hash_of(constant_));
+  for (const BasicTerm<Number>& term : terms_) {
+    hash = ir::hash_mix(ir::hash_mix(hash, hash_of(term.factor)), term.atom->hash);
   }
   return hash;
 }
 
-bool Index::is_affine() const {
+template <class Number>
+bool BasicIndex<Number>::is_affine() const {
   return std::ranges::all_of(
-      terms_, [](const Term& term) { return term.atom->kind == Atom::Kind::Variable; });
+      terms_, [](const BasicTerm<Number>& term) { return term.atom->kind == AtomKind::Variable; });
 }
 
-std::optional<std::int64_t> Index::stride(int variable) const {
-  std::int64_t stride = 0;
-  for (const Term& term : terms_) {
-    const Atom& atom = *term.atom;
-    if (atom.kind == Atom::Kind::Variable) {
-      stride += atom.id == variable ? term.factor : 0;
-    } else if (atom.kind == Atom::Kind::Computed || atom.operand.stride(variable) != 0) {
+template <class Number>
+std::optional<Number> BasicIndex<Number>::stride(int variable) const {
+  Number stride = 0;
+  for (const BasicTerm<Number>& term : terms_) {
+    const BasicAtom<Number>& atom = *term.atom;
+    if (atom.kind == AtomKind::Variable) {
+      stride = atom.id == variable ? stride + term.factor : stride;
+    } else if (atom.kind == AtomKind::Computed || atom.operand.stride(variable) != Number(0)) {
       return std::nullopt;
     }
   }
   return stride;
 }
 
-bool Index::operator==(const Index& other) const {
-  const auto same_term = [](const Term& left, const Term& right) {
+template <class Number>
+bool BasicIndex<Number>::operator==(const BasicIndex& other) const {
+  const auto same_term = [](const BasicTerm<Number>& left, const BasicTerm<Number>& right) {
     return left.factor == right.factor && same(left.atom, right.atom);
   };
   return constant_ == other.constant_ && std::ranges::equal(terms_, other.terms_, same_term);
 }
 
-Index operator+(const Index& left, const Index& right) {
-  Index sum = left;
-  sum.constant_ += right.constant_;
-  std::vector<Term>& terms = sum.terms_;
-  for (const Term& term : right.terms_) {
+template <class Number>
+BasicIndex<Number> BasicIndex<Number>::plus(const BasicIndex& other) const {
+  using OwnTerm = BasicTerm<Number>;
+  BasicIndex sum = *this;
+  sum.constant_ = constant_ + other.constant_;
+  std::vector<OwnTerm>& terms = sum.terms_;
+  for (const OwnTerm& term : other.terms_) {
     const auto like =
-        std::ranges::find_if(terms, [&](const Term& other) { return same(term.atom, other.atom); });
+        std::ranges::find_if(terms, [&](const OwnTerm& own) { return same(term.atom, own.atom); });
     if (like == terms.end()) {
-      const auto is_later = [&](const Term& other) { return other.atom->hash > term.atom->hash; };
+      const auto is_later = [&](const OwnTerm& own) { return own.atom->hash > term.atom->hash; };
       terms.insert(std::ranges::find_if(terms, is_later), term);
-    } else if (like->factor == -term.factor) {
+    } else if (like->factor = like->factor + term.factor; like->factor == 0) {
       terms.erase(like);
-    } else {
-      like->factor += term.factor;
     }
   }
 
   // Joining neighbouring digits is what lets a reshape undo a split into coordinates.
-  for (const Term& low : terms) {
-    for (const Term& high : terms) {
+  for (const OwnTerm& low : terms) {
+    for (const OwnTerm& high : terms) {
       if (continues(low, high)) {
-        const Atom& first = *low.atom;
-        const Index joined =
+        const BasicAtom<Number>& first = *low.atom;
+        const BasicIndex joined =
             make_digit(first.operand, first.divisor, first.modulus * high.atom->modulus);
-        const Index replacement = joined * low.factor;
+        const BasicIndex replacement = joined * low.factor;
         const std::pair atoms(low.atom, high.atom);
-        std::erase_if(terms, [&](const Term& term) {
+        std::erase_if(terms, [&](const OwnTerm& term) {
           return term.atom == atoms.first || term.atom == atoms.second;
         });
         return sum + replacement;
@@ -226,81 +289,95 @@ Index operator+(const Index& left, const Index& right) {
   return sum;
 }
 
-Index operator*(const Index& index, std::int64_t factor) {
+template <class Number>
+BasicIndex<Number> BasicIndex<Number>::times(const Number& factor) const {
   if (factor == 0) {
     return 0;
   }
-  Index product = index;
-  product.constant_ *= factor;
-  for (Term& term : product.terms_) {
-    term.factor *= factor;
+  BasicIndex product = *this;
+  product.constant_ = constant_ * factor;
+  for (BasicTerm<Number>& term : product.terms_) {
+    term.factor = term.factor * factor;
   }
   return product;
 }
 
-Index variable(int id, std::int64_t extent) {
-  return make_atom({.kind = Atom::Kind::Variable, .id = id, .max = extent - 1});
+template <class Number>
+BasicIndex<Number> leaf(AtomKind kind, int id, const Number& extent) {
+  return make_atom<Number>({.kind = kind, .id = id, .max = extent - 1});
 }
 
-Index computed(int instruction, std::int64_t extent) {
-  return make_atom({.kind = Atom::Kind::Computed, .id = instruction, .max = extent - 1});
-}
-
-Index divide(const Index& index, std::int64_t divisor) {
+template <class Number>
+BasicIndex<Number> divide(const BasicIndex<Number>& index, NumberOf<Number> divisor) {
   if (divisor == 1) {
     return index;
   }
   const auto [whole, rest] = split(index, divisor);
-  if (rest.max() < divisor) {
+  if (surely_less(rest.max(), divisor)) {
     return whole;
   }
-  if (const Atom* digit = as_digit(rest); digit != nullptr && digit->modulus % divisor == 0) {
-    return whole + make_digit(digit->operand, digit->divisor * divisor, digit->modulus / divisor);
+  if (const BasicAtom<Number>* digit = as_digit(rest)) {
+    if (const std::optional<Number> modulus = exact_quotient(digit->modulus, divisor)) {
+      return whole + make_digit(digit->operand, digit->divisor * divisor, *modulus);
+    }
   }
-  if (const std::int64_t factor = separating_factor(rest, divisor); factor != 0) {
-    return whole + divide(split(rest, factor).whole, divisor / factor);
+  if (const Number factor = separating_factor(rest, divisor); factor != 1) {
+    return whole + divide(split(rest, factor).whole, floor_divide(divisor, factor));
   }
   return whole + make_digit(rest, divisor, 0);
 }
 
-Index modulo(const Index& index, std::int64_t modulus) {
-  Index rest = split(index, modulus).rest;
-  if (rest.max() < modulus) {
+template <class Number>
+BasicIndex<Number> modulo(const BasicIndex<Number>& index, NumberOf<Number> modulus) {
+  BasicIndex<Number> rest = split(index, modulus).rest;
+  if (surely_less(rest.max(), modulus)) {
     return rest;
   }
-  if (const Atom* digit = as_digit(rest); digit != nullptr && digit->modulus % modulus == 0) {
+  if (const auto* digit = as_digit(rest); digit && exact_quotient(digit->modulus, modulus)) {
     return make_digit(digit->operand, digit->divisor, modulus);
   }
-  if (const std::int64_t factor = separating_factor(rest, modulus); factor != 0) {
+  if (const Number factor = separating_factor(rest, modulus); factor != 1) {
     const auto [high, low] = split(rest, factor);
-    return modulo(high, modulus / factor) * factor + low;
+    return modulo(high, floor_divide(modulus, factor)) * factor + low;
   }
   return make_digit(rest, 1, modulus);
 }
 
-Index clamp(const Index& index, std::int64_t low, std::int64_t high) {
-  if (index.min() >= low && index.max() <= high) {
+template <class Number>
+BasicIndex<Number> clamp(const BasicIndex<Number>& index, NumberOf<Number> low,
+                         NumberOf<Number> high) {
+  const Number least = index.min();
+  const Number most = index.max();
+  const bool stays_above = surely_at_most(low, least);
+  const bool stays_below = surely_at_most(most, high);
+  if (stays_above && stays_below) {
     return index;
   }
-  return make_atom({.kind = Atom::Kind::Clamp,
-                    .operand = index,
-                    .min = std::clamp(index.min(), low, high),
-                    .max = std::clamp(index.max(), low, high)});
+  if (surely_at_most(high, least) || surely_at_most(most, low)) {
+    return surely_at_most(high, least) ? high : low;
+  }
+  return make_atom<Number>({.kind = AtomKind::Clamp,
+                            .operand = index,
+                            .min = stays_above && surely_at_most(least, high) ? least : low,
+                            .max = stays_below && surely_at_most(low, most) ? most : high});
 }
 
-Index substitute(const Index& index, const std::function<Index(const AtomPtr&)>& leaf) {
-  std::unordered_map<const Atom*, Index> done;
-  return substitute(index, leaf, done);
+template <class Number>
+BasicIndex<Number> substitute(
+    const BasicIndex<Number>& index,
+    NumberOf<std::function<BasicIndex<Number>(const BasicAtomPtr<Number>&)>> replace) {
+  return rebuild<Number>(index, replace, std::identity());
 }
 
-std::ostream& operator<<(std::ostream& stream, const Index& index) {
+template <class Number>
+std::ostream& operator<<(std::ostream& stream, const BasicIndex<Number>& index) {
   const char* separator = "";
-  for (const Term& term : index.terms()) {
+  for (const BasicTerm<Number>& term : index.terms()) {
     stream << std::exchange(separator, " + ");
     if (term.factor != 1) {
       stream << term.factor << '*';
     }
-    stream << *term.atom;
+    print(stream, *term.atom);
   }
   if (index.constant() != 0 || index.terms().empty()) {
     stream << separator << index.constant();
@@ -308,4 +385,29 @@ std::ostream& operator<<(std::ostream& stream, const Index& index) {
   return stream;
 }
 
+template class BasicIndex<ir::Size>;
+template Index leaf(AtomKind, int, const ir::Size&);
+template Index divide(const Index&, const ir::Size&);
+template Index modulo(const Index&, const ir::Size&);
+template Index clamp(const Index&, const ir::Size&, const ir::Size&);
+template Index substitute(const Index&, const std::function<Index(const AtomPtr&)>&);
+template std::ostream& operator<<(std::ostream&, const Index&);
+
+template class BasicIndex<std::int64_t>;
+template bound::Index leaf(AtomKind, int, const std::int64_t&);
+template bound::Index divide(const bound::Index&, const std::int64_t&);
+template bound::Index modulo(const bound::Index&, const std::int64_t&);
+template bound::Index clamp(const bound::Index&, const std::int64_t&, const std::int64_t&);
+template bound::Index substitute(const bound::Index&,
+                                 const std::function<bound::Index(const bound::AtomPtr&)>&);
+template std::ostream& operator<<(std::ostream&, const bound::Index&);
+
 }  // namespace envoi::fusion
+
+envoi::bound::Index envoi::bound::bind(const fusion::Index& index, const ir::Bindings& bindings) {
+  const auto evaluate = [&](const ir::Size& size) { return size.evaluate(bindings); };
+  const auto bind_leaf = [&](const fusion::AtomPtr& atom) {
+    return fusion::leaf(atom->kind, atom->id, evaluate(atom->max) + 1);
+  };
+  return fusion::rebuild<std::int64_t>(index, bind_leaf, evaluate);
+}

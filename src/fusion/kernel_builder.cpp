@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "fusion/views.h"
+#include "ir/bounds.h"
 #include "ir/literal.h"
 
 namespace envoi::fusion {
@@ -22,13 +23,14 @@ bool is_uniformly(const ir::Graph& graph, ValueId value, double number) {
   return literal != nullptr && literal->bits == ir::make_literal(literal->dtype, number).bits;
 }
 
-bool is_within(const Index& index, std::int64_t extent) {
-  return index.min() >= 0 && index.max() < extent;
+bool is_within(const Index& index, const ir::Size& extent) {
+  return surely_at_most(0, index.min()) && surely_less(index.max(), extent);
 }
 
 }  // namespace
 
-KernelBuilder::KernelBuilder(const KernelContext& context, std::int64_t rows, std::int64_t columns)
+KernelBuilder::KernelBuilder(const KernelContext& context, const ir::Size& rows,
+                             const ir::Size& columns)
     : context_(context), graph_(context.graph), kernel_{rows, columns, {}} {}
 
 Index KernelBuilder::position() const {
@@ -69,6 +71,9 @@ int KernelBuilder::compute(ValueId value, const Index& position) {
   if (node.is<ir::Iota>()) {
     return append({.kind = Kind::Position, .dtype = DType::Int64, .index = position});
   }
+  if (const auto* op = node.as<ir::SizeValue>()) {
+    return append({.kind = Kind::Position, .dtype = DType::Int64, .index = op->size});
+  }
   if (is_plain_view(node)) {
     return element(node.inputs[0], source_position(graph_, node, position));
   }
@@ -93,9 +98,9 @@ int KernelBuilder::compute(ValueId value, const Index& position) {
 
 Index KernelBuilder::indexed_position(const ir::Node& node, std::size_t first,
                                       const Index& position) {
-  const ir::Dims dims = graph_[node.inputs[0]].type.dims();
+  const ir::Shape& dims = graph_[node.inputs[0]].type.shape;
   const std::size_t count = node.inputs.size() - first;
-  const std::int64_t slice = ir::product(std::span(dims).subspan(count));
+  const ir::Size slice = ir::product(std::span(dims).subspan(count));
   const Index which = divide(position, slice);
   Index result;
   for (std::size_t axis = 0; axis < count; ++axis) {
@@ -104,9 +109,9 @@ Index KernelBuilder::indexed_position(const ir::Node& node, std::size_t first,
   return result * slice + modulo(position, slice);
 }
 
-Index KernelBuilder::coordinate(ValueId indices, Index position, std::int64_t extent) {
+Index KernelBuilder::coordinate(ValueId indices, Index position, const ir::Size& extent) {
   if (const ir::Literal* uniform = uniform_literal(graph_, indices)) {
-    return std::clamp<std::int64_t>(to_integer(*uniform), 0, extent - 1);
+    return minimum(std::max<std::int64_t>(to_integer(*uniform), 0), extent - 1);
   }
   if (!graph_[skip_plain_views(graph_, indices)].is<ir::Iota>()) {
     return computed(element(indices, position), extent);
@@ -228,16 +233,16 @@ int KernelBuilder::check(const ir::Node& node, const Index& position) {
                  .message = static_cast<int>(number)});
 }
 
-int KernelBuilder::in_range(const Index& index, std::int64_t extent) {
+int KernelBuilder::in_range(const Index& index, const ir::Size& extent) {
   return append({.kind = Kind::InRange, .dtype = DType::Bool, .index = index, .extent = extent});
 }
 
 int KernelBuilder::pad(const ir::Node& node, const Index& position) {
-  const ir::Dims source = graph_[node.inputs[0]].type.dims();
-  std::vector<Index> coordinates = unravel(position, node.type.dims());
+  const ir::Shape& source = graph_[node.inputs[0]].type.shape;
+  std::vector<Index> coordinates = unravel(position, node.type.shape);
   std::optional<int> inside;
   for (std::size_t axis = 0; axis < source.size(); ++axis) {
-    const Index shifted = coordinates[axis] + -node.as<ir::Pad>()->before[axis].value();
+    const Index shifted = coordinates[axis] + (0 - node.as<ir::Pad>()->before[axis]);
     coordinates[axis] = clamp(shifted, 0, source[axis] - 1);
     if (!is_within(shifted, source[axis])) {
       const int test = in_range(shifted, source[axis]);
@@ -253,14 +258,14 @@ int KernelBuilder::pad(const ir::Node& node, const Index& position) {
 
 int KernelBuilder::concat(const ir::Node& node, const Index& position) {
   const std::int64_t axis = node.as<ir::Concat>()->axis;
-  const AxisPosition at(position, node.type.dims(), axis);
+  const AxisPosition at(position, node.type.shape, axis);
   std::optional<int> result;
-  std::int64_t start = 0;
+  ir::Size start = 0;
   for (const ValueId input : node.inputs) {
-    const std::int64_t size = graph_[input].type.shape[axis].value();
-    const Index shifted = at.coordinate + -start;
-    start += size;
-    if (shifted.max() < 0 || shifted.min() >= size) {
+    const ir::Size& size = graph_[input].type.shape[axis];
+    const Index shifted = at.coordinate + (0 - start);
+    start = start + size;
+    if (surely_less(shifted.max(), 0) || surely_at_most(size, shifted.min())) {
       continue;
     }
     const int value = element(input, at.moved_to(clamp(shifted, 0, size - 1), size));

@@ -23,7 +23,7 @@ struct KernelContext {
 /// position of an instruction.
 class KernelBuilder {
  public:
-  KernelBuilder(const KernelContext& context, std::int64_t rows, std::int64_t columns);
+  KernelBuilder(const KernelContext& context, const ir::Size& rows, const ir::Size& columns);
 
   /// The row-major position of (row, column) in the grid.
   [[nodiscard]] Index position() const;
@@ -56,8 +56,8 @@ class KernelBuilder {
   int check(const ir::Node& node, const Index& position);
   int pad(const ir::Node& node, const Index& position);
   int concat(const ir::Node& node, const Index& position);
-  int in_range(const Index& index, std::int64_t extent);
-  Index coordinate(ir::ValueId indices, Index position, std::int64_t extent);
+  int in_range(const Index& index, const ir::Size& extent);
+  Index coordinate(ir::ValueId indices, Index position, const ir::Size& extent);
 
   const KernelContext& context_;
   const ir::Graph& graph_;

@@ -5,6 +5,7 @@
 #include <numeric>
 #include <ranges>
 
+#include "fusion/join.h"
 #include "fusion/steps.h"
 #include "fusion/views.h"
 
@@ -14,7 +15,7 @@ namespace {
 using Kind = Instruction::Kind;
 
 BufferId add_buffer(Schedule& schedule, Buffer::Kind kind, const ir::Type& type) {
-  schedule.buffers.push_back({kind, type.dtype, type.count()});
+  schedule.buffers.push_back({kind, type.dtype, type.elements()});
   return static_cast<BufferId>(schedule.buffers.size()) - 1;
 }
 
@@ -38,14 +39,14 @@ std::vector<BufferId> add_buffers(Schedule& schedule, const ir::Graph& graph,
 }
 
 void add_output(Schedule& schedule, const ir::Type& type, BufferId source) {
-  if (type.count() > 0 && schedule.buffers[source].kind == Buffer::Kind::Temporary) {
+  if (type.elements() != 0 && schedule.buffers[source].kind == Buffer::Kind::Temporary) {
     schedule.buffers[source].kind = Buffer::Kind::Output;
     schedule.outputs.push_back(source);
     return;
   }
   const BufferId output = add_buffer(schedule, Buffer::Kind::Output, type);
   schedule.outputs.push_back(output);
-  if (type.count() > 0) {
+  if (type.elements() != 0) {
     // An input is copied first, so that it is free to be overwritten later.
     const bool is_input = schedule.buffers[source].kind == Buffer::Kind::Input;
     schedule.steps.insert(is_input ? schedule.steps.begin() : schedule.steps.end(),
@@ -146,7 +147,7 @@ void elide_copies(Schedule& schedule) {
 }
 
 /// Writes the output over the input, if nothing needs the input once that writing has begun.
-void reuse_input(Schedule& schedule, BufferId input, std::size_t output) {
+void reuse_input(Schedule& schedule, BufferId input, std::size_t output, const Target& target) {
   std::vector<Step>& steps = schedule.steps;
   const BufferId fresh = schedule.outputs[output];
   const auto first = std::ranges::find(steps, fresh, &Step::target);
@@ -162,7 +163,11 @@ void reuse_input(Schedule& schedule, BufferId input, std::size_t output) {
       count_loads(*first, input) > safe_loads || std::any_of(first + 1, steps.end(), needs_input);
   // A call that fails must leave the input as it was.
   const bool can_fail_later = std::any_of(first, steps.end(), std::mem_fn(&Step::can_fail));
-  if (!is_unchanged && (is_needed_later || can_fail_later)) {
+  const bool ignores_failure =
+      !schedule.messages.empty() && std::ranges::any_of(steps, [&](const Step& step) {
+        return step.target() == fresh && !target.heeds_checks(step);
+      });
+  if (!is_unchanged && (is_needed_later || can_fail_later || ignores_failure)) {
     return;
   }
   if (is_copy) {
@@ -179,20 +184,24 @@ void reuse_input(Schedule& schedule, BufferId input, std::size_t output) {
 
 }  // namespace
 
-bool Step::stores_anchor_directly() const {
+template <class Number>
+bool BasicStep<Number>::stores_anchor_directly() const {
   return body.code.size() == 2 && body.code[0].kind == Kind::Anchor &&
          body.code[1].storage == result.dtype && stores_densely();
 }
 
-bool Step::stores_densely() const {
+template <class Number>
+bool BasicStep<Number>::stores_densely() const {
   return body.code.back().index == body.position();
 }
 
-bool Step::can_fail() const {
-  return std::ranges::count(body.code, Kind::Check, &Instruction::kind) > 0;
+template <class Number>
+bool BasicStep<Number>::can_fail() const {
+  return std::ranges::count(body.code, Kind::Check, &BasicInstruction<Number>::kind) > 0;
 }
 
-std::vector<BufferId> Step::sources() const {
+template <class Number>
+std::vector<BufferId> BasicStep<Number>::sources() const {
   std::vector<BufferId> buffers;
   for_each_source(*this, [&](BufferId buffer) {
     if (std::ranges::find(buffers, buffer) == buffers.end()) {
@@ -202,6 +211,9 @@ std::vector<BufferId> Step::sources() const {
   return buffers;
 }
 
+template struct BasicStep<ir::Size>;
+template struct BasicStep<std::int64_t>;
+
 Schedule make_schedule(const ir::Graph& graph, const Target& target,
                        std::span<const Reuse> reuses) {
   const Grouping grouping = group_nodes(graph, target);
@@ -210,7 +222,11 @@ Schedule make_schedule(const ir::Graph& graph, const Target& target,
   const KernelContext context{graph, buffers, schedule.messages};
   schedule.steps.reserve(grouping.groups.size());
   for (const Group& group : grouping.groups) {
-    schedule.steps.push_back(build_step(context, group));
+    Step& step = schedule.steps.emplace_back(build_step(context, group));
+    if (group.anchor && !step.stores_anchor_directly() &&
+        target.epilogue(graph, graph[*group.anchor]) == Epilogue::Separate) {
+      schedule.steps.push_back(split_off_epilogue(step, schedule.buffers));
+    }
   }
   for (const ir::ValueId output : graph.outputs()) {
     add_output(schedule, graph[output].type, buffers[skip_reshapes(graph, output)]);
@@ -220,8 +236,9 @@ Schedule make_schedule(const ir::Graph& graph, const Target& target,
   }
   elide_copies(schedule);
   for (const auto& [input, output] : reuses) {
-    reuse_input(schedule, static_cast<BufferId>(input), output);
+    reuse_input(schedule, static_cast<BufferId>(input), output, target);
   }
+  join_steps(schedule, target);
   return schedule;
 }
 

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <functional>
-#include <numeric>
 #include <utility>
 
 #include "fusion/views.h"
+#include "ir/division.h"
 #include "ir/value.h"
 
 namespace envoi::fusion {
@@ -15,11 +15,11 @@ using ir::ValueId;
 using KernelWriter = std::function<Kernel(KernelBuilder)>;
 
 /// The greatest common divisor of `width` and every place at which `index` splits `position`.
-std::int64_t unsplit_width(const Index& index, const Index& position, std::int64_t width) {
+ir::Size unsplit_width(const Index& index, const Index& position, ir::Size width) {
   for (const Term& term : index.terms()) {
     const Atom& atom = *term.atom;
     if (atom.kind == Atom::Kind::Digit && atom.operand == position) {
-      width = std::gcd(width, atom.divisor > 1 ? atom.divisor : atom.modulus);
+      width = common_factor(width, atom.divisor != 1 ? atom.divisor : atom.modulus);
     } else {
       width = unsplit_width(atom.operand, position, width);
     }
@@ -30,17 +30,17 @@ std::int64_t unsplit_width(const Index& index, const Index& position, std::int64
 /// A kernel over all of `type`, with rows as long as they can be without a division in a row.
 Kernel build_on_best_grid(const KernelContext& context, const ir::Type& type,
                           const KernelWriter& write) {
-  const std::int64_t count = type.count();
+  const ir::Size count = type.elements();
   Kernel flat = write(KernelBuilder(context, 1, count));
   const Index position = variable(kColumn, count);
-  std::int64_t columns = count;
+  ir::Size columns = count;
   for (const Instruction& instruction : flat.code) {
     columns = unsplit_width(instruction.index, position, columns);
   }
   if (columns == count || columns == 1) {
     return flat;
   }
-  return write(KernelBuilder(context, count / columns, columns));
+  return write(KernelBuilder(context, floor_divide(count, columns), columns));
 }
 
 /// The value that the group computes.
@@ -58,12 +58,12 @@ Kernel write_pad_part(const ir::Graph& graph, const Group& group, const Index& p
     return std::move(builder).finish_with_store(fill, group.owner, position);
   }
   const int value = builder.element(pad.inputs[0], position);
-  std::vector<Index> coordinates = unravel(position, graph[pad.inputs[0]].type.dims());
+  std::vector<Index> coordinates = unravel(position, graph[pad.inputs[0]].type.shape);
   for (std::size_t axis = 0; axis < coordinates.size(); ++axis) {
-    coordinates[axis] = coordinates[axis] + pad.as<ir::Pad>()->before[axis].value();
+    coordinates[axis] = coordinates[axis] + pad.as<ir::Pad>()->before[axis];
   }
   return std::move(builder).finish_with_store(value, group.owner,
-                                              ravel(coordinates, pad.type.dims()));
+                                              ravel(coordinates, pad.type.shape));
 }
 
 Kernel write_body(const ir::Graph& graph, const Group& group, KernelBuilder builder) {
@@ -86,12 +86,12 @@ Kernel write_body(const ir::Graph& graph, const Group& group, KernelBuilder buil
   const int value = builder.element(owner.inputs[*group.part], position);
   ir::Combine combine = ir::Combine::Replace;
   if (const auto* concat = owner.as<ir::Concat>()) {
-    std::int64_t start = 0;
+    ir::Size start = 0;
     for (const ValueId earlier : std::span(owner.inputs).first(*group.part)) {
-      start += graph[earlier].type.shape[concat->axis].value();
+      start = start + graph[earlier].type.shape[concat->axis];
     }
-    const AxisPosition at(position, graph[owner.inputs[*group.part]].type.dims(), concat->axis);
-    position = at.moved_to(at.coordinate + start, owner.type.shape[concat->axis].value());
+    const AxisPosition at(position, graph[owner.inputs[*group.part]].type.shape, concat->axis);
+    position = at.moved_to(at.coordinate + start, owner.type.shape[concat->axis]);
   } else if (group.part == 1) {
     position = builder.indexed_position(owner, 2, position);
     combine = owner.as<ir::Scatter>()->combine;
@@ -106,7 +106,7 @@ struct ReductionOrder {
   ir::Dims axes;
 };
 
-ReductionOrder reduction_order(const ir::Dims& dims, ir::Dims reduced) {
+ReductionOrder reduction_order(const ir::Shape& dims, ir::Dims reduced) {
   // Reducing a last axis of size 1 would keep the contiguous axis before it from being innermost.
   while (reduced.size() > 1 && dims[reduced.back()] == 1) {
     reduced.pop_back();
@@ -119,28 +119,30 @@ ReductionOrder reduction_order(const ir::Dims& dims, ir::Dims reduced) {
   const auto inner = order.axes.begin() + (reduced.empty() ? 0 : reduced.back() + 1);
   std::stable_partition(order.axes.begin(), inner, std::not_fn(is_reduced));
   for (auto axis = order.axes.begin(); axis != order.axes.end(); ++axis) {
-    std::int64_t& kept = axis < inner ? order.extents.outer : order.extents.inner;
-    (is_reduced(*axis) ? order.extents.length : kept) *= dims[*axis];
+    ir::Size& kept = axis < inner ? order.extents.outer : order.extents.inner;
+    ir::Size& extent = is_reduced(*axis) ? order.extents.length : kept;
+    extent = extent * dims[*axis];
   }
   return order;
 }
 
 struct Grid {
-  std::int64_t rows;
-  std::int64_t columns;
+  ir::Size rows;
+  ir::Size columns;
 };
 
 Grid rows_of(const ir::Type& type, std::size_t axes_in_row) {
-  const std::int64_t columns = ir::product(std::span(type.shape).last(axes_in_row)).value();
-  return {type.count() / columns, columns};
+  const std::span shape(type.shape);
+  return {ir::product(shape.first(shape.size() - axes_in_row)),
+          ir::product(shape.last(axes_in_row))};
 }
 
 /// Sets the step's extents and prologue. Returns the grid of its body.
 Grid build_reduction(const KernelContext& context, const ir::Node& node, Step& step) {
-  const ir::Dims dims = context.graph[node.inputs[0]].type.dims();
+  const ir::Shape& dims = context.graph[node.inputs[0]].type.shape;
   const ReductionOrder order = reduction_order(dims, node.as<ir::Reduce>()->axes);
   step.extents = order.extents;
-  const auto [outer, length, inner] = order.extents;
+  const auto& [outer, length, inner] = order.extents;
   KernelBuilder builder = inner == 1 ? KernelBuilder(context, outer, length)
                                      : KernelBuilder(context, outer * length, inner);
   Index position = builder.position();
@@ -172,6 +174,19 @@ Grid build_anchor(const KernelContext& context, const ir::Node& node, Step& step
   return grid;
 }
 
+/// Stores the first instruction's result where `load` reads, in another buffer or the same.
+Instruction as_store(Instruction load, BufferId target) {
+  load.kind = Instruction::Kind::Store;
+  load.operands = {0};
+  load.buffer = target;
+  return load;
+}
+
+bool adds_floats(const Instruction& instruction) {
+  return instruction.kind == Instruction::Kind::Apply && instruction.op == ir::ElementOp::Add &&
+         ir::is_float(instruction.dtype);
+}
+
 }  // namespace
 
 Step build_step(const KernelContext& context, const Group& group) {
@@ -189,6 +204,7 @@ Step build_step(const KernelContext& context, const Group& group) {
   const ir::Node& anchor = graph[*group.anchor];
   step.anchor = anchor.op;
   step.result = anchor.type;
+  step.route = group.route;
   for (const Operand& operand : group.operands) {
     step.operands.push_back(operand.view);
     step.operands.back().buffer = context.buffers[operand.base];
@@ -198,19 +214,35 @@ Step build_step(const KernelContext& context, const Group& group) {
   return step;
 }
 
+Step split_off_epilogue(Step& step, std::vector<Buffer>& buffers) {
+  Step epilogue{.result = step.result, .body = step.body};
+  // A sum may cancel all the digits that a half type would keep.
+  if (std::ranges::any_of(step.body.code, adds_floats)) {
+    step.result.dtype = ir::compute_type(step.result.dtype);
+  }
+  const Instruction load{.kind = Instruction::Kind::Load,
+                         .dtype = ir::compute_type(step.result.dtype),
+                         .storage = step.result.dtype,
+                         .buffer = static_cast<BufferId>(buffers.size()),
+                         .index = step.body.position()};
+  buffers.push_back({.dtype = step.result.dtype, .count = step.result.elements()});
+  for (Instruction& instruction : epilogue.body.code) {
+    instruction = instruction.kind == Instruction::Kind::Anchor ? load : instruction;
+  }
+  step.body.code = {{.kind = Instruction::Kind::Anchor, .dtype = load.dtype},
+                    as_store(load, load.buffer)};
+  return epilogue;
+}
+
 Step copy_step(BufferId source, BufferId target, const Buffer& like) {
   const Instruction load{.kind = Instruction::Kind::Load,
                          .dtype = ir::compute_type(like.dtype),
                          .storage = like.dtype,
                          .buffer = source,
                          .index = variable(kColumn, like.count)};
-  Instruction store = load;
-  store.kind = Instruction::Kind::Store;
-  store.operands = {0};
-  store.buffer = target;
   Step step;
   step.result = {like.dtype, {like.count}};
-  step.body = {1, like.count, {load, store}};
+  step.body = {1, like.count, {load, as_store(load, target)}};
   return step;
 }
 

@@ -1,5 +1,6 @@
 #include "fusion/views.h"
 
+#include "ir/bounds.h"
 #include "ir/value.h"
 
 namespace envoi::fusion {
@@ -8,26 +9,34 @@ namespace {
 /// Past this many views, simplifying an index costs more than copying is likely to.
 constexpr int kMaxStridedViews = 8;
 
-Index roll(const Index& position, const ir::Dims& dims, std::int64_t axis, std::int64_t shift) {
+/// Any literal can then be negated.
+ir::Size within_one_turn(const ir::Size& shift, const ir::Size& size) {
+  return shift.is_literal() && size.is_literal() ? shift.value() % size.value() : shift;
+}
+
+Index roll(const Index& position, const ir::Shape& dims, std::int64_t axis, const ir::Size& shift) {
   const AxisPosition at(position, dims, axis);
-  const std::int64_t size = dims[axis];
-  return at.moved_to(modulo(at.coordinate + (shift % size + size), size), size);
+  const ir::Size& size = dims[axis];
+  // A remainder that is proved to be one makes the simpler index.
+  const bool is_short = surely_at_most(0, shift + size) && surely_at_most(shift, size);
+  const ir::Size forward = is_short ? shift + size : ir::modulo(shift, size);
+  return at.moved_to(modulo(at.coordinate + forward, size), size);
 }
 
 }  // namespace
 
-std::vector<Index> unravel(const Index& position, const ir::Dims& dims) {
-  const ir::Dims strides = ir::row_major_strides(dims);
+std::vector<Index> unravel(const Index& position, const ir::Shape& dims) {
+  const ir::Shape strides = ir::row_major_strides(dims);
   std::vector<Index> coordinates(dims.size());
   for (std::size_t axis = 0; axis < dims.size(); ++axis) {
-    if (dims[axis] > 1) {
+    if (dims[axis] != 1) {
       coordinates[axis] = modulo(divide(position, strides[axis]), dims[axis]);
     }
   }
   return coordinates;
 }
 
-Index ravel(const std::vector<Index>& coordinates, const ir::Dims& dims) {
+Index ravel(const std::vector<Index>& coordinates, const ir::Shape& dims) {
   Index position;
   for (std::size_t axis = 0; axis < dims.size(); ++axis) {
     position = position * dims[axis] + coordinates[axis];
@@ -35,13 +44,13 @@ Index ravel(const std::vector<Index>& coordinates, const ir::Dims& dims) {
   return position;
 }
 
-AxisPosition::AxisPosition(const Index& position, const ir::Dims& dims, std::int64_t axis)
+AxisPosition::AxisPosition(const Index& position, const ir::Shape& dims, std::int64_t axis)
     : stride(ir::product(std::span(dims).subspan(axis + 1))),
       before(divide(position, stride * dims[axis])),
       coordinate(modulo(divide(position, stride), dims[axis])),
       after(modulo(position, stride)) {}
 
-Index AxisPosition::moved_to(const Index& target, std::int64_t size) const {
+Index AxisPosition::moved_to(const Index& target, const ir::Size& size) const {
   return (before * size + target) * stride + after;
 }
 
@@ -53,28 +62,28 @@ Index source_position(const ir::Graph& graph, const ir::Node& view, const Index&
   if (view.is<ir::Reshape>()) {
     return position;
   }
-  const ir::Dims dims = view.type.dims();
-  const ir::Dims source = graph[view.inputs[0]].type.dims();
+  const ir::Shape& dims = view.type.shape;
+  const ir::Shape& source = graph[view.inputs[0]].type.shape;
   if (const auto* op = view.as<ir::Slice>()) {
     const AxisPosition at(position, dims, op->axis);
-    return at.moved_to(at.coordinate * op->step + op->start.value(), source[op->axis]);
+    return at.moved_to(at.coordinate * op->step + op->start, source[op->axis]);
   }
   if (const auto* op = view.as<ir::Roll>()) {
-    return roll(position, dims, op->axis, -(op->shift.value() % dims[op->axis]));
+    return roll(position, dims, op->axis, 0 - within_one_turn(op->shift, dims[op->axis]));
   }
 
-  ir::Dims strides = ir::row_major_strides(source);
+  ir::Shape strides = ir::row_major_strides(source);
   Index result;
   if (const auto* permute = view.as<ir::Permute>()) {
     strides = ir::permuted(strides, permute->axes);
   } else if (const auto* strided = view.as<ir::Strided>()) {
-    strides = ir::to_dims(strided->strides);
-    result = strided->offset.value();
+    strides = strided->strides;
+    result = strided->offset;
   }
   for (std::size_t axis = 0; axis < dims.size(); ++axis) {
     const bool repeats = view.is<ir::Broadcast>() && source[axis] == 1;
-    if (!repeats && dims[axis] > 1) {
-      const std::int64_t inner = ir::product(std::span(dims).subspan(axis + 1));
+    if (!repeats && dims[axis] != 1) {
+      const ir::Size inner = ir::product(std::span(dims).subspan(axis + 1));
       result = result + modulo(divide(position, inner), dims[axis]) * strides[axis];
     }
   }
@@ -82,12 +91,12 @@ Index source_position(const ir::Graph& graph, const ir::Node& view, const Index&
 }
 
 Index target_position(const ir::Graph& graph, const ir::Node& view, const Index& position) {
-  const ir::Dims source = graph[view.inputs[0]].type.dims();
+  const ir::Shape& source = graph[view.inputs[0]].type.shape;
   if (const auto* op = view.as<ir::Roll>()) {
-    return roll(position, source, op->axis, op->shift.value());
+    return roll(position, source, op->axis, within_one_turn(op->shift, source[op->axis]));
   }
   return ravel(ir::permuted(unravel(position, source), view.as<ir::Permute>()->axes),
-               view.type.dims());
+               view.type.shape);
 }
 
 ir::ValueId skip_reshapes(const ir::Graph& graph, ir::ValueId value) {
@@ -104,8 +113,8 @@ ir::ValueId skip_plain_views(const ir::Graph& graph, ir::ValueId value) {
   return value;
 }
 
-std::optional<View> strided_view(const ir::Graph& graph, ir::ValueId value, const ir::Dims& dims) {
-  View view{-1, graph[value].type.dtype, 0, dims, ir::row_major_strides(dims)};
+std::optional<View> strided_view(const ir::Graph& graph, ir::ValueId value, const ir::Shape& dims) {
+  View view = dense_view(graph[value].type.dtype, dims);
   value = skip_reshapes(graph, value);
   if (!is_plain_view(graph[value])) {
     return view;
@@ -126,15 +135,24 @@ std::optional<View> strided_view(const ir::Graph& graph, ir::ValueId value, cons
     return std::nullopt;
   }
   view.offset = position.constant();
-  std::int64_t dense = 1;
+  ir::Size dense = 1;
   for (int axis = rank - 1; axis >= 0; --axis) {
     view.strides[axis] = dims[axis] == 1 ? dense : position.stride(axis).value_or(0);
-    if (view.strides[axis] < 0) {
+    if (!surely_at_most(0, view.strides[axis])) {
       return std::nullopt;
     }
     dense = view.strides[axis] * dims[axis];
   }
   return view;
+}
+
+ir::Shape operand_shape(const ir::Graph& graph, const ir::Node& anchor, std::size_t position) {
+  const ir::Shape& shape = graph[anchor.inputs[position]].type.shape;
+  if (anchor.is<ir::Matmul, ir::QuantizedMatmul, ir::Distance>() &&
+      graph[anchor.inputs[1]].type.rank() == 2) {
+    return {ir::product(std::span(shape).first(shape.size() - 1)), shape.back()};
+  }
+  return shape;
 }
 
 }  // namespace envoi::fusion

@@ -8,17 +8,17 @@
 /// What views do to the row-major position of an element.
 namespace envoi::fusion {
 
-std::vector<Index> unravel(const Index& position, const ir::Dims& dims);
-Index ravel(const std::vector<Index>& coordinates, const ir::Dims& dims);
+std::vector<Index> unravel(const Index& position, const ir::Shape& dims);
+Index ravel(const std::vector<Index>& coordinates, const ir::Shape& dims);
 
 /// A position as (before, coordinate, after) around one axis.
 struct AxisPosition {
-  AxisPosition(const Index& position, const ir::Dims& dims, std::int64_t axis);
+  AxisPosition(const Index& position, const ir::Shape& dims, std::int64_t axis);
 
   /// The position with another coordinate, along an axis of another size.
-  [[nodiscard]] Index moved_to(const Index& target, std::int64_t size) const;
+  [[nodiscard]] Index moved_to(const Index& target, const ir::Size& size) const;
 
-  std::int64_t stride;
+  ir::Size stride;
   Index before;
   Index coordinate;
   Index after;
@@ -38,6 +38,13 @@ ir::ValueId skip_plain_views(const ir::Graph& graph, ir::ValueId value);
 
 /// `value`, taken in the shape `dims`, as strides over `skip_plain_views(value)`. Nothing if no
 /// strides give it. The view's buffer is not set.
-std::optional<View> strided_view(const ir::Graph& graph, ir::ValueId value, const ir::Dims& dims);
+std::optional<View> strided_view(const ir::Graph& graph, ir::ValueId value, const ir::Shape& dims);
+
+/// The shape in which an anchor takes an operand. A product by a matrix has one axis of rows.
+ir::Shape operand_shape(const ir::Graph& graph, const ir::Node& anchor, std::size_t position);
+
+inline View dense_view(DType dtype, const ir::Shape& dims) {
+  return {-1, dtype, 0, dims, ir::row_major_strides(dims)};
+}
 
 }  // namespace envoi::fusion

@@ -29,19 +29,6 @@ Shape slice_of(const Shape& shape, std::size_t begin, std::size_t end) {
           shape.begin() + static_cast<std::ptrdiff_t>(end)};
 }
 
-/// The shape that both must be, with as many literals as they have between them.
-Shape unify(const Shape& left, const Shape& right) {
-  require(std::ranges::equal(left, right, may_equal), "the shapes ", left, " and ", right,
-          " must be equal");
-  Shape result = left;
-  for (std::size_t axis = 0; axis < right.size(); ++axis) {
-    if (right[axis].is_literal()) {
-      result[axis] = right[axis];
-    }
-  }
-  return result;
-}
-
 void require_same_dtype(const Type& left, const Type& right) {
   require(left.dtype == right.dtype, "the dtypes ", left.dtype, " and ", right.dtype,
           " must be equal");
@@ -71,12 +58,6 @@ void require_positive(const Dims& values, std::size_t count) {
           to_shape(values), " is above the limit of ", kMaxStep);
 }
 
-void require_padding(const Shape& amounts, std::size_t count) {
-  require(amounts.size() == count, "expected ", count, " paddings, got ", amounts);
-  require(std::ranges::all_of(amounts, [](const Size& size) { return may_be_at_most(0, size); }),
-          "the padding ", amounts, " is negative");
-}
-
 void require_reducible(Reduction kind, DType dtype) {
   if (kind == Reduction::Sum || kind == Reduction::Product) {
     require(dtype != DType::Bool, "bool cannot be added or multiplied");
@@ -85,10 +66,52 @@ void require_reducible(Reduction kind, DType dtype) {
   }
 }
 
-/// One rule for each operator.
+/// Empty axes are left out, as in `count_known`.
+Size count_all(Shape shape) {
+  std::erase(shape, Size(0));
+  return product(shape);
+}
+
+void assume_valid(const Shape& shape, Conditions& conditions) {
+  for (const Size& size : shape) {
+    if (!size.is_literal() && !conditions.assume_at_most(1, size)) {
+      throw NotLiteral(size);
+    }
+  }
+  conditions.assume_at_most(count_all(shape), static_cast<std::int64_t>(kMaxElements));
+}
+
+/// The multiply-adds of a product or attention, or the like, as a sum of products of sizes.
+std::vector<Shape> operation_counts(const Graph& graph, const Node& node, const Shape& result) {
+  const auto shape = [&](std::size_t position) -> const Shape& {
+    return graph[node.inputs[position]].type.shape;
+  };
+  std::vector<Shape> counts = {result};
+  Shape each;
+  if (node.is<Matmul, QuantizedMatmul, Distance>()) {
+    each = {shape(0).back()};
+  } else if (node.is<Eliminate>()) {
+    each = {result.end()[-2]};
+  } else if (node.is<Convolution>()) {
+    each = slice_of(shape(1), 1, shape(1).size());
+  } else if (const auto* pool = node.as<Pool>()) {
+    each = to_shape(pool->window);
+  } else if (node.is<Attention, CachedAttention>()) {
+    counts.push_back(shape(0));
+    each = {shape(1)[1]};
+  }
+  for (Shape& count : counts) {
+    count.insert(count.end(), each.begin(), each.end());
+  }
+  return counts;
+}
+
+/// One rule for each operator. What its sizes leave open passes, and joins `conditions` if there
+/// are any. No symbolic axis is empty then.
 class Rules {
  public:
-  Rules(const Graph& graph, const Node& node) : graph_(graph), inputs_(node.inputs) {}
+  Rules(const Graph& graph, const Node& node, Conditions* conditions = nullptr)
+      : graph_(graph), inputs_(node.inputs), conditions_(conditions) {}
 
   Type operator()(const Input& op) const { return source(op.dtype, op.shape); }
 
@@ -151,8 +174,8 @@ class Rules {
 
   Type operator()(const Reshape& op) const {
     const Type& x = only();
-    const bool decidable = is_literal(x.shape) && is_literal(op.shape);
-    require(!decidable || product(x.shape) == product(op.shape), x, " cannot become ", op.shape);
+    const bool decidable = is_decided(x.shape) && is_decided(op.shape);
+    require(!decidable || equal(x.elements(), product(op.shape)), x, " cannot become ", op.shape);
     return {x.dtype, op.shape};
   }
 
@@ -164,8 +187,8 @@ class Rules {
   }
 
   Type operator()(const Broadcast& op) const {
-    const auto stretches = [](const Size& from, const Size& to) {
-      return may_equal(from, 1) || may_equal(from, to);
+    const auto stretches = [&](const Size& from, const Size& to) {
+      return (conditions_ == nullptr ? may_equal(from, 1) : from == 1) || equal(from, to);
     };
     require(std::ranges::equal(only().shape, op.shape, stretches), only(), " cannot become ",
             op.shape);
@@ -176,10 +199,10 @@ class Rules {
     Type result = only();
     require_axis(op.axis, result);
     require(op.step != 0, "the step is 0");
-    if (op.length.is_literal() && op.length.value() > 0) {
+    if (is_decided({op.length}) && may_be_at_most(1, op.length)) {
       const Size last = op.start + (op.length - 1) * op.step;
-      require(may_be_at_most(0, minimum(op.start, last)) &&
-                  may_be_at_most(maximum(op.start, last), result.shape[op.axis] - 1),
+      require(at_most(0, op.step > 0 ? op.start : last) &&
+                  at_most(op.step > 0 ? last : op.start, result.shape[op.axis] - 1),
               "elements ", op.start, " to ", last, " are outside axis ", op.axis, " of ", result);
     }
     result.shape[op.axis] = op.length;
@@ -191,12 +214,12 @@ class Rules {
     require(op.strides.size() == op.shape.size(), "expected a stride for each axis");
     Size last = op.offset;
     for (std::size_t axis = 0; axis < op.shape.size(); ++axis) {
-      require(may_be_at_most(0, op.strides[axis]), "a stride is negative");
+      require(at_most(0, op.strides[axis]), "a stride is negative");
       last = last + (op.shape[axis] - 1) * op.strides[axis];
     }
-    if (is_literal(op.shape) && product(op.shape) != 0) {
-      require(may_be_at_most(0, op.offset) && may_be_at_most(last, product(x.shape) - 1),
-              "elements ", op.offset, " to ", last, " are outside ", x);
+    if (is_decided(op.shape) && product(op.shape) != 0) {
+      require(at_most(0, op.offset) && at_most(last, product(x.shape) - 1), "elements ", op.offset,
+              " to ", last, " are outside ", x);
     }
     return {x.dtype, op.shape};
   }
@@ -280,8 +303,8 @@ class Rules {
   Type operator()(const TopK& op) const {
     Type result = (*this)(ArgSort{});
     Size& length = result.shape.back();
-    require(may_be_at_most(0, op.start) && may_be_at_most(op.start + op.count, length), op.count,
-            " places from ", op.start, " on are outside an axis of ", length);
+    require(at_most(0, op.start) && at_most(op.start + op.count, length), op.count, " places from ",
+            op.start, " on are outside an axis of ", length);
     length = op.count;
     return result;
   }
@@ -293,7 +316,7 @@ class Rules {
     require_same_dtype(left, right);
     require_reducible(Reduction::Sum, left.dtype);
     const bool ranks_fit = left.rank() >= 2 && (right.rank() == 2 || right.rank() == left.rank());
-    require(ranks_fit && may_equal(left.shape.back(), right.shape[right.rank() - 2]), left,
+    require(ranks_fit && equal(left.shape.back(), right.shape[right.rank() - 2]), left,
             " cannot be multiplied by ", right);
     if (right.rank() > 2) {
       unify(slice_of(left.shape, 0, left.rank() - 2), slice_of(right.shape, 0, left.rank() - 2));
@@ -310,12 +333,12 @@ class Rules {
     require_same_dtype(spread, weight);
     require_reducible(Reduction::Sum, spread.dtype);
     require(spread.rank() >= 3 && weight.rank() == spread.rank() && op.groups > 0 &&
-                may_equal(spread.shape.back(), weight.shape.back() * op.groups) &&
-                may_equal(modulo(weight.shape[0], op.groups), 0),
+                equal(spread.shape.back(), weight.shape.back() * op.groups) &&
+                equal(modulo(weight.shape[0], op.groups), 0),
             spread, " does not fit the weight ", weight, " in ", op.groups, " groups");
     require_positive(op.input_dilations, spread.rank() - 2);
     for (std::size_t axis = 1; axis + 1 < spread.rank(); ++axis) {
-      require(may_be_at_most(1, weight.shape[axis]), "the window is empty");
+      require(at_most(1, weight.shape[axis]), "the window is empty");
       const std::int64_t dilation = op.input_dilations[axis - 1];
       if (dilation > 1) {
         spread.shape[axis] = maximum((spread.shape[axis] - 1) * dilation + 1, 0);
@@ -356,7 +379,7 @@ class Rules {
     expect(4);
     Type result = attended();
     require(op.window >= 0, "the window is negative");
-    require(may_be_at_most(1, in(0).shape[3]), "the queries have no features");
+    require(at_most(1, in(0).shape[3]), "the queries have no features");
     require(in(3).dtype == DType::Int64, "the positions must be int64");
     unify(in(3).shape, slice_of(result.shape, 0, 2));
     return result;
@@ -371,7 +394,7 @@ class Rules {
   Type operator()(const Eliminate& /*op*/) const {
     const Type& x = only();
     require_wide_float(x);
-    require(x.rank() >= 2 && may_be_at_most(x.shape.end()[-2], x.shape.back()),
+    require(x.rank() >= 2 && at_most(x.shape.end()[-2], x.shape.back()),
             "expected matrices with no more rows than columns, got ", x);
     return x;
   }
@@ -379,7 +402,7 @@ class Rules {
   Type operator()(const Fft& op) const {
     const Type& x = only();
     require_wide_float(x);
-    const auto is_positive = [](const Size& length) { return may_be_at_most(1, length); };
+    const auto is_positive = [&](const Size& length) { return at_most(1, length); };
     require(!op.lengths.empty() && op.lengths.size() <= Fft::kMaxAxes &&
                 std::ranges::all_of(op.lengths, is_positive),
             "expected one to three positive lengths, got ", op.lengths);
@@ -408,7 +431,7 @@ class Rules {
     const Shape weights = quantized_shape(1, op.bits);
     Type result = in(0);
     require_narrow_float(result.dtype);
-    require(weights.size() == 2 && result.rank() >= 1 && may_equal(result.shape.back(), weights[1]),
+    require(weights.size() == 2 && result.rank() >= 1 && equal(result.shape.back(), weights[1]),
             result, " cannot be multiplied by the weights ", weights);
     result.shape.back() = weights[0];
     return result;
@@ -459,6 +482,40 @@ class Rules {
   }
 
  private:
+  [[nodiscard]] bool equal(const Size& left, const Size& right) const {
+    return conditions_ == nullptr ? may_equal(left, right) : conditions_->assume_equal(left, right);
+  }
+
+  [[nodiscard]] bool at_most(const Size& left, const Size& right) const {
+    return conditions_ == nullptr ? may_be_at_most(left, right)
+                                  : conditions_->assume_at_most(left, right);
+  }
+
+  /// Whether it is known which of the axes are empty.
+  [[nodiscard]] bool is_decided(const Shape& shape) const {
+    return conditions_ != nullptr || is_literal(shape);
+  }
+
+  /// The shape that both must be, with as many literals as they have between them.
+  Shape unify(const Shape& left, const Shape& right) const {  // NOLINT(modernize-use-nodiscard)
+    const auto are_equal = [&](const Size& a, const Size& b) { return equal(a, b); };
+    require(std::ranges::equal(left, right, are_equal), "the shapes ", left, " and ", right,
+            " must be equal");
+    Shape result = left;
+    for (std::size_t axis = 0; axis < right.size(); ++axis) {
+      if (right[axis].is_literal()) {
+        result[axis] = right[axis];
+      }
+    }
+    return result;
+  }
+
+  void require_padding(const Shape& amounts, std::size_t count) const {
+    require(amounts.size() == count, "expected ", count, " paddings, got ", amounts);
+    require(std::ranges::all_of(amounts, [&](const Size& size) { return at_most(0, size); }),
+            "the padding ", amounts, " is negative");
+  }
+
   void expect(std::size_t count) const {
     require(inputs_.size() == count, "expected ", count, " operands, got ", inputs_.size());
   }
@@ -513,7 +570,7 @@ class Rules {
     const Shape& value = in(2).shape;
     unify(key, {query[0], value[1], value[2], query[3]});
     unify({value[0]}, {query[0]});
-    require(query[2] == 0 || may_equal(modulo(query[2], key[2]), 0), query[2],
+    require(query[2] == 0 || equal(modulo(query[2], key[2]), 0), query[2],
             " heads do not divide into ", key[2], " groups");
     return {in(0).dtype, {query[0], query[1], query[2], value[3]}};
   }
@@ -543,7 +600,7 @@ class Rules {
   }
 
   template <class Windowed>
-  static Type slide(Type x, const Shape& window, const Windowed& op) {
+  [[nodiscard]] Type slide(Type x, const Shape& window, const Windowed& op) const {
     require_positive(op.strides, window.size());
     require_positive(op.dilations, window.size());
     require_padding(op.before, window.size());
@@ -552,10 +609,13 @@ class Rules {
       x.shape[axis + 1] = x.shape[axis + 1] + op.before[axis] + op.after[axis];
     }
     require_valid(x.shape);
+    if (conditions_ != nullptr) {
+      assume_valid(x.shape, *conditions_);
+    }
     for (std::size_t axis = 0; axis < window.size(); ++axis) {
       const Size count =
           window_count(x.shape[axis + 1], window[axis], op.strides[axis], op.dilations[axis]);
-      require(may_be_at_most(1, count), "the window ", window, " is larger than the padded input");
+      require(at_most(1, count), "the window ", window, " is larger than the padded input");
       x.shape[axis + 1] = count;
     }
     return x;
@@ -583,6 +643,7 @@ class Rules {
 
   const Graph& graph_;
   const std::vector<ValueId>& inputs_;
+  Conditions* conditions_;
 };
 
 }  // namespace
@@ -601,22 +662,26 @@ void require_valid(const Shape& shape) {
 }
 
 double count_operations(const Graph& graph, const Node& node, const Shape& result) {
-  const auto shape = [&](std::size_t position) -> const Shape& {
-    return graph[node.inputs[position]].type.shape;
-  };
-  double each = 1;
-  if (node.is<Matmul, QuantizedMatmul, Distance>()) {
-    each = count_known({shape(0).back()});
-  } else if (node.is<Eliminate>()) {
-    each = count_known({result.end()[-2]});
-  } else if (node.is<Convolution>()) {
-    each = count_known(slice_of(shape(1), 1, shape(1).size()));
-  } else if (const auto* pool = node.as<Pool>()) {
-    each = count_known(to_shape(pool->window));
-  } else if (node.is<Attention, CachedAttention>()) {
-    return (count_known(shape(0)) + count_known(result)) * count_known({shape(1)[1]});
+  if (!node.traits().is_anchor()) {
+    return count_known(result);
   }
-  return count_known(result) * each;
+  double total = 0;
+  for (const Shape& count : operation_counts(graph, node, result)) {
+    total += count_known(count);
+  }
+  return total;
+}
+
+void assume_rule_holds(const Graph& graph, const Node& node, Conditions& conditions) {
+  assume_valid(node.type.shape, conditions);
+  std::visit(Rules(graph, node, &conditions), node.op);
+  if (node.traits().is_anchor()) {
+    Size total = 0;
+    for (const Shape& count : operation_counts(graph, node, node.type.shape)) {
+      total = total + count_all(count);
+    }
+    conditions.assume_at_most(total, static_cast<std::int64_t>(kMaxOperations));
+  }
 }
 
 Type infer_type(const Graph& graph, const Node& node) {
@@ -626,6 +691,8 @@ Type infer_type(const Graph& graph, const Node& node) {
     require(count_operations(graph, node, type.shape) <= kMaxOperations, "giving ", type,
             " is too much work: the limit is 2^56 operations");
     return type;
+  } catch (const SizeOverflow& error) {
+    throw SizeOverflow(text(op_name(node.op), ": ", error.what()));
   } catch (const GraphError& error) {
     throw GraphError(text(op_name(node.op), ": ", error.what()));
   }

@@ -1,11 +1,16 @@
 #pragma once
 
+#include "ir/conditions.h"
 #include "ir/graph.h"
 
 namespace envoi::ir {
 
 /// The type of a node that is about to join `graph`. Throws GraphError if it breaks its rule.
 Type infer_type(const Graph& graph, const Node& node);
+
+/// Adds to `conditions` what the node's rule needs of its symbols, and that none of its symbolic
+/// axes is empty. Throws NotLiteral for an axis that is empty in their example.
+void assume_rule_holds(const Graph& graph, const Node& node, Conditions& conditions);
 
 /// Throws GraphError for a negative size, or a rank or an element count above the limit.
 void require_valid(const Shape& shape);

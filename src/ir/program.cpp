@@ -8,10 +8,9 @@ namespace envoi::ir {
 namespace {
 
 bool has_value(const Size& size, const std::vector<bool>& known) {
-  if (size.kind() == Size::Kind::Symbol) {
-    return size.symbol_id() < known.size() && known[size.symbol_id()];
-  }
-  return size.is_literal() || (has_value(size.left(), known) && has_value(size.right(), known));
+  std::vector<SymbolId> symbols;
+  size.collect_symbols(symbols);
+  return std::ranges::all_of(symbols, [&](SymbolId id) { return id < known.size() && known[id]; });
 }
 
 /// `known` is a copy, since what a branch or loop binds does not hold outside it.

@@ -18,9 +18,11 @@ struct Type {
 
   [[nodiscard]] std::size_t rank() const { return shape.size(); }
 
+  [[nodiscard]] Size elements() const { return product(shape); }
+
   // These three need literal sizes.
   [[nodiscard]] Dims dims() const { return to_dims(shape); }
-  [[nodiscard]] std::int64_t count() const { return product(shape).value(); }
+  [[nodiscard]] std::int64_t count() const { return elements().value(); }
   [[nodiscard]] std::size_t bytes() const {
     return static_cast<std::size_t>(count()) * dtype_size(dtype);
   }

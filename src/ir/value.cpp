@@ -26,6 +26,13 @@ Value full_like(Value like, double number) {
   return full(like.graph(), make_literal(like.dtype(), number), like.shape());
 }
 
+Value full_of_size(Value like, const Size& size) {
+  if (size.is_literal()) {
+    return full_like(like, static_cast<double>(size.value()));
+  }
+  return broadcast(cast(emit(like.graph(), SizeValue{size}), like.dtype()), like.shape());
+}
+
 Value coordinates(Graph& graph, const Shape& shape, std::int64_t axis) {
   Shape line(shape.size(), 1);
   line[axis] = shape[axis];

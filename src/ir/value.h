@@ -38,6 +38,7 @@ Value emit(Op op, const Values& inputs);
 Value full(Graph& graph, const Literal& literal, const Shape& shape);
 /// A number in the dtype and shape of `like`.
 Value full_like(Value like, double number);
+Value full_of_size(Value like, const Size& size);
 /// The coordinate along `axis` of each element of `shape`.
 Value coordinates(Graph& graph, const Shape& shape, std::int64_t axis);
 

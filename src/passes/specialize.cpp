@@ -2,10 +2,14 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <functional>
+#include <unordered_map>
 #include <utility>
 
+#include "ir/infer.h"
 #include "ir/literal.h"
 #include "ir/rewrite.h"
+#include "passes/size_values.h"
 
 namespace envoi::passes {
 namespace {
@@ -21,19 +25,24 @@ Value zeros(ir::Graph& graph, DType dtype, const ir::Shape& shape) {
   return full(graph, ir::Literal{dtype, 0}, shape);
 }
 
-Value view_of_input(Value memory, const Layout& layout) {
-  if (layout.is_dense()) {
+ir::Shape memory_shape(const SymbolicLayout& layout) {
+  if (layout.strides.empty()) {
+    return layout.dims;
+  }
+  ir::Size span = 1;
+  for (std::size_t axis = 0; axis < layout.dims.size(); ++axis) {
+    span = span + (layout.dims[axis] - 1) * layout.strides[axis];
+  }
+  return {span};
+}
+
+Value view_of_input(Value memory, const SymbolicLayout& layout) {
+  if (layout.strides.empty()) {
     return memory;
   }
-  ir::Shape strides;
-  for (const std::int64_t stride : layout.strides) {
-    strides.emplace_back(std::abs(stride));
-  }
-  Value view = emit(ir::Strided{ir::to_shape(layout.dims), strides, 0}, {memory});
+  Value view = emit(ir::Strided{layout.dims, layout.strides, 0}, {memory});
   for (std::int64_t axis = 0; axis < view.rank(); ++axis) {
-    if (layout.strides[axis] < 0) {
-      view = slice(view, axis, layout.dims[axis] - 1, layout.dims[axis], -1);
-    }
+    view = layout.runs_backward[axis] ? flip(view, axis) : view;
   }
   return view;
 }
@@ -74,22 +83,83 @@ Value without_empty_operands(Value result, Values inputs) {
   return zeros(graph, result.dtype(), result.shape());
 }
 
-Value specialize_node(ir::Graph& graph, ir::Op op, const Values& inputs,
-                      const ir::Bindings& bindings) {
-  for_each_size(op, [&](ir::Size& size) { size = size.evaluate(bindings); });
-  if (const auto* size = std::get_if<ir::SizeValue>(&op)) {
-    return emit(graph, ir::make_integer_literal(DType::Int64, size->size.value()));
+class Specializer {
+ public:
+  /// `conditions` is null if `replace` gives literals.
+  Specializer(std::function<void(ir::Size&)> replace, ir::Conditions* conditions)
+      : replace_(std::move(replace)), conditions_(conditions) {}
+
+  [[nodiscard]] ir::Graph run(const ir::Graph& graph,
+                              std::span<const SymbolicLayout> inputs) const {
+    return rewrite(graph, [&](ir::Graph& result, ir::ValueId old, const Values& operands) {
+      if (old >= graph.input_count()) {
+        return add(result, graph[old].op, operands);
+      }
+      // All the inputs come before the views of any.
+      while (result.input_count() < graph.input_count()) {
+        const ir::ValueId next = result.input_count();
+        assume_valid(
+            {result, result.add(ir::Input{graph[next].type.dtype, memory_shape(inputs[next])})});
+      }
+      const Value memory(result, old);
+      const Value input = is_empty(memory) ? zeros(result, memory.dtype(), memory.shape())
+                                           : view_of_input(memory, inputs[old]);
+      assume_valid(input);
+      const ir::Shape& declared = graph[old].type.shape;
+      return input.shape().size() == declared.size() ? input
+                                                     : add(result, ir::Reshape{declared}, {input});
+    });
   }
-  const Value result = emit(graph, std::move(op), inputs);
-  if (is_empty(result)) {
-    return zeros(graph, result.dtype(), result.shape());
+
+ private:
+  void assume_valid(Value value) const {
+    if (conditions_ == nullptr) {
+      return;
+    }
+    for (std::int64_t axis = 0; value.node().is<ir::Broadcast>() && axis < value.rank(); ++axis) {
+      const ir::Size& from = value.graph()[value.node().inputs[0]].type.shape[axis];
+      if (from != 1 && !conditions_->assume_equal(from, value.shape()[axis])) {
+        throw ir::NotLiteral(from);
+      }
+    }
+    assume_rule_holds(value.graph(), value.node(), *conditions_);
   }
-  if (std::ranges::any_of(inputs, is_empty)) {
-    return without_empty_operands(result, inputs);
+
+  /// A check of sizes alone becomes a condition, and costs no kernel.
+  [[nodiscard]] bool assume_passes(const ir::Check& check, Value condition) const {
+    const std::optional<ir::Size> holds =
+        conditions_ != nullptr ? as_size(condition) : std::nullopt;
+    if (holds && !conditions_->assume_at_most(1, *holds)) {
+      throw InputError(check.message);
+    }
+    return holds.has_value();
   }
-  const bool changes_only_shape = result.node().is<ir::Reshape, ir::Broadcast, ir::Pad>();
-  return changes_only_shape && result.shape() == inputs[0].shape() ? inputs[0] : result;
-}
+
+  Value add(ir::Graph& graph, ir::Op op, const Values& inputs) const {
+    for_each_size(op, replace_);
+    const auto* size = std::get_if<ir::SizeValue>(&op);
+    if (size != nullptr && size->size.is_literal()) {
+      return emit(graph, ir::make_integer_literal(DType::Int64, size->size.value()));
+    }
+    const Value result = emit(graph, std::move(op), inputs);
+    assume_valid(result);
+    if (is_empty(result)) {
+      return zeros(graph, result.dtype(), result.shape());
+    }
+    if (std::ranges::any_of(inputs, is_empty)) {
+      return without_empty_operands(result, inputs);
+    }
+    if (const auto* check = result.node().as<ir::Check>();
+        check && assume_passes(*check, inputs[1])) {
+      return inputs[0];
+    }
+    const bool changes_only_shape = result.node().is<ir::Reshape, ir::Broadcast, ir::Pad>();
+    return changes_only_shape && result.shape() == inputs[0].shape() ? inputs[0] : result;
+  }
+
+  std::function<void(ir::Size&)> replace_;
+  ir::Conditions* conditions_;
+};
 
 }  // namespace
 
@@ -133,25 +203,30 @@ std::int64_t Layout::origin() const {
 
 ir::Graph specialize(const ir::Graph& graph, const ir::Bindings& bindings,
                      std::span<const Layout> inputs) {
-  return rewrite(graph, [&](ir::Graph& result, ir::ValueId old, const Values& operands) {
-    if (old >= graph.input_count()) {
-      return specialize_node(result, graph[old].op, operands, bindings);
+  std::vector<SymbolicLayout> layouts;
+  for (const Layout& input : inputs) {
+    layouts.push_back({ir::to_shape(input.dims)});
+    for (const std::int64_t stride : input.strides) {
+      layouts.back().strides.emplace_back(std::abs(stride));
+      layouts.back().runs_backward.push_back(stride < 0);
     }
-    // All the inputs come before the views of any.
-    while (result.input_count() < graph.input_count()) {
-      const Layout& layout = inputs[result.input_count()];
-      const ir::Shape shape =
-          layout.is_dense() ? ir::to_shape(layout.dims) : ir::Shape{layout.span()};
-      result.add(ir::Input{graph[result.input_count()].type.dtype, shape});
+  }
+  const auto evaluate = [&](ir::Size& size) { size = size.evaluate(bindings); };
+  return Specializer(evaluate, nullptr).run(graph, layouts);
+}
+
+ir::Graph specialize(const ir::Graph& graph, std::span<const ir::Size> symbols,
+                     std::span<const SymbolicLayout> inputs, ir::Conditions& conditions) {
+  std::unordered_map<ir::Size, ir::Size, ir::SizeHash> known;
+  const auto replace = [&](ir::Size& size) {
+    const auto [entry, is_new] = known.try_emplace(size);
+    if (is_new) {
+      entry->second =
+          substitute(size, [&](const ir::Size& old) { return symbols[old.symbol_id()]; });
     }
-    const Value memory(result, old);
-    const Value input = is_empty(memory) ? zeros(result, memory.dtype(), memory.shape())
-                                         : view_of_input(memory, inputs[old]);
-    const ir::Shape& declared = graph[old].type.shape;
-    return input.shape().size() == declared.size()
-               ? input
-               : specialize_node(result, ir::Reshape{declared}, {input}, bindings);
-  });
+    size = entry->second;
+  };
+  return Specializer(replace, &conditions).run(graph, inputs);
 }
 
 }  // namespace envoi::passes

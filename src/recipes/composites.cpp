@@ -32,7 +32,7 @@ Value reduce_last(Reduction kind, Value x) {
 
 Value mean_of_last(Value x) {
   const Value sum = reduce_last(Reduction::Sum, x);
-  return sum / full_like(sum, static_cast<double>(x.shape().back().value()));
+  return sum / full_of_size(sum, x.shape().back());
 }
 
 /// Puts `dilation - 1` zeros between the elements along `axis`.

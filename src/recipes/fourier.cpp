@@ -43,8 +43,8 @@ Value real_inverse(const ir::Fft& op, Value spectrum) {
 
 Value symmetrized(const ir::Fft& op, Value spectrum) {
   const Value frequency = coordinates(spectrum.graph(), spectrum.shape(), spectrum.rank() - 2);
-  const auto length = static_cast<double>(op.lengths.back().value());
-  const Value is_own_opposite = is(frequency, 0) | is(2 * frequency, length);
+  const Value length = full_of_size(frequency, op.lengths.back());
+  const Value is_own_opposite = is(frequency, 0) | equal(2 * frequency, length);
   return select(is_own_opposite, 0.5 * spectrum + 0.5 * mirrored(op, spectrum), spectrum);
 }
 

@@ -25,7 +25,7 @@ constexpr std::string_view kHelp = R"(usage: envoi-run [OPTION ...] MODEL.envoi 
 Runs a model once, and prints the dtype and shape of each output.
 
   -o, --output FOLDER  write the outputs there, as 0.npy, 1.npy and so on
-  --device NAME        cpu, cuda, mlx or auto (the default)
+  --device NAME        cpu, cuda, cuda:N, mlx or auto (the default)
   --threads COUNT      threads of the cpu device (default: every core)
   --method NAME        the method to run (default: the first)
   -h, --help           show this help

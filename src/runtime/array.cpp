@@ -46,10 +46,14 @@ const std::byte* spread(std::byte* target, const std::byte* source, const passes
 
 }  // namespace
 
-Array borrow(const Tensor& tensor) {
+Array describe(const Tensor& tensor) {
   ir::require(tensor.strides.empty() || tensor.strides.size() == tensor.shape.size(), "it has ",
               tensor.shape.size(), " axes and ", tensor.strides.size(), " strides");
-  passes::Layout layout = passes::Layout::of(tensor.shape, tensor.strides);
+  return {tensor.dtype, passes::Layout::of(tensor.shape, tensor.strides)};
+}
+
+Array borrow(const Tensor& tensor) {
+  passes::Layout layout = describe(tensor).layout;
   const auto width = static_cast<std::int64_t>(dtype_size(tensor.dtype));
   const std::int64_t bytes = (ir::Size(layout.span()) * width).value();
   ir::require(bytes == 0 || tensor.data != nullptr, "its data is null");
@@ -77,7 +81,13 @@ Tensor to_tensor(const Array& array, Space space, Device& device, Stream stream)
   BufferPtr buffer = space == Space::Host
                          ? on_host(array.buffer, device, stream, dtype_size(array.dtype))
                          : array.buffer;
-  return {array.dtype, array.layout.dims, buffer->data(), {}, space, buffer};
+  return {array.dtype,
+          array.layout.dims,
+          buffer->data(),
+          {},
+          space,
+          buffer,
+          space == Space::Cuda ? device.index() : 0};
 }
 
 void write_back(const Array& target, const Array& source, Device& device, Stream stream) {

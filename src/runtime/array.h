@@ -12,6 +12,9 @@ struct Array {
   BufferPtr buffer;
 };
 
+/// An array with no buffer. Throws GraphError for strides that do not go with the shape.
+Array describe(const Tensor& tensor);
+
 /// Refers to the caller's memory. Throws GraphError for a tensor that describes no valid memory.
 Array borrow(const Tensor& tensor);
 

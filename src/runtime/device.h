@@ -4,9 +4,12 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "envoi/profile.h"
+#include "fusion/reuse.h"
+#include "ir/conditions.h"
 #include "ir/graph.h"
 #include "passes/optimize.h"
 
@@ -40,12 +43,9 @@ using Stream = void*;
 
 /// Lets a plan write output `output` over input `input`, which has the same type, came from this
 /// device and is not needed afterwards. That is how state is updated in place.
-struct Donation {
-  std::size_t input;
-  std::size_t output;
-};
+using Donation = fusion::Reuse;
 
-/// A graph of literal sizes, ready to run.
+/// A graph, ready to run at one set of sizes.
 class Plan {
  public:
   virtual ~Plan() = default;
@@ -66,17 +66,34 @@ class Plan {
   [[nodiscard]] virtual std::string describe() const = 0;
 };
 
-/// An elementwise computation that runs on any number of elements, with no planning for each.
+/// A graph of symbolic sizes, scheduled and with its kernels compiled. It outlives what it binds.
+class RangePlan {
+ public:
+  /// Ends each line that describes a plan that was bound.
+  static constexpr std::string_view kRangeNote = " for any size";
+
+  virtual ~RangePlan() = default;
+
+  /// The bindings meet the conditions that it was made with. This compiles nothing.
+  virtual std::unique_ptr<Plan> bind(const ir::Bindings& bindings) = 0;
+};
+
+/// An elementwise computation that runs on any number of elements, without even binding.
 class Map {
  public:
-  /// The length of the graph that a Map is made from.
-  static constexpr std::int64_t kNominalLength = std::int64_t{1} << 40;
-
   virtual ~Map() = default;
 
-  /// Computes the first `length` elements, which is at least 1, from as many of each input that
-  /// has the nominal length.
+  /// `length` is the value of symbol 0, and at least 1.
   virtual BufferPtr run(std::span<const void* const> inputs, std::int64_t length) = 0;
+};
+
+enum class Planning : std::uint8_t {
+  /// The device has no RangePlan, and gets a graph of literal sizes for each call that is new.
+  EachSize,
+  /// `plan` takes little longer than binding.
+  Quick,
+  /// `plan` compiles kernels. It may be called on another thread, while the device is in use.
+  Compiling,
 };
 
 /// One model's use of a device. It keeps what the model's plans share, such as packed weights, and
@@ -86,6 +103,11 @@ class Device {
   virtual ~Device() = default;
 
   [[nodiscard]] virtual Space space() const = 0;
+
+  /// Which GPU its memory is on.
+  [[nodiscard]] virtual int index() const { return 0; }
+
+  [[nodiscard]] virtual Planning planning() const { return Planning::EachSize; }
 
   /// Runs the passes that do not depend on sizes, once for each graph when a model is loaded.
   /// Throws UnsupportedError for a dtype that the device lacks.
@@ -97,11 +119,20 @@ class Device {
   virtual std::unique_ptr<Plan> plan(const ir::Graph& graph,
                                      std::span<const Donation> donations) = 0;
 
-  /// `graph` is as for `plan`, and has one output and no Check. Its inputs are single numbers or
-  /// have the nominal length. A device may give null, and then gets a plan for each length.
+  /// `graph` is as for `plan`, but may have symbolic sizes, none of them 0, and SizeValue nodes.
+  /// The plan adds what it relies on to `conditions`. Throws NotLiteral for a size that must be
+  /// fixed.
+  virtual std::unique_ptr<RangePlan> plan_range(const ir::Graph& /*graph*/,
+                                                std::span<const Donation> /*donations*/,
+                                                ir::Conditions& /*conditions*/) {
+    return nullptr;
+  }
+
+  /// `graph` is as for `plan_range`, and has one output and no Check. Its inputs are single numbers
+  /// or have the length of symbol 0. A device may give null.
   virtual std::unique_ptr<Map> plan_map(const ir::Graph& /*graph*/) { return nullptr; }
 
-  /// Frees its copies of weights that no longer exist. It does not throw.
+  /// Frees its copies of weights that no longer exist, and may free its arena. It does not throw.
   virtual void sweep() = 0;
 
   virtual BufferPtr allocate(std::size_t bytes, Stream stream) = 0;
@@ -114,8 +145,8 @@ class Device {
 struct DeviceOptions {
   /// 0 takes every core that the process may use.
   int threads = 0;
-  /// Sizes will keep changing, so a device that compiles kernels passes them as arguments.
-  bool any_size = false;
+  /// Which of the machine's GPUs. `open_device` takes it from the name.
+  int index = 0;
 };
 
 class Driver {
@@ -123,8 +154,8 @@ class Driver {
   virtual ~Driver() = default;
 
   /// Whether the device computes on a GPU. Throws DeviceError, with the reason, if it cannot work
-  /// on this machine.
-  virtual bool probe() = 0;
+  /// on this machine. Only cuda is asked for an `index` other than 0.
+  virtual bool probe(int index) = 0;
 
   virtual std::unique_ptr<Device> open(const DeviceOptions& options) = 0;
 };

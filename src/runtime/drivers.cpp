@@ -6,6 +6,7 @@
 #include <array>
 #include <atomic>
 #include <cctype>
+#include <charconv>
 #include <cstdio>
 #include <cstdlib>
 #include <filesystem>
@@ -42,7 +43,31 @@ std::string upper_case(std::string name) {
   return name;
 }
 
-Loaded load(const std::string& name) {
+/// "cuda:1" is the second GPU of the driver "cuda".
+struct DeviceName {
+  std::string driver;
+  int index = 0;
+};
+
+DeviceName parse(const std::string& name) {
+  constexpr std::string_view kIndexed = "cuda:";
+  if (name.starts_with(kIndexed)) {
+    int index = -1;
+    const char* last = name.data() + name.size();
+    const auto [end, error] = std::from_chars(name.data() + kIndexed.size(), last, index);
+    if (error == std::errc() && end == last && index >= 0) {
+      return {"cuda", index};
+    }
+  }
+  if (std::ranges::find(kGpuOrder, name) == kGpuOrder.end()) {
+    throw DeviceError(
+        ir::text("unknown device '", name, "': expected auto, cpu, cuda, cuda:N or mlx"));
+  }
+  return {name};
+}
+
+Loaded load(const DeviceName& device) {
+  const std::string& name = device.driver;
   const std::filesystem::path path = library_path(name);
   if (!std::filesystem::exists(path)) {
     throw DeviceError(ir::text("there is no ", path.filename().string(),
@@ -57,21 +82,19 @@ Loaded load(const std::string& name) {
         "]' (", ::dlerror(), ")"));
   }
   Driver* driver = reinterpret_cast<decltype(&envoi_driver)>(entry)();
-  return {driver, driver->probe()};
+  return {driver, driver->probe(device.index)};
 }
 
 /// A failure is not remembered, since the user may install what was missing and try again.
 Loaded find_driver(const std::string& name) {
-  if (std::ranges::find(kGpuOrder, name) == kGpuOrder.end()) {
-    throw DeviceError(ir::text("unknown device '", name, "': expected auto, cpu, cuda or mlx"));
-  }
+  const DeviceName device = parse(name);
   static Turns turns;
   // Never destroyed, since another thread may load a model while the process exits.
   static auto& drivers = *new std::map<std::string, Loaded>();
   const std::scoped_lock lock(turns);
   if (!drivers.contains(name)) {
     try {
-      drivers.emplace(name, load(name));
+      drivers.emplace(name, load(device));
     } catch (const DeviceError& error) {
       throw DeviceError(ir::text("the ", name, " device is not available: ", error.what()));
     }
@@ -124,16 +147,21 @@ std::optional<std::string> take_unused_gpu_warning() {
 }
 
 std::string resolve_device(const std::string& requested) {
+  // One GPU has one name, and so one engine.
+  const auto canonical = [](const std::string& name) {
+    const auto [driver, index] = parse(name);
+    return index == 0 ? driver : ir::text(driver, ":", index);
+  };
   if (requested != "auto") {
-    return requested;
+    return canonical(requested);
   }
-  if (std::string chosen = device_from_environment(); !chosen.empty()) {
+  if (const std::string chosen = device_from_environment(); !chosen.empty()) {
     try {
       find_driver(chosen);
     } catch (const DeviceError& error) {
       throw DeviceError(ir::text("ENVOI_DEVICE is set to '", chosen, "', but ", error.what()));
     }
-    return chosen;
+    return canonical(chosen);
   }
   if (const std::optional<std::string> warning = take_unused_gpu_warning()) {
     std::fprintf(stderr, "envoi: warning: %s\n", warning->c_str());
@@ -142,7 +170,7 @@ std::string resolve_device(const std::string& requested) {
 }
 
 std::unique_ptr<Device> open_device(const std::string& name, const DeviceOptions& options) {
-  return find_driver(name).driver->open(options);
+  return find_driver(name).driver->open({options.threads, parse(name).index});
 }
 
 }  // namespace envoi::runtime

@@ -9,7 +9,7 @@ namespace envoi::runtime {
 
 Engine::Engine(const std::string& device)
     : name_(device),
-      eager_(open_device(device, {.any_size = true})),
+      eager_(open_device(device, {}), Executor::Fit::Close),
       traced_(open_device(device, {})),
       space_(eager_.device().space()) {}
 
@@ -45,11 +45,9 @@ void Engine::copy(const Tensor& target, const Tensor& source) {
 
 Function::Function(Engine& engine, const ir::Graph& graph, Kind kind)
     : engine_(engine), executor_(kind == Kind::Traced ? engine.traced_ : engine.eager_) {
-  for (ir::ValueId input = 0; input < graph.input_count(); ++input) {
-    input_dtypes_.push_back(graph[input].type.dtype);
-  }
   const std::scoped_lock lock(engine_.turns_);
-  stage_ = executor_.prepare(graph, std::vector<Donation>(kind == Kind::InPlace ? 1 : 0, {0, 0}));
+  stage_ = make_stage(graph, std::vector<Donation>(kind == Kind::InPlace ? 1 : 0, {0, 0}),
+                      executor_.device());
 }
 
 Function::~Function() {
@@ -70,7 +68,7 @@ std::vector<Tensor> Function::run(std::span<const Tensor* const> inputs,
   }
   const std::scoped_lock lock(engine_.turns_);
   executor_.begin_call();
-  const std::vector<Array> outputs = executor_.run(stage_, std::move(arrays), sizes, nullptr);
+  const std::vector<Array> outputs = executor_.run(stage_, std::move(arrays), {sizes}, nullptr);
   // A device is free to turn a donation down.
   if (!stage_.donations.empty() && outputs[0].buffer->data() != inputs[0]->data) {
     write_back(borrow(*inputs[0]), outputs[0], executor_.device(), nullptr);
@@ -97,12 +95,24 @@ BufferPtr Function::run_map(std::span<const void* const> inputs, unsigned single
 }
 
 std::unique_ptr<Map> Function::plan_map(unsigned singles) {
-  std::vector<Array> inputs;
-  for (const DType dtype : input_dtypes_) {
-    const bool is_single = (singles >> inputs.size() & 1U) != 0;
-    inputs.push_back({dtype, passes::Layout::of({Map::kNominalLength}, {is_single ? 0 : 1})});
+  const ir::Size length = ir::Size::bounded_symbol(0, 1, ir::Symbol().max);
+  std::vector<passes::SymbolicLayout> inputs;
+  for (const ir::Type& type : stage_.input_types) {
+    passes::SymbolicLayout input{{length}};
+    if (ir::is_complex(type.dtype)) {
+      input.dims.emplace_back(2);
+    }
+    if ((singles >> inputs.size() & 1U) != 0) {
+      input.strides = {0, 1};
+      input.strides.resize(input.dims.size());
+      input.runs_backward.resize(input.dims.size());
+    }
+    inputs.push_back(std::move(input));
   }
-  return executor_.device().plan_map(specialize(stage_, inputs, {Map::kNominalLength}));
+  // An elementwise graph relies on nothing.
+  ir::Conditions conditions({1});
+  return executor_.device().plan_map(
+      passes::specialize(stage_.graph, {&length, 1}, inputs, conditions));
 }
 
 std::string Function::describe_last_run() const {

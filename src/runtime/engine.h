@@ -18,6 +18,8 @@ class Engine {
   static Engine& of(const std::string& device);
 
   [[nodiscard]] const std::string& name() const { return name_; }
+  /// Which GPU it is, on cuda.
+  [[nodiscard]] int index() const { return eager_.device().index(); }
   [[nodiscard]] Space space() const { return space_; }
 
   /// A copy in `space`, which is the host's or the engine's, of a dense tensor in either.
@@ -69,7 +71,6 @@ class Function {
 
   Engine& engine_;
   Executor& executor_;
-  std::vector<DType> input_dtypes_;
   Stage stage_;
   /// By `singles`.
   std::vector<std::optional<std::unique_ptr<Map>>> maps_;

@@ -1,62 +1,85 @@
 #include "runtime/executor.h"
 
 #include <algorithm>
-
-#include "recipes/elementwise.h"
-#include "runtime/drivers.h"
+#include <cstdlib>
+#include <string_view>
 
 namespace envoi::runtime {
 namespace {
 
-/// Folds constants for every device. A device of its own for each graph keeps no weight alive.
-ir::Bytes evaluate_on_cpu(const ir::Graph& graph) {
-  const std::unique_ptr<Device> cpu = open_device("cpu", {.threads = 1});
-  const BufferPtr result = cpu->plan(passes::specialize(graph, {}, {}), {})->run({}, nullptr).at(0);
-  return {result, static_cast<const std::byte*>(result->data())};
+bool specializing_is_wanted() {
+  const char* variable = std::getenv("ENVOI_SPECIALIZE");
+  const std::string_view setting = variable == nullptr ? "1" : variable;
+  if (setting != "0" && setting != "1") {
+    throw DeviceError(ir::text("ENVOI_SPECIALIZE must be 0 or 1, not '", setting, "'"));
+  }
+  return setting == "1";
 }
 
-/// A device sees a complex array as a real one with a last axis of 2.
-passes::Layout real_layout(const Array& array) {
-  passes::Layout layout = array.layout;
-  if (ir::is_complex(array.dtype)) {
-    for (std::int64_t& stride : layout.strides) {
-      stride *= 2;
-    }
-    if (!layout.is_dense()) {
-      layout.strides.push_back(1);
-    }
-    layout.dims.push_back(2);
+std::vector<std::int64_t> numbers_of(const Stage& stage, std::span<const Array> inputs,
+                                     const ir::Bindings& bindings) {
+  std::vector<std::int64_t> numbers;
+  numbers.reserve(stage.symbols.size() + 8 * inputs.size());
+  for (const ir::SymbolId symbol : stage.symbols) {
+    numbers.push_back(symbol < bindings.size() ? bindings[symbol].value_or(0) : 0);
   }
-  return layout;
+  for (const Array& input : inputs) {
+    for (const ir::Dims* list : {&input.layout.dims, &input.layout.strides}) {
+      numbers.push_back(std::ssize(*list));
+      numbers.insert(numbers.end(), list->begin(), list->end());
+    }
+  }
+  return numbers;
+}
+
+std::vector<ir::Dims> output_dims(const Stage& stage, const std::vector<ir::Shape>& shapes,
+                                  const ir::Bindings& bindings) {
+  std::vector<ir::Dims> dims;
+  for (std::size_t output = 0; output < shapes.size(); ++output) {
+    dims.push_back(evaluate(shapes[output], bindings));
+    if (ir::is_complex(stage.output_dtypes[output])) {
+      dims.back().pop_back();
+    }
+  }
+  return dims;
+}
+
+/// Folding saves a few small kernels, which matters only where each is a launch.
+bool folds_for_sizes(const Device& device) {
+  return device.planning() == Planning::Compiling;
+}
+
+/// What a plan is taken to hold for that: the driver's least large allocation, and a mask or two.
+constexpr std::size_t kFoldedBytes = 8 << 20;
+
+/// The function needs nothing of the caller's, so it can run on another thread.
+auto own_plan_maker(const Stage& stage, std::span<const Array> inputs, const Symbols& symbols,
+                    Device& device) {
+  return [&device, donations = stage.donations,
+          graph = specialize(stage, sizes_of(stage, inputs, symbols.values))] {
+    return device.plan(folds_for_sizes(device) ? fold_for_sizes(graph) : graph, donations);
+  };
 }
 
 }  // namespace
 
-ir::Graph specialize(const Stage& stage, std::span<const Array> inputs,
-                     const ir::Bindings& bindings) {
-  std::vector<passes::Layout> layouts(inputs.size());
-  std::ranges::transform(inputs, layouts.begin(), real_layout);
-  return passes::specialize(stage.graph, bindings, layouts);
-}
-
-Stage Executor::prepare(const ir::Graph& graph, std::vector<Donation> donations) {
-  Stage stage;
-  for (const ir::ValueId output : graph.outputs()) {
-    stage.output_dtypes.push_back(graph[output].type.dtype);
-  }
-  stage.graph = device_->optimize(recipes::expand_elementwise(graph), evaluate_on_cpu);
-  for (const ir::Node& node : stage.graph) {
-    if (!node.is<ir::Input>()) {
-      collect_symbols(node.op, stage.symbols);
-    }
-  }
-  stage.donations = std::move(donations);
-  return stage;
-}
+Executor::Executor(std::unique_ptr<Device> device, Fit fit)
+    : device_(std::move(device)),
+      fit_(fit),
+      // A close fit's kernels have little to gain.
+      specializes_(specializing_is_wanted() &&
+                   (fit == Fit::Wide || device_->planning() == Planning::Quick)) {}
 
 std::vector<Array> Executor::run(const Stage& stage, std::vector<Array> inputs,
-                                 const ir::Bindings& bindings, Stream stream) {
-  const Entry& entry = find_plan(stage, inputs, bindings);
+                                 const Symbols& symbols, Stream stream) {
+  if (specializing_ && specializing_->plan->is_done()) {
+    finish_specializing();
+  }
+  Entry& entry = find_plan(stage, inputs, symbols);
+  entry.last_call = call_;
+  if (entry.range != nullptr && specializes_) {
+    count_run(entry, inputs, symbols);
+  }
   std::vector<BufferPtr> buffers;
   buffers.reserve(inputs.size());
   for (Array& input : inputs) {
@@ -83,60 +106,127 @@ std::vector<Array> Executor::run(const Stage& stage, std::vector<Array> inputs,
   return outputs;
 }
 
-Executor::Entry& Executor::find_plan(const Stage& stage, const std::vector<Array>& inputs,
-                                     const ir::Bindings& bindings) {
-  Key key{&stage, {}};
-  std::vector<std::int64_t>& numbers = key.second;
-  numbers.reserve(stage.symbols.size() + 8 * inputs.size());
-  for (const ir::SymbolId symbol : stage.symbols) {
-    numbers.push_back(ir::Size::symbol(symbol).evaluate(bindings));
+void Executor::prepare(const Stage& stage, std::span<const Array> inputs, const Symbols& symbols) {
+  Entry& entry = find_plan(stage, inputs, symbols);
+  if (specializing_ && specializing_->key == entry.key) {
+    finish_specializing();
   }
-  for (const Array& input : inputs) {
-    for (const ir::Dims* list : {&input.layout.dims, &input.layout.strides}) {
-      numbers.push_back(std::ssize(*list));
-      numbers.insert(numbers.end(), list->begin(), list->end());
-    }
+  if (entry.range != nullptr) {
+    replace_plan(entry, own_plan_maker(stage, inputs, symbols, *device_)());
   }
+}
 
+Executor::Entry& Executor::find_plan(const Stage& stage, std::span<const Array> inputs,
+                                     const Symbols& symbols) {
+  Key key{&stage, numbers_of(stage, inputs, symbols.values)};
   if (const auto found = index_.find(key); found != index_.end()) {
     plans_.splice(plans_.end(), plans_, found->second);
-  } else {
-    ir::Graph graph = specialize(stage, inputs, bindings);
-    if (!stage.symbols.empty()) {
-      graph = passes::fold_scalars(graph, evaluate_on_cpu);
-    }
-    Entry entry{key, device_->plan(graph, stage.donations), {}};
-    for (std::size_t output = 0; output < graph.outputs().size(); ++output) {
-      entry.output_dims.push_back(graph[graph.outputs()[output]].type.dims());
-      if (ir::is_complex(stage.output_dtypes[output])) {
-        entry.output_dims.back().pop_back();
-      }
-    }
-    index_.emplace(std::move(key), plans_.insert(plans_.end(), std::move(entry)));
-    evict_old_plans();
+    return plans_.back();
   }
-  plans_.back().last_call = call_;
+  Entry entry = make_entry(stage, sizes_of(stage, inputs, symbols.values), symbols);
+  entry.key = key;
+  entry.held_bytes = entry.plan->held_bytes();
+  held_bytes_ += entry.held_bytes;
+  bound_plans_ += entry.range != nullptr ? 1 : 0;
+  index_.emplace(std::move(key), plans_.insert(plans_.end(), std::move(entry)));
+  evict_old_plans();
   return plans_.back();
 }
 
-void Executor::evict_old_plans() {
-  std::size_t held = 0;
-  for (const Entry& entry : plans_) {
-    held += entry.plan->held_bytes();
+Executor::Entry Executor::make_entry(const Stage& stage, const passes::CallSizes& call,
+                                     const Symbols& symbols) {
+  const auto bind = [&](const std::shared_ptr<PlannedRange>& planned, const ir::Bindings& values) {
+    return Entry{.range = planned,
+                 .plan = planned->plan->bind(values),
+                 .output_dims = output_dims(stage, planned->output_shapes, values),
+                 .window_start = stages_[&stage].runs};
+  };
+  if (!stage.symbols.empty() && device_->planning() != Planning::EachSize) {
+    std::vector<std::shared_ptr<PlannedRange>>& ranges = stages_[&stage].ranges;
+    for (const std::shared_ptr<PlannedRange>& planned : ranges) {
+      if (const std::optional<ir::Bindings> values = planned->range.match(call)) {
+        return bind(planned, *values);
+      }
+    }
+    if (const auto planned = plan_range(stage, call, symbols.declared, fit_, *device_)) {
+      if (ranges.size() == kMaxRangesOfStage) {
+        ranges.erase(ranges.begin());
+      }
+      return bind(ranges.emplace_back(planned), planned->range.conditions().example());
+    }
   }
-  while (plans_.size() > 1 && (held > kMaxPlanBytes || plans_.size() > kMaxPlans)) {
-    held -= plans_.front().plan->held_bytes();
-    index_.erase(plans_.front().key);
-    plans_.pop_front();
+  const ir::Graph graph = specialize(stage, call);
+  return {.plan = device_->plan(graph, stage.donations),
+          .output_dims = output_dims(stage, output_shapes(graph), {})};
+}
+
+void Executor::count_run(Entry& entry, std::span<const Array> inputs, const Symbols& symbols) {
+  const Stage& stage = *entry.key.first;
+  if (const std::uint64_t run = ++stages_[&stage].runs; run > entry.window_start + kHotWindow) {
+    entry.window_start = run;
+    entry.runs = 0;
+  }
+  const bool compiles = device_->planning() == Planning::Compiling;
+  const bool is_hot = ++entry.runs >= (compiles ? kHotRunsToCompile : kHotRunsToPlan);
+  if (!is_hot || !entry.may_specialize || specializing_) {
+    return;
+  }
+  entry.may_specialize = false;
+  auto make = own_plan_maker(stage, inputs, symbols, *device_);
+  if (compiles) {
+    specializing_ = {entry.key, std::make_unique<BackgroundPlan>(std::move(make))};
+  } else {
+    replace_plan(entry, make());
+  }
+}
+
+void Executor::replace_plan(Entry& entry, std::unique_ptr<Plan> plan) {
+  held_bytes_ -= entry.held_bytes;
+  entry.held_bytes = plan->held_bytes() + (folds_for_sizes(*device_) ? kFoldedBytes : 0);
+  held_bytes_ += entry.held_bytes;
+  entry.plan = std::move(plan);
+  entry.range = nullptr;
+  --bound_plans_;
+}
+
+/// If that plan could not be made, the bound one goes on serving.
+void Executor::finish_specializing() {
+  const std::optional<Specializing> finished = std::exchange(specializing_, std::nullopt);
+  if (!finished) {
+    return;
+  }
+  std::unique_ptr<Plan> plan = finished->plan->take();
+  const auto found = index_.find(finished->key);
+  if (plan != nullptr && found != index_.end() && found->second->range != nullptr) {
+    replace_plan(*found->second, std::move(plan));
+  }
+}
+
+void Executor::erase(std::list<Entry>::iterator entry) {
+  held_bytes_ -= entry->held_bytes;
+  bound_plans_ -= entry->range != nullptr ? 1 : 0;
+  index_.erase(entry->key);
+  plans_.erase(entry);
+}
+
+void Executor::evict_old_plans() {
+  if (bound_plans_ > kMaxBoundPlans) {
+    erase(std::ranges::find_if(plans_, [](const Entry& entry) { return entry.range != nullptr; }));
+  }
+  while (plans_.size() > 1 && (held_bytes_ > kMaxPlanBytes || plans_.size() > kMaxPlans)) {
+    erase(plans_.begin());
   }
 }
 
 void Executor::forget(Stage& stage) {
+  if (specializing_ && specializing_->key.first == &stage) {
+    specializing_.reset();
+  }
   auto entry = index_.lower_bound({&stage, {}});
   while (entry != index_.end() && entry->first.first == &stage) {
-    plans_.erase(entry->second);
-    entry = index_.erase(entry);
+    erase((entry++)->second);
   }
+  stages_.erase(&stage);
   stage = {};
   device_->sweep();
 }

@@ -5,46 +5,48 @@
 #include <list>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "runtime/array.h"
+#include "runtime/background.h"
+#include "runtime/stage.h"
 
 namespace envoi::runtime {
 
-/// A graph without host operators, optimized for a device and ready to be specialized.
-struct Stage {
-  ir::Graph graph;
-  /// Of the graph before complex values were split, which is how arrays are typed between plans.
-  std::vector<DType> output_dtypes;
-  /// The symbols that its plans depend on.
-  std::vector<ir::SymbolId> symbols;
-  std::vector<Donation> donations;
-};
-
-/// The stage's graph for the sizes, dtypes and strides of these inputs.
-ir::Graph specialize(const Stage& stage, std::span<const Array> inputs,
-                     const ir::Bindings& bindings);
-
-/// Runs stages on one device. It plans a stage for each new set of sizes and strides, and keeps the
-/// plans that were used last.
+/// Runs stages on one device, and keeps the plans that were used last.
+///
+/// Sizes that are new bind the stage's plan for their range. Those that keep coming get a plan of
+/// their own, which a device that compiles makes in the background.
 class Executor {
  public:
   /// The plan in use is kept even if it alone is over the limit.
   static constexpr std::size_t kMaxPlanBytes = std::size_t{1} << 30U;
   static constexpr std::size_t kMaxPlans = 1024;
+  /// Of those, the ones that were only bound. A flood of new sizes then pushes out no other.
+  static constexpr std::size_t kMaxBoundPlans = 256;
+  static constexpr std::size_t kMaxRangesOfStage = 64;
 
-  explicit Executor(std::unique_ptr<Device> device) : device_(std::move(device)) {}
+  /// Sizes keep coming if they come so often within kHotWindow runs of their stage. Compiling takes
+  /// a second or more of several cores, so it needs better evidence than planning does.
+  static constexpr int kHotRunsToCompile = 32;
+  static constexpr int kHotRunsToPlan = 4;
+  static constexpr std::uint64_t kHotWindow = 1024;
+
+  using Fit = passes::SizeRange::Fit;
+
+  explicit Executor(std::unique_ptr<Device> device, Fit fit = Fit::Wide);
 
   [[nodiscard]] Device& device() const { return *device_; }
 
-  Stage prepare(const ir::Graph& graph, std::vector<Donation> donations);
-
   /// `stage` must stay where it is until it is forgotten or the executor goes. Throws GraphError if
   /// the sizes break a shape rule.
-  std::vector<Array> run(const Stage& stage, std::vector<Array> inputs,
-                         const ir::Bindings& bindings, Stream stream);
+  std::vector<Array> run(const Stage& stage, std::vector<Array> inputs, const Symbols& symbols,
+                         Stream stream);
+
+  /// Makes the plan for the range of these sizes, and their own. The inputs need no buffers.
+  void prepare(const Stage& stage, std::span<const Array> inputs, const Symbols& symbols);
 
   /// Empties a stage that is about to go, and frees its plans and the device's copies of its
   /// weights.
@@ -62,20 +64,47 @@ class Executor {
 
   struct Entry {
     Key key;
+    /// What `plan` was bound from. Null if it was made for these sizes.
+    std::shared_ptr<PlannedRange> range;
     std::unique_ptr<Plan> plan;
     std::vector<ir::Dims> output_dims;
+    std::size_t held_bytes = 0;
     std::uint64_t last_call = 0;
+    /// How often it has run since run `window_start` of its stage.
+    int runs = 0;
+    std::uint64_t window_start = 0;
+    bool may_specialize = true;
   };
 
-  Entry& find_plan(const Stage& stage, const std::vector<Array>& inputs,
-                   const ir::Bindings& bindings);
+  struct StageRecord {
+    std::vector<std::shared_ptr<PlannedRange>> ranges;
+    std::uint64_t runs = 0;
+  };
+
+  struct Specializing {
+    Key key;
+    std::unique_ptr<BackgroundPlan> plan;
+  };
+
+  Entry& find_plan(const Stage& stage, std::span<const Array> inputs, const Symbols& symbols);
+  Entry make_entry(const Stage& stage, const passes::CallSizes& call, const Symbols& symbols);
+  void count_run(Entry& entry, std::span<const Array> inputs, const Symbols& symbols);
+  void replace_plan(Entry& entry, std::unique_ptr<Plan> plan);
+  void finish_specializing();
+  void erase(std::list<Entry>::iterator entry);
   void evict_old_plans();
 
-  // Declared first, since it must outlive the plans.
+  // Each is declared before those that it must outlive.
   std::unique_ptr<Device> device_;
+  Fit fit_;
+  bool specializes_;
+  std::map<const Stage*, StageRecord> stages_;
   /// The most recently used is last.
   std::list<Entry> plans_;
   std::map<Key, std::list<Entry>::iterator> index_;
+  std::size_t held_bytes_ = 0;
+  std::size_t bound_plans_ = 0;
+  std::optional<Specializing> specializing_;
   std::uint64_t call_ = 0;
   Profile* profile_ = nullptr;
 };

@@ -117,7 +117,8 @@ class Model::Implementation {
     const std::size_t position = loaded_->program.contents().find_method(options.method);
     const ir::Method& method = loaded_->program.contents().program.methods[position];
     require_reachable(options.output_space, "the outputs are wanted");
-    std::vector<Array> inputs = borrow_inputs(method, tensors);
+    std::vector<Array> inputs = convert_inputs(method, tensors, runtime::borrow);
+    require_written_inputs_apart(method, inputs);
 
     const auto turn = loaded_->turns.wait();
     loaded_->executor.begin_call(options.profile);
@@ -144,6 +145,17 @@ class Model::Implementation {
       }
     }
     return results;
+  }
+
+  void prepare(std::span<const Tensor> tensors, std::string_view name) {
+    const std::size_t position = loaded_->program.contents().find_method(name);
+    const ir::Method& method = loaded_->program.contents().program.methods[position];
+    std::vector<Array> inputs = convert_inputs(method, tensors, runtime::describe);
+    const auto turn = loaded_->turns.wait();
+    for (const std::uint32_t state : method.states) {
+      inputs.push_back(states_[state]);
+    }
+    loaded_->routines[position].prepare(inputs, runtime::Scope(method.symbols));
   }
 
   void reset() {
@@ -191,21 +203,25 @@ class Model::Implementation {
     }
   }
 
-  [[nodiscard]] std::vector<Array> borrow_inputs(const ir::Method& method,
-                                                 std::span<const Tensor> tensors) const {
+  [[nodiscard]] std::vector<Array> convert_inputs(const ir::Method& method,
+                                                  std::span<const Tensor> tensors,
+                                                  Array (*convert)(const Tensor&)) const {
     require_input_count(method, tensors.size());
     std::vector<Array> inputs;
     inputs.reserve(method.graph.input_count());
     for (const Tensor& tensor : tensors) {
       const std::string& name = method.input_names[inputs.size()];
       require_reachable(tensor.space, "input '", name, "' is");
+      if (tensor.space == Space::Cuda && tensor.device_index != device().index()) {
+        throw InputError(ir::text("input '", name, "' is on cuda:", tensor.device_index,
+                                  ", but the model was loaded on cuda:", device().index()));
+      }
       try {
-        inputs.push_back(runtime::borrow(tensor));
+        inputs.push_back(convert(tensor));
       } catch (const ir::GraphError& error) {
         throw InputError(ir::text("input '", name, "': ", error.what()));
       }
     }
-    require_written_inputs_apart(method, inputs);
     return inputs;
   }
 
@@ -248,6 +264,14 @@ std::vector<Tensor> Model::run(std::span<const Tensor> inputs, const RunOptions&
     return needing_memory("running", [&] { return implementation_->run(inputs, options); });
   } catch (const ir::GraphError& error) {
     throw InputError(ir::text("the model cannot run with the sizes of this call: ", error.what()));
+  }
+}
+
+void Model::prepare(std::span<const Tensor> inputs, std::string_view method) {
+  try {
+    needing_memory("preparing", [&] { implementation_->prepare(inputs, method); });
+  } catch (const ir::GraphError& error) {
+    throw InputError(ir::text("the model cannot run with these sizes: ", error.what()));
   }
 }
 

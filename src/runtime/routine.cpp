@@ -123,7 +123,8 @@ class Routine::Splitter {
         donations.push_back({member->second, donation.output});
       }
     }
-    auto prepared = std::make_unique<Stage>(executor_.prepare(stage, std::move(donations)));
+    auto prepared =
+        std::make_unique<Stage>(make_stage(stage, std::move(donations), executor_.device()));
     actions_.push_back({std::move(prepared), std::move(inputs)});
   }
 
@@ -205,6 +206,26 @@ std::vector<Array> Routine::run(std::vector<Array> inputs, Scope scope, Stream s
   return outputs;
 }
 
+void Routine::prepare(std::span<const Array> inputs, Scope scope) const {
+  scope.match(input_types_, inputs, input_names_);
+  const Symbols symbols = scope.symbols();
+  const auto is_known = [&](ir::SymbolId symbol) { return symbols.values[symbol].has_value(); };
+  for (const Action& action : actions_) {
+    const auto* stage = std::get_if<std::unique_ptr<Stage>>(&action.work);
+    if (stage == nullptr || !std::ranges::all_of((*stage)->symbols, is_known)) {
+      continue;
+    }
+    std::vector<Array> operands;
+    for (const Slot slot : action.inputs) {
+      const ir::Type& type = (*stage)->input_types[operands.size()];
+      operands.push_back(slot < inputs.size()
+                             ? inputs[slot]
+                             : Array{type.dtype, {evaluate(type.shape, symbols.values)}});
+    }
+    executor_->prepare(**stage, operands, symbols);
+  }
+}
+
 std::vector<Array> Routine::perform(const Work& work, std::vector<Array> operands, Scope& scope,
                                     Stream stream) const {
   const auto read = [&](const Array& array) {
@@ -212,7 +233,7 @@ std::vector<Array> Routine::perform(const Work& work, std::vector<Array> operand
   };
   const ir::Overloaded perform_one{
       [&](const std::unique_ptr<Stage>& stage) {
-        return executor_->run(*stage, std::move(operands), scope.bindings(), stream);
+        return executor_->run(*stage, std::move(operands), scope.symbols(), stream);
       },
       [&](const ReadSize& size) {
         scope.bind(size.symbol, read(operands[0]));

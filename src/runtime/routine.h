@@ -23,6 +23,10 @@ class Routine {
   /// routine binds stays in its own copy of the scope.
   std::vector<Array> run(std::vector<Array> inputs, Scope scope, Stream stream) const;
 
+  /// Plans the stages outside branches and loops whose sizes follow from those of the inputs. These
+  /// need no buffers.
+  void prepare(std::span<const Array> inputs, Scope scope) const;
+
  private:
   /// The place of an array during a run. The inputs have the first ones.
   using Slot = std::size_t;

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "ir/program.h"
-#include "runtime/array.h"
+#include "runtime/stage.h"
 
 namespace envoi::runtime {
 
@@ -14,7 +14,7 @@ class Scope {
   explicit Scope(std::span<const ir::Symbol> symbols)
       : symbols_(symbols), bindings_(symbols.size()) {}
 
-  [[nodiscard]] const ir::Bindings& bindings() const { return bindings_; }
+  [[nodiscard]] Symbols symbols() const { return {bindings_, symbols_}; }
 
   /// Gives the symbol a value, which must be within its declared bounds.
   void bind(ir::SymbolId symbol, std::int64_t value);

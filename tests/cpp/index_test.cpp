@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <functional>
+#include <limits>
 #include <random>
 
 #include "fusion/views.h"
@@ -13,24 +14,32 @@
 namespace envoi::fusion {
 namespace {
 
-using Point = std::array<std::int64_t, 2>;
+using ir::Size;
+
+/// The values of two symbols and of two loop variables.
+struct Point {
+  ir::Bindings sizes;
+  std::array<std::int64_t, 2> variables;
+};
 
 /// Evaluates the atoms as they are, with no help from the simplifier.
-std::int64_t evaluate(const Index& index, const Point& point) {
-  std::int64_t sum = index.constant();
-  for (const Term& term : index.terms()) {
-    const Atom& atom = *term.atom;
+template <class Number>
+std::int64_t evaluate(const BasicIndex<Number>& index, const Point& point) {
+  const auto number = [&](const Size& size) { return size.evaluate(point.sizes); };
+  std::int64_t sum = number(index.constant());
+  for (const BasicTerm<Number>& term : index.terms()) {
+    const BasicAtom<Number>& atom = *term.atom;
     std::int64_t value = evaluate(atom.operand, point);
-    if (atom.kind == Atom::Kind::Variable) {
-      value = point.at(atom.id);
-    } else if (atom.kind == Atom::Kind::Clamp) {
-      value = std::clamp(value, atom.min, atom.max);
+    if (atom.kind == AtomKind::Variable) {
+      value = point.variables.at(atom.id);
+    } else if (atom.kind == AtomKind::Clamp) {
+      value = std::clamp(value, number(atom.min), number(atom.max));
     } else {
       EXPECT_GE(value, 0) << "C's division would round this the wrong way";
-      value /= atom.divisor;
-      value = atom.modulus == 0 ? value : value % atom.modulus;
+      value /= number(atom.divisor);
+      value = atom.modulus == 0 ? value : value % number(atom.modulus);
     }
-    sum += term.factor * value;
+    sum += number(term.factor) * value;
   }
   return sum;
 }
@@ -41,53 +50,97 @@ struct Formula {
   std::function<std::int64_t(const Point&)> exact;
 };
 
-Formula random_formula(std::mt19937& random, const Point& extents, int depth) {
-  constexpr std::array<std::int64_t, 9> kNumbers = {1, 2, 3, 4, 6, 7, 8, 12, 24};
-  const std::int64_t number = kNumbers[random() % kNumbers.size()];
-  if (depth == 0) {
-    const int id = static_cast<int>(random() % 2);
-    return {variable(id, extents[id]), [id](const Point& at) { return at[id]; }};
-  }
-  const auto [index, exact] = random_formula(random, extents, depth - 1);
-  switch (random() % 6) {
-    case 0:
-      return {divide(index, number), [=](const Point& at) { return exact(at) / number; }};
-    case 1:
-      return {modulo(index, number), [=](const Point& at) { return exact(at) % number; }};
-    case 2:
-      return {clamp(index + -2, 0, number),
-              [=](const Point& at) { return std::clamp<std::int64_t>(exact(at) - 2, 0, number); }};
-    case 3: {
-      const std::int64_t top = index.max() + number;
-      return {index * -1 + top, [=](const Point& at) { return top - exact(at); }};
-    }
-    default: {
-      const Formula other = random_formula(random, extents, static_cast<int>(random() % depth));
-      return {index * number + other.index,
-              [=](const Point& at) { return exact(at) * number + other.exact(at); }};
+class RandomFormulas {
+ public:
+  /// They are positive.
+  explicit RandomFormulas(std::vector<Size> numbers) : numbers_(std::move(numbers)) {}
+
+  void expect_right(int rounds, int depth, const std::vector<ir::Bindings>& all_sizes) {
+    for (int round = 0; round < rounds; ++round) {
+      extents_ = {pick(), pick()};
+      const Formula formula = make(depth);
+      for (const ir::Bindings& sizes : all_sizes) {
+        ASSERT_NO_FATAL_FAILURE(expect_right(formula, sizes)) << formula.index;
+      }
     }
   }
-}
+
+ private:
+  void expect_right(const Formula& formula, const ir::Bindings& sizes) const {
+    const bound::Index bound = bound::bind(formula.index, sizes);
+    const std::int64_t least = formula.index.min().evaluate(sizes);
+    const std::int64_t most = formula.index.max().evaluate(sizes);
+    const ir::Dims extents = ir::evaluate(extents_, sizes);
+    const std::int64_t count = extents[0] * extents[1];
+    for (std::int64_t flat = count - 1; flat >= 0; flat -= 1 + count / 32) {
+      const Point point = {sizes, {flat / extents[1], flat % extents[1]}};
+      const std::int64_t expected = formula.exact(point);
+      ASSERT_EQ(evaluate(formula.index, point), expected);
+      ASSERT_EQ(evaluate(bound, point), expected);
+      ASSERT_LE(std::max(least, bound.min()), expected);
+      ASSERT_GE(std::min(most, bound.max()), expected);
+    }
+  }
+
+  Size pick() { return numbers_[random_() % numbers_.size()]; }
+
+  Formula make(int depth) {
+    if (depth == 0) {
+      const int id = static_cast<int>(random_() % 2);
+      return {variable(id, extents_[id]), [id](const Point& at) { return at.variables[id]; }};
+    }
+    const Formula inner = make(depth - 1);
+    const Index& index = inner.index;
+    const Size size = pick();
+    // Gives `combine` the exact value and that of the size.
+    const auto with = [exact = inner.exact](const Size& number, auto combine) {
+      return [=](const Point& at) { return combine(exact(at), number.evaluate(at.sizes)); };
+    };
+    switch (random_() % 6) {
+      case 0:
+        return {divide(index, size), with(size, std::divides())};
+      case 1:
+        return {modulo(index, size), with(size, std::modulus())};
+      case 2:
+        return {clamp(index + -2, 0, size), with(size, [](std::int64_t x, std::int64_t high) {
+                  return std::clamp<std::int64_t>(x - 2, 0, high);
+                })};
+      case 3:
+        return {index * -1 + (index.max() + size),
+                with(index.max() + size, [](std::int64_t x, std::int64_t top) { return top - x; })};
+      default: {
+        const Formula other = make(static_cast<int>(random_() % depth));
+        const auto scaled = with(size, std::multiplies());
+        return {index * size + other.index,
+                [=](const Point& at) { return scaled(at) + other.exact(at); }};
+      }
+    }
+  }
+
+  std::vector<Size> numbers_;
+  ir::Shape extents_;
+  std::mt19937 random_{1};
+};
 
 TEST(Index, SimplifyingKeepsEveryValueAndItsBounds) {
-  std::mt19937 random(1);
-  for (int round = 0; round < 4000; ++round) {
-    const Point extents = {1 + static_cast<int>(random() % 8), 1 + static_cast<int>(random() % 24)};
-    const Formula formula = random_formula(random, extents, 5);
-    for (std::int64_t flat = 0; flat < extents[0] * extents[1]; ++flat) {
-      const Point point = {flat / extents[1], flat % extents[1]};
-      const std::int64_t expected = formula.exact(point);
-      ASSERT_EQ(evaluate(formula.index, point), expected) << formula.index;
-      ASSERT_LE(formula.index.min(), expected) << formula.index;
-      ASSERT_GE(formula.index.max(), expected) << formula.index;
-    }
-  }
+  RandomFormulas({1, 2, 3, 4, 6, 7, 8, 12, 24}).expect_right(4000, 5, {{}});
+}
+
+TEST(Index, SoItDoesAtAnySizes) {
+  const Size a = Size::bounded_symbol(0, 1, 1 << 20);
+  const Size b = Size::bounded_symbol(1, 1, std::numeric_limits<std::int64_t>::max());
+  const Size half = floor_divide(b + 1, 2);
+  RandomFormulas(
+      {1, 2, 4, 6, a, b, a * b, a * 4, a + 2, (a + 2) * b, half, half * a, minimum(a, 3)})
+      .expect_right(1200, 4, {{1, 1}, {1, 4}, {2, 1}, {3, 3}, {5, 2}, {4, 9}});
 }
 
 TEST(Index, CoordinatesJoinAgain) {
-  const ir::Dims dims = {3, 1, 5, 7};
-  const Index position = variable(0, 105);
-  EXPECT_EQ(ravel(unravel(position, dims), dims), position);
+  const Size n = Size::bounded_symbol(0, 1, 1000);
+  for (const ir::Shape& dims : {ir::Shape{3, 1, 5, 7}, {n, 5, n + 1, floor_divide(n + 1, 2)}}) {
+    const Index position = variable(0, product(dims));
+    EXPECT_EQ(ravel(unravel(position, dims), dims), position);
+  }
 }
 
 TEST(Index, HeadsOfAMergedProjectionAreStrides) {
@@ -96,7 +149,7 @@ TEST(Index, HeadsOfAMergedProjectionAreStrides) {
   const ir::Value key = slice(permute(reshape(merged, {2, 5, 3, 4, 3}), {2, 0, 3, 1, 4}), 0, 1, 1);
   const View view = strided_view(graph, key.id(), {2, 4, 5, 3}).value_or(View{});
   EXPECT_EQ(view.offset, 12);
-  EXPECT_EQ(view.strides, (ir::Dims{180, 3, 36, 1}));
+  EXPECT_EQ(view.strides, (ir::Shape{180, 3, 36, 1}));
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "fusion/memory.h"
+#include "fusion/target.h"
 #include "ir/value.h"
 #include "passes/optimize.h"
 
@@ -15,10 +16,11 @@ using ir::ElementOp;
 using ir::Value;
 
 class FusesEverything : public Target {
-  [[nodiscard]] bool fuses_epilogue(const ir::Graph&, const ir::Node&) const override {
-    return true;
+  [[nodiscard]] Epilogue epilogue(const ir::Graph&, const ir::Node&) const override {
+    return Epilogue::Fused;
   }
-  [[nodiscard]] bool reads(const ir::Node&, std::size_t, const View&) const override {
+  [[nodiscard]] bool reads(const ir::Graph&, const ir::Node&, std::size_t,
+                           const View&) const override {
     return true;
   }
   [[nodiscard]] bool writes_in_parts(const ir::Node& node, bool /*is_stored*/) const override {
@@ -48,7 +50,7 @@ class ScheduleTest : public testing::Test {
 
   static std::vector<std::string> summaries(const Schedule& schedule) {
     std::vector<std::string> lines(schedule.steps.size());
-    std::ranges::transform(schedule.steps, lines.begin(), summary);
+    std::ranges::transform(schedule.steps, lines.begin(), summary<ir::Size>);
     return lines;
   }
 
@@ -156,9 +158,9 @@ TEST_F(ScheduleTest, AChainNeedsTwoBuffersHoweverLongItIs) {
     x = emit(ir::Matmul{}, {x, weight({16, 16})});
   }
   Schedule fused = schedule({x});
-  EXPECT_EQ(plan_memory(fused, 64).bytes, 2 * 1024);
+  EXPECT_EQ(MemoryPlan(fused, 64).place().bytes, 2 * 1024);
   fused.steps[4].joins_previous = true;
-  EXPECT_EQ(plan_memory(fused, 64).bytes, 3 * 1024);
+  EXPECT_EQ(MemoryPlan(fused, 64).place().bytes, 3 * 1024);
 }
 
 }  // namespace

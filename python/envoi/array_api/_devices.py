@@ -7,7 +7,7 @@ import os
 from typing import Any
 
 from envoi import _core
-from envoi._libraries import prepare_device
+from envoi._libraries import gpu_index, prepare_device
 from envoi._model import devices as device_names
 from envoi.array_api import _dtypes
 from envoi.array_api._dtypes import DType
@@ -16,13 +16,14 @@ MAX_DIMENSIONS = 32
 
 
 class Device:
-    """Where an array lives and is computed. It equals its name: "cpu", "cuda" or "mlx"."""
+    """Where an array lives and is computed. It equals its name: "cpu", "cuda", "cuda:1" or "mlx"."""
 
-    __slots__ = ("_default_float", "_engine", "_lacking", "name")
+    __slots__ = ("_default_float", "_engine", "_gpu", "_lacking", "name")
 
     def __init__(self, engine: _core.Engine) -> None:
         self._engine = engine
         self.name = engine.name
+        self._gpu = gpu_index(self.name)
         # No GPU that MLX runs on has float64.
         self._lacking = (_dtypes.float64, _dtypes.complex128) if self.name == "mlx" else ()
         self._default_float = _dtypes.float32 if self._lacking else _dtypes.float64

@@ -16,13 +16,13 @@ from envoi.array_api._dtypes import DType
 from envoi.array_api._traced import Traced, current_trace, eagerly, emit
 
 # As DLPack numbers them.
-_HOST, _CUDA = (1, 0), (2, 0)
+_HOST, _CUDA_TYPE = (1, 0), 2
 _HOST_TYPES, _CUDA_TYPES = (1, 3), (2, 13)
 _DEFAULT_STREAM, _NO_STREAM = 1, -1
 
 
 def dlpack_device(device: Device) -> tuple[int, int]:
-    return _CUDA if device == "cuda" else _HOST
+    return _HOST if device._gpu is None else (_CUDA_TYPE, device._gpu)
 
 
 def asarray(
@@ -42,7 +42,7 @@ def asarray(
         return _adapt(obj, dtype, find_device(device, obj.device), copy)
     if hasattr(obj, "__dlpack__") and not isinstance(obj, np.ndarray):
         shared = _import_dlpack(obj, copy)
-        default = shared.device if shared.device == "cuda" else _home_of(obj)
+        default = _home_of(obj) if shared.device._gpu is None else shared.device
         return _adapt(shared, dtype, find_device(device, default), copy, is_foreign=True)
 
     if isinstance(obj, list | tuple) and (first := _first_array(obj)) is not None:
@@ -161,7 +161,7 @@ def _import_dlpack(foreign: Any, copy: bool | None) -> Array:
         if copy is False:
             raise _CopyNeeded("a lazily conjugated or negated tensor cannot be shared")
         foreign = foreign.resolve_conj().resolve_neg()
-    device_type = foreign.__dlpack_device__()[0]
+    device_type, index = foreign.__dlpack_device__()
     options: dict[str, Any] = {}
     if device_type in _CUDA_TYPES:
         options = {"stream": _DEFAULT_STREAM}
@@ -172,7 +172,7 @@ def _import_dlpack(foreign: Any, copy: bool | None) -> Array:
     except TypeError:
         capsule = foreign.__dlpack__(**options)
     return _core.adopt(
-        capsule, find_device("cuda" if device_type in _CUDA_TYPES else "cpu")._engine
+        capsule, find_device(f"cuda:{index}" if device_type in _CUDA_TYPES else "cpu")._engine
     )
 
 
@@ -194,8 +194,8 @@ def to_dlpack(
     is_copy = wanted != here or copy or (copy is None and is_awkward)
     if is_copy:
         x = _copying.copy(x) if wanted == here else _copying.astype(x, x.dtype, device="cpu")
-    if wanted == _CUDA and stream not in (None, _DEFAULT_STREAM, _NO_STREAM):
-        synchronize(0)
+    if wanted != _HOST and stream not in (None, _DEFAULT_STREAM, _NO_STREAM):
+        synchronize(x.device.name, 0)
     capsule = x._to_dlpack().__dlpack__(max_version=max_version)
     if is_copy:
         _core.mark_as_copy(capsule)
@@ -209,13 +209,13 @@ def to_host(x: Array) -> npt.NDArray[Any]:
     with eagerly():
         if x.dtype is _dtypes.bfloat16:
             x = _copying.copy(x, _dtypes.float32)
-        if x.device == "cuda":
+        if x.device._gpu is not None:
             x = _copying.astype(x, x.dtype, device="cpu")
     return x._to_numpy()
 
 
 def to_numpy(x: Array, dtype: Any, copy: bool | None) -> npt.NDArray[Any]:
-    is_copied = x.device == "cuda" or x.dtype is _dtypes.bfloat16
+    is_copied = x.device._gpu is not None or x.dtype is _dtypes.bfloat16
     if is_copied and copy is False:
         raise ValueError(f"{x.dtype.name} on {x.device} cannot become a NumPy array without a copy")
     return np.asarray(to_host(x), dtype=dtype, copy=None if is_copied else copy)

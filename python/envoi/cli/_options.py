@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+from envoi._libraries import gpu_index
+
 
 def positive(text: str) -> int:
     """An argparse type."""
@@ -20,12 +22,21 @@ def add_model_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=model_path, metavar="MODEL", help="a .envoi or .pte file")
 
 
+def device_name(text: str) -> str:
+    if text not in ("auto", "cpu", "mlx") and gpu_index(text) is None:
+        raise argparse.ArgumentTypeError(
+            f"invalid choice: {text!r} (choose from auto, cpu, cuda, cuda:N, mlx)"
+        )
+    return text
+
+
 def add_device_options(parser: argparse.ArgumentParser) -> None:
     """`device` and `threads`, as `envoi.load` takes them."""
     parser.add_argument(
         "--device",
         default="auto",
-        choices=("auto", "cpu", "cuda", "mlx"),
+        type=device_name,
+        metavar="{auto,cpu,cuda,cuda:N,mlx}",
         help="where to run (default: the best device here)",
     )
     parser.add_argument(

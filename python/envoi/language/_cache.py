@@ -1,6 +1,5 @@
 """Steps a model on token ids."""
 
-import bisect
 import functools
 import operator
 import threading
@@ -12,6 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from envoi._core import InputError
+from envoi._libraries import gpu_index
 from envoi._model import Model
 from envoi.language._sampling import Logits, Sampler, require_count
 
@@ -19,8 +19,8 @@ TokenIds = Sequence[int] | npt.NDArray[np.integer]
 Ids = npt.NDArray[np.int64]
 Result = TypeVar("Result")
 
-#: Each length of input costs a plan, so a chunk is padded to one of these.
-_CHUNK_LENGTHS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+#: The most tokens that one call takes.
+_CHUNK = 256
 
 
 class Cache:
@@ -36,6 +36,7 @@ class Cache:
         self._positions = np.arange(length, dtype=np.int64)[None]
         #: Counts what the caller has done, so that `generate` can tell when it is out of date.
         self._changes = 0
+        self._is_prepared = False
 
     @property
     def tokens(self) -> list[int]:
@@ -96,14 +97,18 @@ class Cache:
             )
         ids = ids.astype(np.int64, copy=False)
         self._changes += 1
-        for first in range(0, ids.size, _CHUNK_LENGTHS[-1]):
-            logits = call(*self._inputs(ids[first : first + _CHUNK_LENGTHS[-1]], start + first))
+        for first in range(0, ids.size, _CHUNK):
+            logits = call(*self._inputs(ids[first : first + _CHUNK], start + first))
+        if not self._is_prepared:
+            # Decoding has kernels of its own, and a reply should not stop to wait for them.
+            self._model._core.prepare(self._step_shapes())
+            self._is_prepared = True
         self._tokens += ids.tolist()
         return logits
 
     def _generate(self, tokens: TokenIds, sampler: Sampler, limit: int | None) -> Iterator[int]:
         model = self._model
-        if model.device == "cuda":
+        if gpu_index(model.device) is not None:
             from envoi.language._on_device import choose_on_device, run_on_device
 
             logits = self._feed(tokens, functools.partial(run_on_device, model))
@@ -136,13 +141,11 @@ class Cache:
             yield token
 
     def _inputs(self, ids: Ids, start: int) -> tuple[Ids, Ids]:
-        positions = self._positions[:, start : start + ids.size]
-        padded = min(_CHUNK_LENGTHS[bisect.bisect_left(_CHUNK_LENGTHS, ids.size)], self._length)
-        if padded == ids.size:
-            return np.ascontiguousarray(ids)[None], positions
-        # The last token, repeated at its own position, changes neither the cache nor the logits.
-        repeats = np.minimum(np.arange(padded), ids.size - 1)[None]
-        return ids[repeats], repeats + start
+        return np.ascontiguousarray(ids)[None], self._positions[:, start : start + ids.size]
+
+    def _step_shapes(self) -> list[tuple[int, ...]]:
+        """Of the inputs for one token."""
+        return [(1, 1), (1, 1)]
 
     def _call(self, *inputs: npt.NDArray[np.generic]) -> Logits:
         logits: Logits = self._model._core.run_to_numpy(list(inputs), 0)[0][0]

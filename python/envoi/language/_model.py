@@ -26,7 +26,7 @@ class LanguageModel:
 
     @property
     def device(self) -> str:
-        """The device that runs the model: "cpu", "cuda" or "mlx"."""
+        """The device that runs the model: "cpu", "cuda", "cuda:1" or "mlx"."""
         return self._model.device
 
     @property

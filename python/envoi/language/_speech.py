@@ -28,10 +28,13 @@ class _Listener(Cache):
         super().__init__(model, settings.cache_length)
         self._features = np.zeros((0, settings.bands, settings.frames), np.float32)
 
-    def hear(self, features: Floats) -> None:
+    def encode(self, features: Floats) -> None:
         self.rollback(len(self))
         self._features = np.zeros((1, *self._features.shape[1:]), np.float32)
         self._features[0, :, : features.shape[1]] = features
+
+    def _step_shapes(self) -> list[tuple[int, ...]]:
+        return [*super()._step_shapes(), (0, *self._features.shape[1:])]
 
     def _call(self, *inputs: npt.NDArray[np.generic]) -> Logits:
         features, self._features = self._features, self._features[:0]
@@ -59,7 +62,7 @@ class SpeechModel:
 
     @property
     def device(self) -> str:
-        """The device that runs the model: "cpu", "cuda" or "mlx"."""
+        """The device that runs the model: "cpu", "cuda", "cuda:1" or "mlx"."""
         return self._model.device
 
     def transcribe(
@@ -114,7 +117,7 @@ class SpeechModel:
             sound = samples[start * hop : (start + frames) * hop]
             # Whisper is sure of the words that it makes up for a window with no sound at all.
             if sound.size and np.ptp(sound) > _DITHER:
-                listener.hear(features[:, start : start + frames])
+                listener.encode(features[:, start : start + frames])
                 opening = listener.feed([settings.start_token])
                 prompt = prompt or self._prompt(opening, language, timed)
                 tokens = self._decode(listener, opening, prompt, timed)

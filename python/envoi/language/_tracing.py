@@ -96,17 +96,17 @@ class SpeechStep(LanguageStep):
     def forward(  # type: ignore[override]
         self, tokens: torch.Tensor, positions: torch.Tensor, features: torch.Tensor
     ) -> torch.Tensor:
-        heard = self.model.model.encoder(features.to(self.dtype)).last_hidden_state
-        heard = heard.flatten(0, 1)[None]
+        encoded = self.model.model.encoder(features.to(self.dtype)).last_hidden_state
+        encoded = encoded.flatten(0, 1)[None]
         # The audio's cache is set afterwards, or its layers would count as filled, and stay so.
         cache = cache_utils.EncoderDecoderCache(
             _cache(self.cache, positions[0]), cache_utils.Cache(layers=[])
         )
-        cache.cross_attention_cache = _cache(self.audio, torch.arange(heard.shape[1]))
+        cache.cross_attention_cache = _cache(self.audio, torch.arange(encoded.shape[1]))
         output = self.model.model.decoder(
             input_ids=tokens,
             position_ids=positions,
-            encoder_hidden_states=heard,
+            encoder_hidden_states=encoded,
             use_cache=True,
             **{_cache_name(self.model): cache},
         )

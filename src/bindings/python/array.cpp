@@ -160,7 +160,8 @@ nb::object adopt(nb::handle object, Engine& engine) {
   } catch (const InputError& error) {
     throw nb::buffer_error(ir::text("the array ", error.what()).c_str());
   }
-  if (tensor.space != engine.space()) {
+  tensor.device_index = tensor.space == Space::Cuda ? array.device_id() : 0;
+  if (tensor.space != engine.space() || tensor.device_index != engine.index()) {
     throw nb::buffer_error(ir::text("the array's memory is not that of ", engine.name()).c_str());
   }
   tensor.owner = std::make_shared<ReadableArray>(array);
@@ -171,11 +172,17 @@ nb::object adopt(nb::handle object, Engine& engine) {
 
 /// A copy of a dense array on another engine.
 nb::object copy_to(const EagerArray& source, Engine& engine) {
-  Engine& mover = source.tensor.space == Space::Host ? engine : *source.engine;
-  Tensor copy;
+  const bool is_on_host = source.tensor.space == Space::Host;
+  Tensor copy = source.tensor;
   {
-    const UnlockedIfLong unlocked(mover, ir::product(source.tensor.shape));
-    copy = mover.copy_to(source.tensor, engine.space());
+    const UnlockedIfLong unlocked(is_on_host ? engine : *source.engine, ir::product(copy.shape));
+    // The way from one GPU to another leads through the host, which orders the two.
+    if (!is_on_host) {
+      copy = source.engine->copy_to(copy, Space::Host);
+    }
+    if (is_on_host || engine.space() != Space::Host) {
+      copy = engine.copy_to(copy, engine.space());
+    }
   }
   return to_python({std::move(copy), &engine});
 }

@@ -40,7 +40,7 @@ inline std::optional<DType> from_dlpack(nb::dlpack::dtype dtype) {
   return std::nullopt;
 }
 
-/// Throws an InputError whose message lacks its subject, such as "is on GPU 1".
+/// Throws an InputError whose message lacks its subject, such as "is neither in".
 inline Space space_of(const ReadableArray& array) {
   switch (array.device_type()) {
     case nb::device::cpu::value:
@@ -48,11 +48,6 @@ inline Space space_of(const ReadableArray& array) {
       return Space::Host;
     case nb::device::cuda::value:
     case nb::device::cuda_managed::value:
-      if (array.device_id() != 0) {
-        throw InputError(
-            ir::text("is on GPU ", array.device_id(),
-                     ", but Envoi uses GPU 0; CUDA_VISIBLE_DEVICES chooses which one that is"));
-      }
       return Space::Cuda;
     default:
       throw InputError(ir::text("is neither in host nor in CUDA memory (DLPack device type ",
@@ -72,7 +67,7 @@ nb::object wrap(const Tensor& tensor, DType dtype) {
   const std::int64_t* strides = tensor.strides.empty() ? nullptr : tensor.strides.data();
   const int device = tensor.space == Space::Cuda ? nb::device::cuda::value : nb::device::cpu::value;
   return nb::ndarray<Annotations...>(tensor.data, shape.size(), shape.data(), owner, strides,
-                                     to_dlpack(dtype), device)
+                                     to_dlpack(dtype), device, tensor.device_index)
       .cast(nb::rv_policy::reference);
 }
 

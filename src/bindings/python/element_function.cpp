@@ -144,6 +144,7 @@ class Variant {
       if (buffer != nullptr) {
         result.tensor.data = buffer->data();
         result.tensor.space = buffer->space();
+        result.tensor.device_index = function_.engine().index();
         result.tensor.owner = std::move(buffer);
       } else {
         run_planned(inputs, arrays, is_flat, result.tensor);

@@ -85,6 +85,7 @@ Tensor view_of(const ReadableArray& array, const Parameter& parameter) {
                 .data = const_cast<void*>(array.data()),
                 .strides = {array.stride_ptr(), array.stride_ptr() + array.ndim()},
                 .space = space_of(array, parameter)};
+  tensor.device_index = tensor.space == Space::Cuda ? array.device_id() : 0;
   if (tensor.data == nullptr && array.size() != 0) {
     reject(parameter, "has no data");
   }
@@ -173,10 +174,7 @@ class BoundModel {
   /// The results are in CUDA memory if an input is.
   template <nb::object (*Convert)(Tensor&)>
   nb::list run(const nb::list& objects, std::uintptr_t stream) {
-    if (objects.size() != parameters_.size()) {
-      throw InputError(
-          ir::text("the model takes ", parameters_.size(), " inputs, but got ", objects.size()));
-    }
+    require_count(objects);
     RunOptions options{.method = method_, .stream = reinterpret_cast<void*>(stream)};
     std::vector<ReadableArray> arrays;
     std::vector<Tensor> inputs;
@@ -204,7 +202,28 @@ class BoundModel {
     return results;
   }
 
+  /// Each object is an array, or a tuple that is the shape of a dense one.
+  void prepare(const nb::list& objects) {
+    require_count(objects);
+    std::vector<Tensor> inputs;
+    for (const Parameter& parameter : parameters_) {
+      const nb::handle object = objects[inputs.size()];
+      inputs.push_back(nb::isinstance<nb::tuple>(object)
+                           ? Tensor{parameter.dtype, nb::cast<ir::Dims>(object)}
+                           : view_of(borrow_array(object, parameter), parameter));
+    }
+    const Unlocked unlocked;
+    model().prepare(inputs, method_);
+  }
+
  private:
+  void require_count(const nb::list& objects) const {
+    if (objects.size() != parameters_.size()) {
+      throw InputError(
+          ir::text("the model takes ", parameters_.size(), " inputs, but got ", objects.size()));
+    }
+  }
+
   BoundModel(Program program, std::shared_ptr<SharedModel> shared, std::string name)
       : program_(std::move(program)), shared_(std::move(shared)), method_(std::move(name)) {
     const Program::Contents& contents = program_.contents();
@@ -257,6 +276,7 @@ void bind_model(nb::module_& module) {
       .def("parameters", &BoundModel::parameters)
       .def("result_count", &BoundModel::result_count)
       .def("record_into", &BoundModel::record_into, nb::arg("calls").none())
+      .def("prepare", &BoundModel::prepare)
       .def("run_to_capsules", &BoundModel::run<to_capsule>)
       .def("run_to_numpy", &BoundModel::run<to_numpy>)
       .def("run_to_dlpack", &BoundModel::run<to_dlpack_object>)

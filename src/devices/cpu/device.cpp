@@ -5,6 +5,7 @@
 
 #include "devices/cpu/map.h"
 #include "devices/cpu/plan.h"
+#include "devices/cpu/target.h"
 #include "devices/cpu/thread_pool.h"
 
 namespace envoi::cpu {
@@ -16,13 +17,23 @@ class CpuDevice : public runtime::Device {
 
   [[nodiscard]] Space space() const override { return Space::Host; }
 
+  [[nodiscard]] runtime::Planning planning() const override { return runtime::Planning::Quick; }
+
   ir::Graph optimize(ir::Graph graph, const passes::Evaluator& evaluate) override {
     return passes::split_reductions(passes::optimize(graph, evaluate));
   }
 
   std::unique_ptr<runtime::Plan> plan(const ir::Graph& graph,
                                       std::span<const runtime::Donation> donations) override {
-    return make_plan(graph, donations, resources_);
+    sweep();
+    return make_plan(bound::bind(make_schedule(graph, donations), {}), resources_);
+  }
+
+  std::unique_ptr<runtime::RangePlan> plan_range(const ir::Graph& graph,
+                                                 std::span<const runtime::Donation> donations,
+                                                 ir::Conditions& /*conditions*/) override {
+    sweep();
+    return make_range_plan(make_schedule(graph, donations), resources_);
   }
 
   std::unique_ptr<runtime::Map> plan_map(const ir::Graph& graph) override {
@@ -48,7 +59,7 @@ class CpuDevice : public runtime::Device {
 
 class CpuDriver : public runtime::Driver {
  public:
-  bool probe() override { return false; }
+  bool probe(int /*index*/) override { return false; }
 
   std::unique_ptr<runtime::Device> open(const runtime::DeviceOptions& options) override {
     const int threads = options.threads > 0 ? options.threads : available_cores();

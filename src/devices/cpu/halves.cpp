@@ -7,28 +7,28 @@
 namespace envoi::cpu {
 namespace {
 
-using fusion::Instruction;
+using bound::Instruction;
 
-std::vector<bool> choose_widened(const fusion::Schedule& schedule) {
+std::vector<bool> choose_widened(const bound::Schedule& schedule) {
   std::vector<bool> widened(schedule.buffers.size());
   const auto offer = [&](fusion::BufferId id) {
-    const fusion::Buffer& buffer = schedule.buffers[id];
-    widened[id] = buffer.kind == fusion::Buffer::Kind::Temporary && ir::is_half(buffer.dtype);
+    const bound::Buffer& buffer = schedule.buffers[id];
+    widened[id] = buffer.kind == bound::Buffer::Kind::Temporary && ir::is_half(buffer.dtype);
   };
-  for (const fusion::Step& step : schedule.steps) {
+  for (const bound::Step& step : schedule.steps) {
     if (slides_or_multiplies(step)) {
       offer(step.operands[0].buffer);
       offer(step.target());
     }
   }
   // A scatter must round each time that it combines.
-  for (const fusion::Step& step : schedule.steps) {
+  for (const bound::Step& step : schedule.steps) {
     widened[step.target()] = widened[step.target()] && !step.scatters;
   }
   return widened;
 }
 
-void widen_accesses(fusion::Kernel& kernel, const std::vector<bool>& widened) {
+void widen_accesses(bound::Kernel& kernel, const std::vector<bool>& widened) {
   Instruction& last = kernel.code.back();
   if (last.kind == Instruction::Kind::Store && widened[last.buffer]) {
     const Instruction rounding{
@@ -45,15 +45,15 @@ void widen_accesses(fusion::Kernel& kernel, const std::vector<bool>& widened) {
 
 }  // namespace
 
-void widen_half_temporaries(fusion::Schedule& schedule) {
+void widen_half_temporaries(bound::Schedule& schedule) {
   const std::vector<bool> widened = choose_widened(schedule);
   for (std::size_t id = 0; id < widened.size(); ++id) {
     if (widened[id]) {
       schedule.buffers[id].dtype = DType::Float32;
     }
   }
-  for (fusion::Step& step : schedule.steps) {
-    for (fusion::View& view : step.operands) {
+  for (bound::Step& step : schedule.steps) {
+    for (bound::View& view : step.operands) {
       view.dtype = widened[view.buffer] ? DType::Float32 : view.dtype;
     }
     if (auto& prologue = step.prologue) {

@@ -273,7 +273,7 @@ struct Kernels {
   void (*softmax)(float* out, const float* in, std::int64_t count);
   /// Turns each row into exp(x - max(x)) and gives that maximum and its sum. A row that is all -inf
   /// becomes zeros. `peaks` may be `sums`, if they are not wanted.
-  void (*weigh)(const Scores& scores, float* peaks, float* sums);
+  void (*online_softmax)(const Scores& scores, float* peaks, float* sums);
   /// The dot product of each query with each key, a row of `scores` for each query.
   void (*score_keys)(const FloatRows& queries, const FloatRows& keys, float* scores,
                      std::int64_t stride);
@@ -283,7 +283,7 @@ struct Kernels {
   void (*scale_rows)(const Destination& out, const float* factors, std::int64_t rows,
                      std::int64_t columns);
   /// 0 for each bool that is true, and -inf for the others.
-  void (*hide)(float* out, const void* visible, std::int64_t count);
+  void (*mask_to_bias)(float* out, const void* visible, std::int64_t count);
   void (*normalize)(float* out, const float* in, std::int64_t count, const Normalization& norm);
 };
 

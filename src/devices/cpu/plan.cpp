@@ -9,83 +9,14 @@
 #include "devices/cpu/halves.h"
 #include "devices/cpu/step.h"
 #include "devices/cpu/steps/pipeline.h"
-#include "devices/cpu/steps/quantized_panels.h"
 #include "devices/cpu/tied_weights.h"
-#include "fusion/grouping.h"
-#include "fusion/views.h"
-#include "recipes/composites.h"
 
 namespace envoi::cpu {
 namespace {
 
-using BufferKind = fusion::Buffer::Kind;
+using BufferKind = bound::Buffer::Kind;
 
-/// A long row by a matrix that is no weight. Packing that costs more than the whole recipe does,
-/// which would round a half type before its bias.
-bool uses_each_factor_once(const ir::Graph& graph, const ir::Node& matmul) {
-  constexpr std::int64_t kFewestFactors = 1 << 16;
-  const ir::Node& right = graph[matmul.inputs[1]];
-  const ir::Node& source = graph[fusion::skip_reshapes(graph, matmul.inputs[1])];
-  const bool is_one_row = right.type.rank() == 2 && right.type.shape[1] == matmul.type.count();
-  return matmul.type.dtype == DType::Float32 && is_one_row && !source.is<ir::Constant>() &&
-         !fusion::is_plain_view(source) && right.type.count() >= kFewestFactors;
-}
-
-bool has_kernel(const ir::Graph& graph, const ir::Node& node) {
-  const bool is_narrow_float = ir::compute_type(node.type.dtype) == DType::Float32;
-  const auto cases = ir::Overloaded{
-      [&](const ir::Matmul&) { return is_narrow_float && !uses_each_factor_once(graph, node); },
-      [&](const ir::QuantizedMatmul&) { return QuantizedPanels::can_pack(graph, node); },
-      [&](const ir::Convolution&) { return is_narrow_float; },
-      [&](const ir::Pool&) { return is_narrow_float; },
-      [&](const ir::Softmax&) { return is_narrow_float; },
-      [&](const ir::LayerNorm&) { return is_narrow_float; },
-      [&](const ir::RmsNorm&) { return is_narrow_float; },
-      [&](const ir::Attention&) { return is_narrow_float; },
-      [&](const ir::CachedAttention&) { return is_narrow_float; },
-      [&](const ir::Distance&) { return is_narrow_float; },
-      [](const ir::TopK&) { return true; },
-      [](const ir::Eliminate&) { return true; },
-      [](const ir::Fft&) { return true; },
-      [](const ir::NotComposite auto&) { return true; }};
-  return std::visit(cases, node.op);
-}
-
-class CpuTarget : public fusion::Target {
- public:
-  [[nodiscard]] bool fuses_epilogue(const ir::Graph& /*graph*/,
-                                    const ir::Node& anchor) const override {
-    return !anchor.is<ir::Fft>();
-  }
-
-  [[nodiscard]] bool reads(const ir::Node& anchor, std::size_t position,
-                           const fusion::View& view) const override {
-    if (anchor.is<ir::Convolution>() && position == 1) {
-      return view.is_dense();
-    }
-    if (const auto* fft = anchor.as<ir::Fft>(); fft != nullptr && !fft->takes_pairs()) {
-      return true;
-    }
-    // These are packed or copied a block at a time, whatever their strides.
-    const bool packed =
-        anchor.is<ir::Attention>() || (anchor.is<ir::Matmul, ir::Distance>() && position == 1);
-    return packed || view.strides.back() == 1;
-  }
-
-  [[nodiscard]] bool writes_in_parts(const ir::Node& node, bool is_stored) const override {
-    // Below this a second step costs more than it saves. A Map must stay one step.
-    constexpr std::int64_t kFewestElements = 4096;
-    const std::int64_t count = node.type.count();
-    const bool is_large = count >= kFewestElements && count < runtime::Map::kNominalLength;
-    const bool has_short_pieces = fusion::interleaves(node) || (node.is<ir::Pad>() && is_stored);
-    return node.inputs.size() > 2 || (is_large && has_short_pieces);
-  }
-
-  /// A looked-up place inside a division or a clamp makes a tile go element by element.
-  [[nodiscard]] bool gathers_from_formulas() const override { return false; }
-};
-
-StepPtr plan_step(const fusion::Step& step, Planner& planner) {
+StepPtr plan_step(const bound::Step& step, Planner& planner) {
   if (!step.anchor) {
     return plan_elementwise(step, planner);
   }
@@ -115,7 +46,7 @@ StepPtr plan_step(const fusion::Step& step, Planner& planner) {
 
 StepPtr plan_run(StepRun run, Planner& planner) {
   std::vector<StepPtr> parts;
-  for (const fusion::Step& step : run) {
+  for (const bound::Step& step : run) {
     parts.push_back(plan_step(step, planner));
   }
   return run.size() == 1 ? std::move(parts[0]) : plan_pipeline(run, std::move(parts), planner);
@@ -123,12 +54,14 @@ StepPtr plan_run(StepRun run, Planner& planner) {
 
 class CpuPlan : public runtime::Plan {
  public:
-  CpuPlan(fusion::Schedule schedule, Resources& resources)
+  /// `note` ends the description of each step.
+  CpuPlan(bound::Schedule schedule, Resources& resources, std::string_view note = {})
       : resources_(resources),
+        note_(note),
         schedule_(std::move(schedule)),
         addresses_(schedule_.buffers.size()) {
     // Planning takes time in proportion to some sizes, so those that can never run go first.
-    for (const fusion::Buffer& buffer : schedule_.buffers) {
+    for (const bound::Buffer& buffer : schedule_.buffers) {
       const bool is_ours =
           buffer.kind == BufferKind::Temporary || buffer.kind == BufferKind::Output;
       require_room(is_ours ? buffer.bytes() : 0);
@@ -191,7 +124,7 @@ class CpuPlan : public runtime::Plan {
                                             const RunStep& run_step) {
     std::byte* arena = resources_.reserve_arena(arena_.bytes());
     for (std::size_t id = 0; id < addresses_.size(); ++id) {
-      const fusion::Buffer& buffer = schedule_.buffers[id];
+      const bound::Buffer& buffer = schedule_.buffers[id];
       if (buffer.kind == BufferKind::Temporary) {
         addresses_[id] = arena + temporaries_.offsets[id];
       } else if (buffer.kind == BufferKind::Input && inputs[buffer.input]) {
@@ -201,7 +134,7 @@ class CpuPlan : public runtime::Plan {
     std::vector<runtime::BufferPtr> outputs;
     outputs.reserve(schedule_.outputs.size());
     for (const fusion::BufferId id : schedule_.outputs) {
-      const fusion::Buffer& buffer = schedule_.buffers[id];
+      const bound::Buffer& buffer = schedule_.buffers[id];
       const bool donated = buffer.kind == BufferKind::Input;
       outputs.push_back(donated ? inputs[buffer.input]
                                 : resources_.buffers->allocate(buffer.bytes()));
@@ -220,14 +153,15 @@ class CpuPlan : public runtime::Plan {
 
   [[nodiscard]] std::string name_of(std::size_t i) const {
     std::string name;
-    for (const fusion::Step& step : runs_[i]) {
+    for (const bound::Step& step : runs_[i]) {
       name += (&step == runs_[i].data() ? "" : " | ") + fusion::summary(step);
     }
-    return ir::text(name, " (", steps_[i]->method(), ", ", resources_.kernels.name, ")");
+    return ir::text(name, " (", steps_[i]->method(), ", ", resources_.kernels.name, ")", note_);
   }
 
   Resources& resources_;
-  fusion::Schedule schedule_;
+  std::string_view note_;
+  bound::Schedule schedule_;
   fusion::Arena temporaries_;
   std::vector<std::byte*> addresses_;
   std::vector<StepRun> runs_;
@@ -237,6 +171,20 @@ class CpuPlan : public runtime::Plan {
   std::size_t shared_offset_ = 0;
   std::size_t thread_offset_ = 0;
   std::size_t thread_bytes_ = 0;
+};
+
+class CpuRangePlan : public runtime::RangePlan {
+ public:
+  CpuRangePlan(fusion::Schedule schedule, Resources& resources)
+      : resources_(resources), schedule_(std::move(schedule)) {}
+
+  std::unique_ptr<runtime::Plan> bind(const ir::Bindings& bindings) override {
+    return std::make_unique<CpuPlan>(bound::bind(schedule_, bindings), resources_, kRangeNote);
+  }
+
+ private:
+  Resources& resources_;
+  fusion::Schedule schedule_;
 };
 
 }  // namespace
@@ -251,20 +199,13 @@ std::byte* Resources::reserve_arena(std::size_t bytes) {
   return arena.data();
 }
 
-fusion::Schedule make_schedule(const ir::Graph& graph, std::span<const fusion::Reuse> reuses) {
-  return fusion::make_schedule(recipes::expand_composites(graph, has_kernel), CpuTarget(), reuses);
+std::unique_ptr<runtime::Plan> make_plan(bound::Schedule schedule, Resources& resources) {
+  return std::make_unique<CpuPlan>(std::move(schedule), resources);
 }
 
-std::unique_ptr<runtime::Plan> make_plan(const ir::Graph& graph,
-                                         std::span<const runtime::Donation> donations,
-                                         Resources& resources) {
-  std::vector<fusion::Reuse> reuses;
-  reuses.reserve(donations.size());
-  for (const runtime::Donation& donation : donations) {
-    reuses.emplace_back(donation.input, donation.output);
-  }
-  resources.weights.sweep();
-  return std::make_unique<CpuPlan>(make_schedule(graph, reuses), resources);
+std::unique_ptr<runtime::RangePlan> make_range_plan(fusion::Schedule schedule,
+                                                    Resources& resources) {
+  return std::make_unique<CpuRangePlan>(std::move(schedule), resources);
 }
 
 }  // namespace envoi::cpu

@@ -10,7 +10,7 @@
 
 #include "devices/cpu/kernels.h"
 #include "devices/cpu/memory.h"
-#include "devices/cpu/weight_cache.h"
+#include "devices/cpu/weight_forms.h"
 #include "fusion/schedule.h"
 
 namespace envoi::cpu {
@@ -41,9 +41,9 @@ struct Call {
 
 /// What a step sees while it is being built.
 struct Planner {
-  const fusion::Schedule& schedule;
+  const bound::Schedule& schedule;
   const Kernels& kernels;
-  WeightCache& weights;
+  WeightForms& weights;
   int threads;
   /// The plan's Call::buffers.
   std::vector<std::byte*>& addresses;
@@ -97,43 +97,43 @@ using StepPtr = std::unique_ptr<Step>;
 
 // NOLINTBEGIN(bugprone-unchecked-optional-access): the caller knows the kind of its step.
 template <class Op>
-const Op& anchor_of(const fusion::Step& step) {
+const Op& anchor_of(const bound::Step& step) {
   return std::get<Op>(step.anchor.value());
 }
-inline const fusion::Kernel& prologue_of(const fusion::Step& step) {
+inline const bound::Kernel& prologue_of(const bound::Step& step) {
   return step.prologue.value();
 }
 // NOLINTEND(bugprone-unchecked-optional-access)
 
 template <class Op>
-const Op* anchor_if(const fusion::Step& step) {
+const Op* anchor_if(const bound::Step& step) {
   return step.anchor ? std::get_if<Op>(&*step.anchor) : nullptr;
 }
 
-inline bool slides_or_multiplies(const fusion::Step& step) {
+inline bool slides_or_multiplies(const bound::Step& step) {
   return anchor_if<ir::Matmul>(step) != nullptr || anchor_if<ir::Convolution>(step) != nullptr ||
          anchor_if<ir::Pool>(step) != nullptr;
 }
 
-StepPtr plan_elementwise(const fusion::Step& step, Planner& planner);
-StepPtr plan_reduce(const fusion::Step& step, Planner& planner);
+StepPtr plan_elementwise(const bound::Step& step, Planner& planner);
+StepPtr plan_reduce(const bound::Step& step, Planner& planner);
 /// Scan, the sorts, Softmax and the norms.
-StepPtr plan_rows(const fusion::Step& step, Planner& planner);
-StepPtr plan_elimination(const fusion::Step& step, Planner& planner);
-StepPtr plan_fft(const fusion::Step& step, Planner& planner);
+StepPtr plan_rows(const bound::Step& step, Planner& planner);
+StepPtr plan_elimination(const bound::Step& step, Planner& planner);
+StepPtr plan_fft(const bound::Step& step, Planner& planner);
 /// Matmul and Distance.
-StepPtr plan_matmul(const fusion::Step& step, Planner& planner);
-StepPtr plan_quantized_matmul(const fusion::Step& step, Planner& planner);
+StepPtr plan_matmul(const bound::Step& step, Planner& planner);
+StepPtr plan_quantized_matmul(const bound::Step& step, Planner& planner);
 /// The same for one row. `expanding` does the rows that Kernels::prepare_row turns down.
-StepPtr plan_quantized_row(const fusion::Step& step, StepPtr expanding, Planner& planner);
-StepPtr plan_convolution(const fusion::Step& step, Planner& planner);
+StepPtr plan_quantized_row(const bound::Step& step, StepPtr expanding, Planner& planner);
+StepPtr plan_convolution(const bound::Step& step, Planner& planner);
 /// Pool, and a Convolution with one input and one output channel in each group.
-StepPtr plan_sliding(const fusion::Step& step, Planner& planner);
-bool suits_winograd(const fusion::Step& step, const Planner& planner);
-StepPtr plan_winograd(const fusion::Step& step, Planner& planner);
+StepPtr plan_sliding(const bound::Step& step, Planner& planner);
+bool suits_winograd(const bound::Step& step, const Planner& planner);
+StepPtr plan_winograd(const bound::Step& step, Planner& planner);
 /// Attention and CachedAttention.
-StepPtr plan_attention(const fusion::Step& step, Planner& planner);
+StepPtr plan_attention(const bound::Step& step, Planner& planner);
 /// A CachedAttention of one query, whose operands have contiguous rows.
-StepPtr plan_decoding(const fusion::Step& step, Planner& planner);
+StepPtr plan_decoding(const bound::Step& step, Planner& planner);
 
 }  // namespace envoi::cpu

@@ -10,14 +10,14 @@
 namespace envoi::cpu {
 namespace {
 
-using fusion::Instruction;
+using bound::Instruction;
 
 /// The loads of constants at positions that depend on data, by their buffer.
 using Lookups = std::map<fusion::BufferId, std::vector<Instruction*>>;
 
-void add_lookups(fusion::Kernel& kernel, const Planner& planner, Lookups& lookups) {
-  const auto is_computed = [](const fusion::Term& term) {
-    return term.atom->kind == fusion::Atom::Kind::Computed;
+void add_lookups(bound::Kernel& kernel, const Planner& planner, Lookups& lookups) {
+  const auto is_computed = [](const bound::Term& term) {
+    return term.atom->kind == bound::Atom::Kind::Computed;
   };
   for (Instruction& code : kernel.code) {
     if (code.kind == Instruction::Kind::Load && planner.weight(code.buffer) &&
@@ -28,11 +28,11 @@ void add_lookups(fusion::Kernel& kernel, const Planner& planner, Lookups& lookup
 }
 
 /// Nothing unless the step multiplies by all of a weight that has a row for each of its columns.
-std::optional<PackedRows> pack(const fusion::Step& step, Planner& planner) {
+std::optional<PackedRows> pack(const bound::Step& step, Planner& planner) {
   if (anchor_if<ir::QuantizedMatmul>(step) != nullptr) {
     return QuantizedPanels(step, planner).packed_rows();
   }
-  const fusion::View& view = step.operands[1];
+  const bound::View& view = step.operands[1];
   if (anchor_if<ir::Matmul>(step) == nullptr || view.strides != ir::Dims{1, view.dims[0]} ||
       ir::product(view.dims) != planner.weight(view.buffer)->type.count()) {
     return std::nullopt;
@@ -42,15 +42,15 @@ std::optional<PackedRows> pack(const fusion::Step& step, Planner& planner) {
 
 }  // namespace
 
-void look_up_in_panels(fusion::Schedule& schedule, Planner planner) {
+void look_up_in_panels(bound::Schedule& schedule, Planner planner) {
   Lookups lookups;
-  for (fusion::Step& step : schedule.steps) {
+  for (bound::Step& step : schedule.steps) {
     add_lookups(step.body, planner, lookups);
     if (step.prologue) {
       add_lookups(*step.prologue, planner, lookups);
     }
   }
-  for (const fusion::Step& step : schedule.steps) {
+  for (const bound::Step& step : schedule.steps) {
     const auto found =
         step.operands.size() > 1 ? lookups.find(step.operands[1].buffer) : lookups.end();
     const std::optional<PackedRows> packed =
@@ -64,7 +64,7 @@ void look_up_in_panels(fusion::Schedule& schedule, Planner planner) {
                                      modulo(load->index, packed->row_length));
     }
     schedule.buffers.push_back(
-        {fusion::Buffer::Kind::Constant, step.operands[1].dtype, packed->count});
+        {bound::Buffer::Kind::Constant, step.operands[1].dtype, packed->count});
     planner.addresses.push_back(const_cast<std::byte*>(packed->data));
     lookups.erase(found);
   }

@@ -20,7 +20,6 @@ add_custom_command(
           -P ${CMAKE_CURRENT_SOURCE_DIR}/embed.cmake
   DEPENDS ${kernel_files} embed.cmake)
 
-find_package(Threads REQUIRED)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 envoi_device(cuda ${sources} ${embedded})
 target_include_directories(envoi_cuda SYSTEM PRIVATE ${CUDA_HEADERS} ${CUDNN_HEADERS})

@@ -4,37 +4,15 @@
 #include <functional>
 #include <map>
 
-#include "devices/cuda/arrange.h"
 #include "devices/cuda/generate/kernels.h"
 #include "devices/cuda/generate/weights.h"
-#include "devices/cuda/join.h"
-#include "recipes/composites.h"
-#include "recipes/fourier.h"
+#include "devices/cuda/pack.h"
+#include "devices/cuda/target.h"
 
 namespace envoi::cuda {
 namespace {
 
 using Steps = std::span<const fusion::Step>;
-
-/// Accepts every step, since `arrange` mends those that a route cannot run as they are.
-class CudaTarget final : public fusion::Target {
- public:
-  [[nodiscard]] bool fuses_epilogue(const ir::Graph& /*graph*/,
-                                    const ir::Node& /*anchor*/) const override {
-    return true;
-  }
-
-  [[nodiscard]] bool reads(const ir::Node& /*anchor*/, std::size_t /*position*/,
-                           const fusion::View& /*view*/) const override {
-    return true;
-  }
-
-  [[nodiscard]] bool writes_in_parts(const ir::Node& node, bool /*is_stored*/) const override {
-    return node.inputs.size() > 4;
-  }
-
-  [[nodiscard]] bool gathers_from_formulas() const override { return true; }
-};
 
 std::vector<Choices> one_after_another(std::vector<Launch> passes) {
   std::vector<Choices> tasks;
@@ -51,13 +29,13 @@ std::vector<Choices> write_kernels(Route route, const StepContext& context) {
     case Route::Pointwise:
       return {{pointwise_kernel(context)}};
     case Route::Normalize:
-      return {{normalize_kernel(context)}};
+      return {normalize_kernels(context)};
     case Route::Reduce:
-      return {{reduce_kernel(context)}};
+      return {reduce_kernels(context)};
     case Route::Scan:
       return {{scan_kernel(context)}};
     case Route::Sort:
-      return one_after_another(sort_kernels(context));
+      return sort_kernels(context);
     case Route::Eliminate:
       return one_after_another(elimination_kernels(context));
     case Route::Distance:
@@ -66,14 +44,14 @@ std::vector<Choices> write_kernels(Route route, const StepContext& context) {
       return {window_kernels(context)};
     case Route::NarrowGroups:
       return {narrow_group_kernels(context)};
-    case Route::Product:
-      return {product_kernels(context)};
-    case Route::FloatProduct:
-      return {{float_product_kernel(context)}};
-    case Route::Matvec:
-      return {{matvec_kernel(context)}};
+    case Route::Gemm:
+      return {gemm_kernels(context)};
+    case Route::FloatGemm:
+      return {float_gemm_kernels(context)};
+    case Route::Gemv:
+      return {{gemv_kernel(context)}};
     case Route::QueryAttention:
-      return {{query_attention_kernel(context)}};
+      return {query_attention_kernels(context)};
     case Route::HalfAttention:
       return {half_attention_kernels(context)};
     case Route::FloatAttention:
@@ -105,24 +83,12 @@ std::vector<Joined> split_into_kernels(Steps steps) {
 }
 
 /// Such a kernel's time is that of starting it. A larger one's loads would delay those before it.
-bool gains_from_early_start(const fusion::Schedule& schedule, const Joined& kernel,
-                            const Gpu& gpu) {
-  return route_of(schedule, kernel.main()) == Route::Matvec && has_few_weights(kernel.main(), gpu);
+bool gains_from_early_start(const Joined& kernel, const Gpu& gpu) {
+  return route_of(kernel.main()) == Route::Gemv && has_few_weights(kernel.main(), gpu);
 }
 
 std::int64_t last_shared_bytes(const std::vector<Task>& tasks) {
   return tasks.empty() || tasks.back().choices.empty() ? 0 : tasks.back().choices[0].shared_bytes;
-}
-
-std::string summary(const StepContext& context) {
-  std::string line = fusion::summary(context.step);
-  if (context.norm != nullptr) {
-    line += ", after " + fusion::summary(*context.norm);
-  }
-  for (const fusion::Step& follower : context.followers) {
-    line += ", then " + fusion::summary(follower);
-  }
-  return line;
 }
 
 /// Hands out further choices in rounds, first to the kernels that most tasks share.
@@ -130,6 +96,7 @@ void trim_choices(std::vector<Task>& tasks, const Effort& effort) {
   std::map<std::string_view, std::vector<Choices*>> by_source;
   for (Task& task : tasks) {
     if (!task.choices.empty()) {
+      task.choices.resize(std::min(task.choices.size(), effort.choices));
       by_source[task.choices[0].source].push_back(&task.choices);
     }
   }
@@ -143,7 +110,11 @@ void trim_choices(std::vector<Task>& tasks, const Effort& effort) {
   std::size_t kernels = groups.size();
   for (std::size_t kept = 1; kept < effort.choices; ++kept) {
     for (const std::vector<Choices*>& group : groups) {
-      if (group[0]->size() > kept && ++kernels > effort.kernels) {
+      if (group[0]->size() <= kept) {
+        continue;
+      }
+      const bool is_owed = kept == 1 && group[0]->front().cost;
+      if (++kernels > effort.kernels && !is_owed) {
         for (Choices* choices : group) {
           choices->resize(std::min(kept, choices->size()));
         }
@@ -155,11 +126,10 @@ void trim_choices(std::vector<Task>& tasks, const Effort& effort) {
 }  // namespace
 
 Blueprint make_blueprint(const ir::Graph& graph, std::span<const fusion::Reuse> reuses,
-                         const Gpu& gpu, const Effort& effort, PackedWeights& weights) {
-  const ir::Graph expanded =
-      recipes::symmetrize_spectra(recipes::expand_composites(graph, has_kernel));
-  Blueprint blueprint{
-      join_steps(arrange(fusion::make_schedule(expanded, CudaTarget(), reuses), weights))};
+                         const Gpu& gpu, const Effort& effort, PackedWeights& weights,
+                         ir::Conditions& conditions) {
+  Blueprint blueprint{make_schedule(graph, reuses, conditions)};
+  pack_weights(blueprint.schedule, weights);
   const fusion::Schedule& schedule = blueprint.schedule;
   const std::vector<Joined> kernels = split_into_kernels(schedule.steps);
   for (auto kernel = kernels.begin(); kernel != kernels.end(); ++kernel) {
@@ -169,20 +139,35 @@ Blueprint make_blueprint(const ir::Graph& graph, std::span<const fusion::Reuse> 
         .schedule = schedule,
         .step = step,
         .gpu = gpu,
+        .conditions = conditions,
         .max_choices = effort.choices,
         .previous = kernel == kernels.begin() ? Steps() : kernel[-1].steps,
         .previous_shared_bytes = last_shared_bytes(blueprint.tasks),
-        .next_may_start_early = !is_last && gains_from_early_start(schedule, kernel[1], gpu),
+        .next_may_start_early = !is_last && gains_from_early_start(kernel[1], gpu),
         .norm = kernel->has_norm() ? kernel->steps.data() : nullptr,
         .followers = kernel->steps.subspan(kernel->has_norm() ? 2 : 1)};
-    const Route route = route_of(schedule, step);
     const std::size_t position = &step - schedule.steps.data();
-    for (Choices& choices : write_kernels(route, context)) {
-      blueprint.tasks.push_back({position, route, summary(context), std::move(choices)});
+    for (Choices& choices : write_kernels(route_of(step), context)) {
+      blueprint.tasks.push_back(
+          {position, kernel->has_norm(), context.followers.size(), std::move(choices)});
     }
   }
   trim_choices(blueprint.tasks, effort);
   return blueprint;
+}
+
+std::string Blueprint::summary(const Task& task, const ir::Bindings& bindings) const {
+  const auto summary_of = [&](std::size_t position) {
+    return fusion::summary(bound::bind(schedule.steps[position], bindings));
+  };
+  std::string line = summary_of(task.step);
+  if (task.has_norm) {
+    line += ", after " + summary_of(task.step - 1);
+  }
+  for (std::size_t follower = 1; follower <= task.followers; ++follower) {
+    line += ", then " + summary_of(task.step + follower);
+  }
+  return line;
 }
 
 }  // namespace envoi::cuda

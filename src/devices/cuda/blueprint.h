@@ -18,8 +18,9 @@ namespace envoi::cuda {
 struct Task {
   /// Of joined steps, the one that has the route.
   std::size_t step = 0;
-  Route route = Route::Pointwise;
-  std::string summary;
+  /// The steps that are joined to it: the one before, and so many after.
+  bool has_norm = false;
+  std::size_t followers = 0;
   /// Empty for a library.
   Choices choices;
 };
@@ -28,17 +29,23 @@ struct Task {
 struct Blueprint {
   fusion::Schedule schedule;
   std::vector<Task> tasks;
+
+  [[nodiscard]] Route route(const Task& task) const { return route_of(schedule.steps[task.step]); }
+  [[nodiscard]] std::string summary(const Task& task, const ir::Bindings& bindings) const;
 };
 
 /// Limits on the choices that are worth compiling.
 struct Effort {
   /// For one task.
   std::size_t choices = 1;
-  /// For the whole plan. Every task has its first choice regardless.
+  /// For the whole plan. Every task has its first choice regardless, and its second if that is for
+  /// other sizes.
   std::size_t kernels = std::numeric_limits<std::size_t>::max();
 };
 
+/// If a task's choices have costs, each call takes the cheapest. Otherwise trials decide once.
 Blueprint make_blueprint(const ir::Graph& graph, std::span<const fusion::Reuse> reuses,
-                         const Gpu& gpu, const Effort& effort, PackedWeights& weights);
+                         const Gpu& gpu, const Effort& effort, PackedWeights& weights,
+                         ir::Conditions& conditions);
 
 }  // namespace envoi::cuda

@@ -4,6 +4,7 @@
 
 #include "devices/cuda/plan.h"
 #include "devices/cuda/system/compiler.h"
+#include "devices/cuda/target.h"
 #include "devices/cuda/tuner.h"
 
 namespace envoi::cuda {
@@ -23,32 +24,54 @@ CUresult start_copy(Buffer& target, const Buffer& source, CUstream stream) {
                                     stream);
 }
 
+/// Lets this thread allocate while another captures a graph of its own, as PyTorch does.
+class RelaxedCaptureMode {
+ public:
+  RelaxedCaptureMode() { driver().cuThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedCaptureMode(const RelaxedCaptureMode&) = delete;
+  RelaxedCaptureMode& operator=(const RelaxedCaptureMode&) = delete;
+  ~RelaxedCaptureMode() { driver().cuThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
 class CudaDevice final : public runtime::Device {
  public:
-  explicit CudaDevice(Gpu gpu) : session_(std::move(gpu)) {}
+  CudaDevice(Gpu gpu, int index) : session_(std::move(gpu)), index_(index) {}
 
   [[nodiscard]] Space space() const override { return Space::Cuda; }
+  [[nodiscard]] int index() const override { return index_; }
+  [[nodiscard]] runtime::Planning planning() const override { return runtime::Planning::Compiling; }
 
   ir::Graph optimize(ir::Graph graph, const passes::Evaluator& evaluate) override {
-    return passes::optimize(passes::widen_scatters(graph), evaluate);
+    return cuda::optimize(graph, evaluate);
   }
 
   std::unique_ptr<runtime::Plan> plan(const ir::Graph& graph,
                                       std::span<const runtime::Donation> donations) override {
-    const ContextScope scope;
-    session_.sweep();
-    std::vector<fusion::Reuse> reuses;
-    for (const runtime::Donation& donation : donations) {
-      reuses.emplace_back(donation.input, donation.output);
-    }
-    return make_plan(session_, make_blueprint(graph, reuses, session_.gpu, tuning_effort(),
-                                              session_.packed_weights));
+    const ContextScope scope(session_.context);
+    const RelaxedCaptureMode relaxed;
+    ir::Conditions none;
+    return make_plan(session_, draw(graph, donations, none));
   }
 
-  void sweep() override { session_.sweep(); }
+  std::unique_ptr<runtime::RangePlan> plan_range(const ir::Graph& graph,
+                                                 std::span<const runtime::Donation> donations,
+                                                 ir::Conditions& conditions) override {
+    const ContextScope scope(session_.context);
+    return make_range_plan(session_, draw(graph, donations, conditions), conditions.example());
+  }
+
+  void sweep() override {
+    const ContextScope scope(session_.context);
+    session_.sweep();
+    const auto turn = session_.take_turn();
+    session_.release_arena();
+  }
 
   runtime::BufferPtr allocate(std::size_t bytes, runtime::Stream stream) override {
-    const ContextScope scope;
+    const ContextScope scope(session_.context);
     return session_.allocator->allocate_buffer(bytes, static_cast<CUstream>(stream));
   }
 
@@ -60,7 +83,8 @@ class CudaDevice final : public runtime::Device {
       std::memcpy(target.data(), source.data(), source.bytes());
       return;
     }
-    const ContextScope scope;
+    const ContextScope scope(session_.context);
+    const auto turn = session_.take_turn();
     auto* const stream = static_cast<CUstream>(on);
     session_.begin_work(stream);
     check(start_copy(target, source, stream), "copy a tensor");
@@ -71,21 +95,27 @@ class CudaDevice final : public runtime::Device {
   }
 
  private:
+  Blueprint draw(const ir::Graph& graph, std::span<const runtime::Donation> donations,
+                 ir::Conditions& conditions) {
+    session_.sweep();
+    return make_blueprint(graph, donations, session_.gpu, tuning_effort(), session_.packed_weights,
+                          conditions);
+  }
+
   Session session_;
+  int index_;
 };
 
 class CudaDriver final : public runtime::Driver {
  public:
-  bool probe() override {
-    compiler_signature(find_gpu());
+  bool probe(int index) override {
+    compiler_signature(find_gpu(index));
     return true;
   }
 
   std::unique_ptr<runtime::Device> open(const runtime::DeviceOptions& options) override {
-    const ContextScope scope;
-    Gpu gpu = find_gpu();
-    gpu.any_size = options.any_size;
-    return std::make_unique<CudaDevice>(std::move(gpu));
+    const ContextScope scope(primary_context(options.index));
+    return std::make_unique<CudaDevice>(find_gpu(options.index), options.index);
   }
 };
 

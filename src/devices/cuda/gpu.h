@@ -15,9 +15,6 @@ struct Gpu {
   std::int64_t shared_bytes = 164 << 10;
   /// Use only what compute capability 8.0 has.
   bool portable = false;
-  /// Pointwise, reduce, scan and sort kernels take their sizes as arguments, so that a few of them
-  /// serve every shape.
-  bool any_size = false;
 
   [[nodiscard]] bool overlaps_launches() const { return !portable && capability >= 90; }
   [[nodiscard]] bool has_clusters() const { return !portable && capability >= 90; }

@@ -1,44 +1,58 @@
 #include "devices/cuda/kernel_call.h"
 
-#include <array>
+#include <bit>
+#include <limits>
 #include <utility>
 
 namespace envoi::cuda {
 namespace {
 
-CUtensorMap encode(const TensorMap& map, CUdeviceptr address) {
-  CUtensorMap encoded{};
-  const auto encode_with = [&](auto function, auto... box) {
-    return function(&encoded, CU_TENSOR_MAP_DATA_TYPE_UINT16, map.dims.size(),
-                    reinterpret_cast<void*>(address), map.dims.data(), map.strides.data(), box...,
-                    map.steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                    CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  };
-  check(map.lower.empty() ? encode_with(driver().cuTensorMapEncodeTiled, map.box.data())
-                          : encode_with(driver().cuTensorMapEncodeIm2col, map.lower.data(),
-                                        map.upper.data(), map.box[0], map.box[1]),
-        "describe a tensor to the copy engine");
-  return encoded;
+/// The multiplier and, above it, the shift of a Divisor in kernels/types.cuh.
+std::uint64_t reciprocal_of(std::uint64_t divisor) {
+  if (divisor > std::numeric_limits<std::int32_t>::max()) {
+    // The kernel's indices have 64 bits, and it divides.
+    return 0;
+  }
+  const std::uint64_t shift = std::bit_width(divisor - 1);
+  const std::uint64_t multiplier = (((std::uint64_t{1} << shift) - divisor) << 32U) / divisor + 1;
+  return shift << 32U | multiplier;
+}
+
+CUdeviceptr base_of(const Address& address, const AddressBook& book) {
+  switch (address.kind) {
+    case Address::Kind::Buffer:
+      return book.buffers[address.buffer];
+    case Address::Kind::Workspace:
+      return book.workspace;
+    case Address::Kind::Counters:
+      return book.counters;
+    case Address::Kind::Faults:
+      return book.faults;
+    case Address::Kind::Failed:
+      return book.failed;
+    case Address::Kind::Size:
+    case Address::Kind::Reciprocal:
+      break;
+  }
+  return 0;
+}
+
+template <class Number>
+std::vector<Number> evaluate_as(const ir::Shape& sizes, const ir::Bindings& bindings) {
+  const ir::Dims numbers = evaluate(sizes, bindings);
+  return {numbers.begin(), numbers.end()};
+}
+
+unsigned count_blocks(const Launch& launch, const ir::Bindings& bindings) {
+  const std::int64_t blocks = launch.blocks.evaluate(bindings);
+  if (blocks > std::numeric_limits<std::int32_t>::max()) {
+    throw UnsupportedError(ir::text("A ", launch.name, " kernel would need ", blocks,
+                                    " blocks, which is more than CUDA can launch"));
+  }
+  return blocks;
 }
 
 }  // namespace
-
-CUdeviceptr AddressBook::find(const Address& address) const {
-  switch (address.kind) {
-    case Address::Kind::Workspace:
-      return workspace;
-    case Address::Kind::Counters:
-      return counters;
-    case Address::Kind::Faults:
-      return faults;
-    case Address::Kind::Failed:
-      return failed;
-    case Address::Kind::Size:
-      return address.offset;
-    default:
-      return buffers[address.buffer] + address.offset;
-  }
-}
 
 Module::Module(const std::string& binary, const Launch& launch) {
   CUmodule module = nullptr;
@@ -51,58 +65,56 @@ Module::Module(const std::string& binary, const Launch& launch) {
   if (launch.shared_bytes > 0) {
     set(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, static_cast<int>(launch.shared_bytes));
   }
-  // Kernels can overlap on a multiprocessor only if they divide its memory alike. To a long kernel
-  // that matters less than a large L1 cache.
-  constexpr std::int64_t kMaxThreadsOfShortKernel = 1 << 18;
-  if (launch.blocks * launch.threads <= kMaxThreadsOfShortKernel) {
+  if (!launch.prefers_l1) {
     set(CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, CU_SHAREDMEM_CARVEOUT_MAX_SHARED);
   }
 }
 
-Recording::Recording(CUstream stream, const std::function<void()>& enqueue) {
-  check(driver().cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_RELAXED), "record a graph");
-  const auto end = [&] {
-    CUgraph graph = nullptr;
-    const CUresult result = driver().cuStreamEndCapture(stream, &graph);
-    graph_.reset(graph);
-    return result;
-  };
-  try {
-    enqueue();
-  } catch (...) {
-    end();
-    throw;
+KernelCall::KernelCall(const Module& module, const Launch& launch, const ir::Bindings& bindings)
+    : function_(module.function()),
+      launch_(&launch),
+      blocks_(count_blocks(launch, bindings)),
+      arguments_(launch.arguments.size()),
+      encoded_maps_(launch.maps.size()),
+      parameters_{arguments_.data(), encoded_maps_.data()} {
+  offsets_.reserve(arguments_.size());
+  for (const Address& address : launch.arguments) {
+    const std::uint64_t offset = address.offset.evaluate(bindings);
+    offsets_.push_back(address.kind == Address::Kind::Reciprocal ? reciprocal_of(offset) : offset);
   }
-  check(end(), "record a graph");
-  CUgraphExec executable = nullptr;
-  check(driver().cuGraphInstantiate(&executable, graph_.get(), 0), "prepare a graph");
-  executable_.reset(executable);
+  for (const TensorMap& map : launch.maps) {
+    maps_.push_back({evaluate_as<std::uint64_t>(map.dims, bindings),
+                     evaluate_as<std::uint64_t>(map.strides, bindings),
+                     evaluate_as<int>(map.lower, bindings), evaluate_as<int>(map.upper, bindings)});
+  }
 }
-
-void Recording::replay(CUstream stream) const {
-  check(driver().cuGraphLaunch(executable_.get(), stream), "launch a graph");
-}
-
-KernelCall::KernelCall(ModulePtr module, const Launch& launch)
-    : module_(std::move(module)),
-      addresses_(launch.arguments),
-      arguments_(addresses_.size()),
-      maps_(launch.maps),
-      encoded_maps_(maps_.size()),
-      blocks_(launch.blocks),
-      threads_(launch.threads),
-      shared_bytes_(launch.shared_bytes) {}
 
 bool KernelCall::bind(const AddressBook& book) {
   bool moved = false;
-  for (std::size_t position = 0; position < addresses_.size(); ++position) {
-    const CUdeviceptr address = book.find(addresses_[position]);
+  for (std::size_t position = 0; position < arguments_.size(); ++position) {
+    const CUdeviceptr address = base_of(launch_->arguments[position], book) + offsets_[position];
     moved = std::exchange(arguments_[position], address) != address || moved;
   }
   for (std::size_t position = 0; moved && position < maps_.size(); ++position) {
-    encoded_maps_[position] = encode(maps_[position], arguments_[maps_[position].argument]);
+    encode_map(position);
   }
   return moved;
+}
+
+void KernelCall::encode_map(std::size_t position) {
+  const TensorMap& map = launch_->maps[position];
+  const BoundMap& sizes = maps_[position];
+  const auto encode_with = [&](auto function, auto... box) {
+    return function(&encoded_maps_[position], CU_TENSOR_MAP_DATA_TYPE_UINT16, sizes.dims.size(),
+                    reinterpret_cast<void*>(arguments_[map.argument]), sizes.dims.data(),
+                    sizes.strides.data(), box..., map.steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+                    CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                    CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  };
+  check(map.lower.empty() ? encode_with(driver().cuTensorMapEncodeTiled, map.box.data())
+                          : encode_with(driver().cuTensorMapEncodeIm2col, sizes.lower.data(),
+                                        sizes.upper.data(), map.box[0], map.box[1]),
+        "describe a tensor to TMA");
 }
 
 void KernelCall::enqueue(CUstream stream, bool overlap) {
@@ -111,42 +123,27 @@ void KernelCall::enqueue(CUstream stream, bool overlap) {
   const CUlaunchConfig config{.gridDimX = blocks_,
                               .gridDimY = 1,
                               .gridDimZ = 1,
-                              .blockDimX = threads_,
+                              .blockDimX = static_cast<unsigned>(launch_->threads),
                               .blockDimY = 1,
                               .blockDimZ = 1,
-                              .sharedMemBytes = shared_bytes_,
+                              .sharedMemBytes = static_cast<unsigned>(launch_->shared_bytes),
                               .hStream = stream,
                               .attrs = &attribute,
                               .numAttrs = overlap ? 1U : 0U};
-  std::array<void*, 2> parameters = {arguments_.data(), encoded_maps_.data()};
-  check(driver().cuLaunchKernelEx(&config, module_->function(), parameters.data(), nullptr),
+  check(driver().cuLaunchKernelEx(&config, function_, parameters_.data(), nullptr),
         "launch a kernel");
 }
 
-void KernelCall::find_node(CUstream stream) {
-  CUstreamCaptureStatus status{};
-  const CUgraphNode* nodes = nullptr;
-  const CUgraphEdgeData* edges = nullptr;
-  std::size_t count = 0;
-  check(driver().cuStreamGetCaptureInfo(stream, &status, nullptr, nullptr, &nodes, &edges, &count),
-        "record a graph");
-  check(count == 1 ? CUDA_SUCCESS : CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, "record a graph");
-  node_ = nodes[0];
-}
-
-void KernelCall::patch(const Recording& recording) {
-  std::array<void*, 2> parameters = {arguments_.data(), encoded_maps_.data()};
-  const CUDA_KERNEL_NODE_PARAMS node{.func = module_->function(),
-                                     .gridDimX = blocks_,
-                                     .gridDimY = 1,
-                                     .gridDimZ = 1,
-                                     .blockDimX = threads_,
-                                     .blockDimY = 1,
-                                     .blockDimZ = 1,
-                                     .sharedMemBytes = shared_bytes_,
-                                     .kernelParams = parameters.data()};
-  check(driver().cuGraphExecKernelNodeSetParams(recording.executable(), node_, &node),
-        "update a graph");
+CUDA_KERNEL_NODE_PARAMS KernelCall::node_parameters() {
+  return {.func = function_,
+          .gridDimX = blocks_,
+          .gridDimY = 1,
+          .gridDimZ = 1,
+          .blockDimX = static_cast<unsigned>(launch_->threads),
+          .blockDimY = 1,
+          .blockDimZ = 1,
+          .sharedMemBytes = static_cast<unsigned>(launch_->shared_bytes),
+          .kernelParams = parameters_.data()};
 }
 
 }  // namespace envoi::cuda

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <functional>
+#include <array>
 #include <memory>
 #include <string>
 #include <vector>
@@ -17,10 +17,6 @@ struct AddressBook {
   CUdeviceptr counters = 0;
   CUdeviceptr faults = 0;
   CUdeviceptr failed = 0;
-  /// Keeps the constants among `buffers` allocated, even those whose Weight is gone.
-  std::vector<std::shared_ptr<const std::byte>> constants;
-
-  [[nodiscard]] CUdeviceptr find(const Address& address) const;
 };
 
 /// Machine code that is loaded on the GPU.
@@ -37,45 +33,45 @@ class Module {
 
 using ModulePtr = std::shared_ptr<const Module>;
 
-/// Work that was captured once from a stream, and can be replayed on any.
-class Recording {
- public:
-  Recording(CUstream stream, const std::function<void()>& enqueue);
-
-  void replay(CUstream stream) const;
-  [[nodiscard]] CUgraphExec executable() const { return executable_.get(); }
-
- private:
-  Owned<CUgraph, &DriverApi::cuGraphDestroy> graph_;
-  Owned<CUgraphExec, &DriverApi::cuGraphExecDestroy> executable_;
-};
-
-/// A loaded kernel with its arguments.
+/// A loaded kernel with its arguments, at one set of sizes. The module and the launch outlive it.
 class KernelCall {
  public:
-  KernelCall(ModulePtr module, const Launch& launch);
+  /// Throws UnsupportedError if CUDA cannot launch so many blocks.
+  KernelCall(const Module& module, const Launch& launch, const ir::Bindings& bindings);
+  KernelCall(KernelCall&&) noexcept = default;
+  KernelCall& operator=(KernelCall&&) noexcept = default;
+  ~KernelCall() = default;
 
-  /// Looks the arguments up again, and tells whether any moved.
+  /// Looks the pointers up again, and tells whether any moved.
   bool bind(const AddressBook& book);
 
   /// With `overlap`, the kernel may start before the one before it, which is ours too, has ended.
+  /// That is CUDA's programmatic dependent launch.
   void enqueue(CUstream stream, bool overlap);
 
-  /// Notes which node of a recording the latest `enqueue` became.
-  void find_node(CUstream stream);
-  /// Gives that node the arguments as they are bound now.
-  void patch(const Recording& recording);
+  /// For a graph. It points into this call.
+  CUDA_KERNEL_NODE_PARAMS node_parameters();
 
  private:
-  ModulePtr module_;
-  std::vector<Address> addresses_;
-  std::vector<CUdeviceptr> arguments_;
-  std::vector<TensorMap> maps_;
-  std::vector<CUtensorMap> encoded_maps_;
+  /// A TensorMap's sizes, as the driver takes them.
+  struct BoundMap {
+    std::vector<std::uint64_t> dims;
+    std::vector<std::uint64_t> strides;
+    std::vector<int> lower;
+    std::vector<int> upper;
+  };
+
+  void encode_map(std::size_t position);
+
+  CUfunction function_;
+  const Launch* launch_;
   unsigned blocks_;
-  unsigned threads_;
-  unsigned shared_bytes_;
-  CUgraphNode node_ = nullptr;
+  std::vector<std::uint64_t> offsets_;
+  std::vector<BoundMap> maps_;
+  std::vector<std::uint64_t> arguments_;
+  std::vector<CUtensorMap> encoded_maps_;
+  /// They point into the two above.
+  std::array<void*, 2> parameters_;
 };
 
 }  // namespace envoi::cuda

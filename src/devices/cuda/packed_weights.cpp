@@ -10,7 +10,7 @@ namespace envoi::cuda {
 namespace {
 
 /// Where each element of a view's first row lies.
-ir::Dims row_offsets(const fusion::View& view) {
+ir::Dims row_offsets(const bound::View& view) {
   ir::Dims offsets = {view.offset};
   for (std::size_t axis = 1; axis < view.dims.size(); ++axis) {
     ir::Dims longer;
@@ -25,7 +25,7 @@ ir::Dims row_offsets(const fusion::View& view) {
 }
 
 template <std::size_t kBytes>
-void copy_rows(std::byte* target, const std::byte* source, const fusion::View& view,
+void copy_rows(std::byte* target, const std::byte* source, const bound::View& view,
                std::int64_t pitch) {
   // A transpose stays in the cache if it takes a few rows at a time.
   constexpr std::int64_t kRowsTogether = 8;
@@ -41,7 +41,7 @@ void copy_rows(std::byte* target, const std::byte* source, const fusion::View& v
   }
 }
 
-ir::Bytes packed_bytes(const ir::Weight& weight, const fusion::View& view, std::int64_t pitch) {
+ir::Bytes packed_bytes(const ir::Weight& weight, const bound::View& view, std::int64_t pitch) {
   const std::size_t size = dtype_size(view.dtype);
   const auto bytes = std::make_shared<std::vector<std::byte>>(view.dims[0] * pitch * size);
   constexpr std::array kCopies = {copy_rows<1>, copy_rows<2>, copy_rows<4>, copy_rows<8>};
@@ -51,20 +51,17 @@ ir::Bytes packed_bytes(const ir::Weight& weight, const fusion::View& view, std::
 
 }  // namespace
 
-ir::WeightPtr PackedWeights::pack(const ir::WeightPtr& weight, const fusion::View& view,
+ir::WeightPtr PackedWeights::pack(const ir::WeightPtr& weight, const bound::View& view,
                                   std::int64_t pitch) {
-  ir::WeightPtr& packed = packed_[weight][{view.offset, view.dims, view.strides, pitch}];
-  if (packed == nullptr) {
+  ir::Dims form = {view.offset, pitch};
+  form.insert(form.end(), view.dims.begin(), view.dims.end());
+  form.insert(form.end(), view.strides.begin(), view.strides.end());
+  return packed_.find_or_make({{weight}, form}, [&]() -> ir::WeightPtr {
     const auto read = [source = std::weak_ptr(weight), view, pitch] {
       return packed_bytes(*ir::WeightPtr(source), view, pitch);
     };
-    packed = std::make_shared<ir::Weight>(ir::Weight{{view.dtype, {view.dims[0], pitch}}, read});
-  }
-  return packed;
-}
-
-void PackedWeights::sweep() {
-  std::erase_if(packed_, [](const auto& entry) { return entry.first.expired(); });
+    return std::make_shared<ir::Weight>(ir::Weight{{view.dtype, {view.dims[0], pitch}}, read});
+  });
 }
 
 }  // namespace envoi::cuda

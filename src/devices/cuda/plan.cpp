@@ -4,25 +4,22 @@
 #include <optional>
 #include <sstream>
 
+#include "devices/cuda/loaded_blueprint.h"
 #include "devices/cuda/sequence.h"
-#include "devices/cuda/tuner.h"
-#include "fusion/memory.h"
 
 namespace envoi::cuda {
 namespace {
 
 using fusion::BufferId;
+using fusion::BufferKind;
 using runtime::BufferPtr;
-using BufferKind = fusion::Buffer::Kind;
 
-/// Kernels read their inputs in packs of this many bytes.
-constexpr std::size_t kInputAlignment = 16;
-
-using LibraryCalls = std::vector<std::unique_ptr<LibraryCall>>;
+/// Recording costs about as much as launching one by one for so many calls does.
+constexpr int kRunsToRecord = 8;
 
 struct Library {
   std::string_view name;
-  std::unique_ptr<LibraryCall> (*make_call)(const fusion::Step& step);
+  std::unique_ptr<LibraryCall> (*make_call)(const bound::Step& step);
 };
 
 Library library_of(Route route) {
@@ -33,39 +30,6 @@ Library library_of(Route route) {
                                 : Library{"cuDNN", make_cudnn_call};
 }
 
-/// A call for each task, which is null where the task is a kernel.
-LibraryCalls make_library_calls(const Blueprint& blueprint) {
-  LibraryCalls calls;
-  for (const Task& task : blueprint.tasks) {
-    const fusion::Step& step = blueprint.schedule.steps[task.step];
-    calls.push_back(task.choices.empty() ? library_of(task.route).make_call(step) : nullptr);
-  }
-  return calls;
-}
-
-std::size_t workspace_bytes(const Blueprint& blueprint, const LibraryCalls& library_calls) {
-  std::size_t bytes = 0;
-  for (std::size_t position = 0; position < blueprint.tasks.size(); ++position) {
-    for (const Launch& launch : blueprint.tasks[position].choices) {
-      bytes = std::max(bytes, launch.workspace_bytes);
-    }
-    if (library_calls[position] != nullptr) {
-      bytes = std::max(bytes, library_calls[position]->workspace_bytes());
-    }
-  }
-  return bytes;
-}
-
-/// How many tasks there are up to the last one that can fail.
-std::size_t count_checking_tasks(const Blueprint& blueprint) {
-  const auto can_fail = [](const Task& task) {
-    return !task.choices.empty() &&
-           std::ranges::count(task.choices[0].arguments, Address::Kind::Faults, &Address::kind) > 0;
-  };
-  return blueprint.tasks.rend() -
-         std::find_if(blueprint.tasks.rbegin(), blueprint.tasks.rend(), can_fail);
-}
-
 KernelEvent::Clock::duration time_between(const OwnedEvent& start, const OwnedEvent& end) {
   float milliseconds = 0;
   check(driver().cuEventElapsedTime(&milliseconds, start.get(), end.get()), "time a kernel");
@@ -73,70 +37,86 @@ KernelEvent::Clock::duration time_between(const OwnedEvent& start, const OwnedEv
       std::chrono::duration<double, std::milli>(milliseconds));
 }
 
-/// A flag in host memory for each of a schedule's messages, which kernels set.
-class Faults {
+std::size_t cheapest(const Choices& choices, const ir::Bindings& bindings) {
+  if (choices.size() == 1) {
+    return 0;
+  }
+  const auto cost = [&](const Launch& launch) { return launch.cost(bindings); };
+  return std::ranges::min_element(choices, {}, cost) - choices.begin();
+}
+
+/// The layers of a model repeat, and choosing a library's algorithm takes longer than its launch.
+class LibraryCalls {
  public:
-  explicit Faults(std::vector<std::string> messages) : messages_(std::move(messages)) {
-    if (!messages_.empty()) {
-      void* flags = nullptr;
-      check(driver().cuMemHostAlloc(&flags, messages_.size() * sizeof(int),
-                                    CU_MEMHOSTALLOC_DEVICEMAP),
-            "allocate host memory");
-      flags_.reset(flags);
-      clear();
+  std::shared_ptr<const LibraryCall> make(Route route, bound::Step step) {
+    const auto is_alike = [&](const Made& made) {
+      return route == Route::Cublas && route_of(made.step) == route &&
+             made.step.result == step.result &&
+             std::ranges::equal(made.step.operands, step.operands, has_same_layout);
+    };
+    if (const auto known = std::ranges::find_if(made_, is_alike); known != made_.end()) {
+      return known->call;
     }
+    std::shared_ptr<const LibraryCall> call = library_of(route).make_call(step);
+    made_.push_back({std::move(step), call});
+    return call;
   }
-
-  [[nodiscard]] CUdeviceptr address() const { return address_of(flags_.get()); }
-
-  /// Marks the point in a stream after which no kernel can fail.
-  void mark(CUstream stream) {
-    check(driver().cuEventRecord(checked_.get(), stream), "record an event");
-  }
-
-  /// Waits for that point, if any kernel can fail, and gives the first failure's message, or null.
-  const std::string* await() {
-    if (messages_.empty()) {
-      return nullptr;
-    }
-    check(driver().cuEventSynchronize(checked_.get()), "finish its work");
-    const std::size_t first = std::ranges::find(flags(), 1) - flags().begin();
-    return first < messages_.size() ? &messages_[first] : nullptr;
-  }
-
-  void clear() { std::ranges::fill(flags(), 0); }
 
  private:
-  std::span<int> flags() { return {static_cast<int*>(flags_.get()), messages_.size()}; }
+  struct Made {
+    bound::Step step;
+    std::shared_ptr<const LibraryCall> call;
+  };
 
-  std::vector<std::string> messages_;
-  Owned<void*, &DriverApi::cuMemFreeHost> flags_;
-  OwnedEvent checked_ = make_event(CU_EVENT_DISABLE_TIMING);
+  static bool has_same_layout(const bound::View& left, const bound::View& right) {
+    return left.dtype == right.dtype && left.offset == right.offset && left.dims == right.dims &&
+           left.strides == right.strides;
+  }
+
+  std::vector<Made> made_;
 };
 
 /// A buffer whose address changes from call to call.
 struct Port {
   BufferId buffer;
   std::size_t bytes;
-  /// Which input it is, if it is one.
-  std::optional<std::size_t> input;
 };
 
 class CudaPlan final : public runtime::Plan {
  public:
-  CudaPlan(Session& session, const Blueprint& blueprint)
-      : session_(session), faults_(blueprint.schedule.messages) {
-    Tuner tuner(session, blueprint);
-    find_ports(blueprint.schedule);
-    library_calls_ = make_library_calls(blueprint);
-    place_memory(blueprint);
-    load_commands(blueprint, tuner);
-    synchronize(session.own_stream.get());
-    forget_faults(session.own_stream.get());
-    synchronize(session.own_stream.get());
+  /// There are no bindings if the blueprint's sizes are literals.
+  CudaPlan(std::shared_ptr<LoadedBlueprint> loaded, ir::Bindings bindings)
+      : loaded_(std::move(loaded)),
+        session_(loaded_->session),
+        schedule_(loaded_->blueprint.schedule),
+        bindings_(std::move(bindings)),
+        arena_(loaded_->memory.place(bindings_)),
+        book_(loaded_->start_book()),
+        checking_(session_.gpu.overlaps_launches()),
+        rest_(session_.gpu.overlaps_launches()),
+        runs_until_recorded_(bindings_.empty() ? 0 : kRunsToRecord) {
+    find_ports();
+    LibraryCalls library_calls;
+    for (std::size_t position = 0; position < loaded_->blueprint.tasks.size(); ++position) {
+      Sequence& sequence = position < loaded_->checking_tasks ? checking_ : rest_;
+      const Task& task = loaded_->blueprint.tasks[position];
+      if (task.choices.empty()) {
+        add_library_call(task, library_calls, sequence);
+      } else {
+        add_kernel(task, loaded_->modules[position], sequence);
+      }
+    }
   }
 
-  ~CudaPlan() override { session_.await_work(); }
+  CudaPlan(const CudaPlan&) = delete;
+  CudaPlan& operator=(const CudaPlan&) = delete;
+
+  ~CudaPlan() override {
+    // cuFFT frees its tables on the current GPU.
+    const ContextScope scope(session_.context);
+    checking_ = Sequence(false);
+    rest_ = Sequence(false);
+  }
 
   std::vector<BufferPtr> run(std::span<const BufferPtr> inputs, runtime::Stream on) override {
     auto* const stream = static_cast<CUstream>(on);
@@ -146,7 +126,7 @@ class CudaPlan final : public runtime::Plan {
 
   std::vector<BufferPtr> run_timed(std::span<const BufferPtr> inputs, runtime::Stream on,
                                    Profile& profile) override {
-    const ContextScope scope;
+    const ContextScope scope(session_.context);
     auto* const stream = static_cast<CUstream>(on);
     KernelEvent::Clock::time_point origin;
     std::vector<OwnedEvent> marks;
@@ -160,7 +140,7 @@ class CudaPlan final : public runtime::Plan {
       sequence.launch_marked(book_, stream, marks);
     });
     synchronize(stream);
-    std::istringstream names(description_);
+    std::istringstream names(describe());
     KernelEvent event{.end = origin};
     for (std::size_t mark = 1; mark < marks.size(); ++mark) {
       std::getline(names, event.name);
@@ -171,31 +151,98 @@ class CudaPlan final : public runtime::Plan {
     return outputs;
   }
 
-  [[nodiscard]] std::size_t held_bytes() const override { return held_bytes_; }
+  /// An estimate for the graph and the libraries' tables. The arena and the weights are the
+  /// session's.
+  [[nodiscard]] std::size_t held_bytes() const override {
+    constexpr std::size_t kKernelBytes = 2 << 10;
+    constexpr std::size_t kTransformBytes = 4 << 20;
+    return launched_.size() * kKernelBytes + transforms_ * kTransformBytes;
+  }
 
-  [[nodiscard]] std::string describe() const override { return description_; }
+  [[nodiscard]] std::string describe() const override {
+    const Blueprint& blueprint = loaded_->blueprint;
+    std::string lines;
+    for (const auto& [task, launch] : launched_) {
+      const std::string_view method =
+          launch != nullptr ? launch->variant : library_of(blueprint.route(*task)).name;
+      lines += ir::text(blueprint.summary(*task, bindings_),
+                        method.empty() ? "" : ir::text(" (", method, ")"),
+                        bindings_.empty() ? "" : runtime::RangePlan::kRangeNote, "\n");
+    }
+    return lines;
+  }
 
  private:
+  void find_ports() {
+    for (BufferId id = 0; id < std::ssize(schedule_.buffers); ++id) {
+      if (loaded_->is_port(id)) {
+        const std::size_t bytes = schedule_.buffers[id].bytes().evaluate(bindings_);
+        ports_.push_back({id, bytes});
+      }
+    }
+    for (const BufferId id : schedule_.outputs) {
+      output_ports_.push_back(std::ranges::find(ports_, id, &Port::buffer) - ports_.begin());
+    }
+  }
+
+  void add_kernel(const Task& task, const std::vector<ModulePtr>& modules, Sequence& sequence) {
+    const std::size_t choice = cheapest(task.choices, bindings_);
+    const Launch& launch = task.choices[choice];
+    if (launch.blocks.evaluate(bindings_) == 0) {
+      return;
+    }
+    const auto is_port = [&](const Address& address) { return loaded_->is_port(address.buffer); };
+    sequence.add(KernelCall(*modules[choice], launch, bindings_),
+                 std::ranges::any_of(launch.arguments, is_port));
+    workspace_bytes_ =
+        std::max<std::size_t>(workspace_bytes_, launch.workspace_bytes.evaluate(bindings_));
+    launched_.emplace_back(&task, &launch);
+  }
+
+  void add_library_call(const Task& task, LibraryCalls& library_calls, Sequence& sequence) {
+    const bound::Step step = bound::bind(schedule_.steps[task.step], bindings_);
+    const auto place_of = [](const bound::View& view) {
+      return PlacedLibraryCall::Place{view.buffer, view.offset * dtype_size(view.dtype)};
+    };
+    const PlacedLibraryCall placed{.call = library_calls.make(route_of(step), step),
+                                   .left = place_of(step.operands.front()),
+                                   .right = place_of(step.operands.back()),
+                                   .result = {step.target(), 0}};
+    sequence.add(placed, loaded_->is_port(placed.left.buffer) ||
+                             loaded_->is_port(placed.right.buffer) ||
+                             loaded_->is_port(step.target()));
+    workspace_bytes_ = std::max(workspace_bytes_, placed.call->workspace_bytes());
+    transforms_ += route_of(step) == Route::Cufft ? 1 : 0;
+    launched_.emplace_back(&task, nullptr);
+  }
+
   template <class LaunchSequence>
   std::vector<BufferPtr> run_sequences(std::span<const BufferPtr> inputs, CUstream stream,
                                        const LaunchSequence& launch) {
-    const ContextScope scope;
+    const ContextScope scope(session_.context);
+    const auto turn = session_.take_turn();
     session_.begin_work(stream);
     std::vector<BufferPtr> buffers;
     buffers.reserve(ports_.size());
     for (const Port& port : ports_) {
-      buffers.push_back(port.input ? aligned_input(inputs[*port.input], stream)
-                                   : session_.allocator->allocate_buffer(port.bytes, stream));
+      const fusion::Buffer& buffer = schedule_.buffers[port.buffer];
+      buffers.push_back(buffer.kind == BufferKind::Input
+                            ? aligned_input(inputs[buffer.input], stream)
+                            : session_.allocator->allocate_buffer(port.bytes, stream));
       book_.buffers[port.buffer] = address_of(buffers.back()->data());
     }
+    place_and_record();
+
+    Faults& faults = loaded_->faults;
     if (!checking_.empty()) {
       launch(checking_);
-      faults_.mark(stream);
+      faults.mark(stream);
     }
     launch(rest_);
     session_.end_work(stream);
-    if (const std::string* message = faults_.await()) {
-      forget_faults(stream);
+    if (const std::string* message = faults.await()) {
+      faults.clear();
+      check(driver().cuMemsetD8Async(book_.failed, 0, sizeof(int), stream), "clear memory");
       session_.end_work(stream);
       throw InputError(*message);
     }
@@ -208,103 +255,32 @@ class CudaPlan final : public runtime::Plan {
     return outputs;
   }
 
-  /// No check may still be running.
-  void forget_faults(CUstream stream) {
-    faults_.clear();
-    check(driver().cuMemsetD8Async(book_.failed, 0, sizeof(int), stream), "clear memory");
-  }
-
-  void find_ports(const fusion::Schedule& schedule) {
-    for (BufferId id = 0; id < std::ssize(schedule.buffers); ++id) {
-      const fusion::Buffer& buffer = schedule.buffers[id];
-      if (buffer.kind == BufferKind::Input) {
-        ports_.push_back({id, buffer.bytes(), buffer.input});
-      } else if (buffer.kind == BufferKind::Output) {
-        ports_.push_back({id, buffer.bytes(), std::nullopt});
+  void place_and_record() {
+    const std::size_t bytes = aligned(arena_.bytes) + workspace_bytes_;
+    const CUdeviceptr start = bytes == 0 ? 0 : session_.reserve_arena(bytes);
+    if (start != arena_start_) {
+      for (std::size_t id = 0; id < book_.buffers.size(); ++id) {
+        if (schedule_.buffers[id].kind == BufferKind::Temporary) {
+          book_.buffers[id] = start + arena_.offsets[id];
+        }
       }
+      book_.workspace = start + aligned(arena_.bytes);
+      checking_.place(book_);
+      rest_.place(book_);
+      arena_start_ = start;
+      is_recorded_ = false;
     }
-    for (const BufferId id : schedule.outputs) {
-      output_ports_.push_back(std::ranges::find(ports_, id, &Port::buffer) - ports_.begin());
+    if (runs_until_recorded_ > 0) {
+      --runs_until_recorded_;
+    } else if (!is_recorded_) {
+      checking_.record(book_, session_.idle_stream());
+      rest_.record(book_, session_.idle_stream());
+      is_recorded_ = true;
     }
-  }
-
-  void place_memory(const Blueprint& blueprint) {
-    const fusion::Schedule& schedule = blueprint.schedule;
-    const fusion::Arena arena = fusion::plan_memory(schedule, kAlignment);
-    const std::size_t arena_start = kCounterBytes + aligned(sizeof(int));
-    held_bytes_ = arena_start + aligned(arena.bytes) + workspace_bytes(blueprint, library_calls_);
-    memory_ = session_.allocator->allocate(held_bytes_);
-    book_.counters = address_of(memory_.get());
-    book_.failed = book_.counters + kCounterBytes;
-    book_.workspace = book_.counters + arena_start + aligned(arena.bytes);
-    book_.faults = faults_.address();
-    for (const std::size_t offset : arena.offsets) {
-      book_.buffers.push_back(book_.counters + arena_start + offset);
-    }
-    fill_with_zeros(memory_, held_bytes_);
-    session_.place_constants(schedule, book_);
-  }
-
-  void fill_with_zeros(const Memory& memory, std::size_t bytes) {
-    check(driver().cuMemsetD8Async(address_of(memory.get()), 0, bytes, session_.own_stream.get()),
-          "clear memory");
-  }
-
-  /// Gives the ports memory for trials to run on.
-  Memory place_stand_ins() {
-    std::size_t total = 0;
-    for (const Port& port : ports_) {
-      total += aligned(port.bytes);
-    }
-    Memory memory = session_.allocator->allocate(total);
-    fill_with_zeros(memory, total);
-    CUdeviceptr next = address_of(memory.get());
-    for (const Port& port : ports_) {
-      book_.buffers[port.buffer] = next;
-      next += aligned(port.bytes);
-    }
-    return memory;
-  }
-
-  void load_commands(const Blueprint& blueprint, Tuner& tuner) {
-    const Memory stand_ins = tuner.needs_trials() ? place_stand_ins() : nullptr;
-    const auto is_port = [&](const Address& address) {
-      return std::ranges::find(ports_, address.buffer, &Port::buffer) != ports_.end();
-    };
-    const std::size_t checking_tasks = count_checking_tasks(blueprint);
-    for (std::size_t position = 0; position < blueprint.tasks.size(); ++position) {
-      const Task& task = blueprint.tasks[position];
-      const fusion::Step& step = blueprint.schedule.steps[task.step];
-      Sequence& sequence = position < checking_tasks ? checking_ : rest_;
-      description_ += task.summary;
-      if (task.choices.empty()) {
-        description_ += ir::text(" (", library_of(task.route).name, ")\n");
-        sequence.add(*library_calls_[position], pointers_of(step));
-        continue;
-      }
-      const Launch& launch = tuner.choose(task.choices, book_);
-      description_ += launch.variant.empty() ? "\n" : " (" + launch.variant + ")\n";
-      KernelCall call = tuner.load(launch);
-      call.bind(book_);
-      sequence.add(std::move(call), std::ranges::any_of(launch.arguments, is_port));
-    }
-    for (Sequence* sequence : {&checking_, &rest_}) {
-      sequence->record(session_.own_stream.get(), session_.gpu.overlaps_launches());
-    }
-  }
-
-  [[nodiscard]] LibraryCall::Pointers pointers_of(const fusion::Step& step) const {
-    const auto start = [&](const fusion::View& view) {
-      return pointer_to(book_.buffers[view.buffer]) + view.offset * dtype_size(view.dtype);
-    };
-    return {.left = start(step.operands.front()),
-            .right = start(step.operands.back()),
-            .result = pointer_to(book_.buffers[step.target()]),
-            .workspace = pointer_to(book_.workspace)};
   }
 
   BufferPtr aligned_input(const BufferPtr& input, CUstream stream) {
-    if (address_of(input->data()) % kInputAlignment == 0 || input->bytes() == 0) {
+    if (address_of(input->data()) % kOperandAlignment == 0 || input->bytes() == 0) {
       return input;
     }
     BufferPtr copy = session_.allocator->allocate_buffer(input->bytes(), stream);
@@ -314,24 +290,51 @@ class CudaPlan final : public runtime::Plan {
     return copy;
   }
 
+  std::shared_ptr<LoadedBlueprint> loaded_;
   Session& session_;
-  Faults faults_;
+  const fusion::Schedule& schedule_;
+  ir::Bindings bindings_;
+  fusion::Arena arena_;
+  std::size_t workspace_bytes_ = 0;
+  std::optional<CUdeviceptr> arena_start_;
+  AddressBook book_;
   std::vector<Port> ports_;
   std::vector<std::size_t> output_ports_;
-  LibraryCalls library_calls_;
-  Memory memory_;
-  std::size_t held_bytes_ = 0;
-  AddressBook book_;
   /// A call waits for the first of these, and returns while the second runs.
   Sequence checking_;
   Sequence rest_;
-  std::string description_;
+  int runs_until_recorded_;
+  bool is_recorded_ = false;
+  /// Each task that these sizes need, and its kernel unless a library runs it.
+  std::vector<std::pair<const Task*, const Launch*>> launched_;
+  std::size_t transforms_ = 0;
+};
+
+class CudaRangePlan final : public runtime::RangePlan {
+ public:
+  explicit CudaRangePlan(std::shared_ptr<LoadedBlueprint> loaded) : loaded_(std::move(loaded)) {}
+
+  std::unique_ptr<runtime::Plan> bind(const ir::Bindings& bindings) override {
+    const ContextScope scope(loaded_->session.context);
+    return std::make_unique<CudaPlan>(loaded_, bindings);
+  }
+
+ private:
+  std::shared_ptr<LoadedBlueprint> loaded_;
 };
 
 }  // namespace
 
-std::unique_ptr<runtime::Plan> make_plan(Session& session, const Blueprint& blueprint) {
-  return std::make_unique<CudaPlan>(session, blueprint);
+std::unique_ptr<runtime::Plan> make_plan(Session& session, Blueprint blueprint) {
+  return std::make_unique<CudaPlan>(
+      std::make_shared<LoadedBlueprint>(session, std::move(blueprint), ir::Bindings()),
+      ir::Bindings());
+}
+
+std::unique_ptr<runtime::RangePlan> make_range_plan(Session& session, Blueprint blueprint,
+                                                    const ir::Bindings& example) {
+  return std::make_unique<CudaRangePlan>(
+      std::make_shared<LoadedBlueprint>(session, std::move(blueprint), example));
 }
 
 }  // namespace envoi::cuda

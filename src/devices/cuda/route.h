@@ -4,11 +4,13 @@
 #include <optional>
 
 #include "fusion/schedule.h"
+#include "ir/conditions.h"
 
 /// Which kernel or library runs what.
 namespace envoi::cuda {
 
 enum class Route : std::uint8_t {
+  /// That of a step with no anchor.
   Pointwise,
   Normalize,
   Reduce,
@@ -18,9 +20,9 @@ enum class Route : std::uint8_t {
   Distance,
   Window,
   NarrowGroups,
-  Product,
-  FloatProduct,
-  Matvec,
+  Gemm,
+  FloatGemm,
+  Gemv,
   HalfAttention,
   FloatAttention,
   QueryAttention,
@@ -29,22 +31,23 @@ enum class Route : std::uint8_t {
   Cufft,
 };
 
-/// Whether a composite has a route.
-bool has_kernel(const ir::Graph& graph, const ir::Node& node);
+inline bool is_library(Route route) {
+  return route == Route::Cublas || route == Route::Cudnn || route == Route::Cufft;
+}
 
-Route route_of(const fusion::Schedule& schedule, const fusion::Step& step);
+/// Nothing for a composite that needs its recipe, and for a node that is no anchor.
+std::optional<Route> find_route(const ir::Graph& graph, const ir::Node& node,
+                                ir::Conditions& conditions);
 
-/// Whether a Matmul's step would be a Matvec if it had one row.
-bool has_matvec_weights(const fusion::Schedule& schedule, const fusion::Step& step);
+template <class Number>
+Route route_of(const fusion::BasicStep<Number>& step) {
+  return static_cast<Route>(step.route);
+}
 
-/// A stack of matrices, as cuBLAS takes it.
-struct MatrixLayout {
-  /// Whether columns are contiguous, and not rows.
-  bool transposed = false;
-  std::int64_t pitch = 0;
-  std::int64_t batch_pitch = 0;
-};
+/// Whether the operand is the same part of a weight in every call, and so can be packed.
+bool is_weight(const ir::Graph& graph, const ir::Node& anchor, std::size_t position);
 
-std::optional<MatrixLayout> matrix_layout(const fusion::View& view);
+/// Whether the GEMV kernel takes a vector of this type and length.
+bool suits_gemv(DType dtype, std::int64_t depth);
 
 }  // namespace envoi::cuda

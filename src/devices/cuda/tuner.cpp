@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <limits>
 
+#include "devices/cuda/recording.h"
 #include "devices/cuda/system/compiler.h"
 
 namespace envoi::cuda {
@@ -22,8 +23,8 @@ std::optional<std::size_t> parse_number(const std::string& text) {
 Effort tuning_effort() {
   const char* setting = std::getenv("ENVOI_CUDA_CHOICES");
   if (setting == nullptr) {
-    // NVRTC starts one program at a time, so more than 8 cores add nothing.
-    return {.choices = 4, .kernels = 11 * std::min<std::size_t>(usable_cores(), 8)};
+    // A core compiles about three kernels a second, and more than 8 cores add little.
+    return {.choices = 4, .kernels = 11 * std::min<std::size_t>(compiling_threads(), 8)};
   }
   const std::size_t count = parse_number(setting).value_or(0);
   if (count == 0) {
@@ -33,27 +34,7 @@ Effort tuning_effort() {
   return {.choices = count};
 }
 
-Tuner::Tuner(Session& session, const Blueprint& blueprint)
-    : session_(session), signature_(compiler_signature(session.gpu)) {
-  std::erase_if(session.modules, [](const auto& entry) { return entry.second.expired(); });
-  std::vector<std::string_view> sources;
-  for (const Task& task : blueprint.tasks) {
-    std::span<const Launch> wanted = task.choices;
-    if (const auto verdict = recall(task.choices)) {
-      wanted = wanted.subspan(*verdict, 1);
-    }
-    needs_trials_ = needs_trials_ || wanted.size() > 1;
-    for (const Launch& launch : wanted) {
-      if (!session.modules.contains(launch.source) &&
-          binary_positions_.emplace(launch.source, sources.size()).second) {
-        sources.emplace_back(launch.source);
-      }
-    }
-  }
-  binaries_ = std::async(std::launch::async, [&session, sources = std::move(sources)] {
-    return compile(sources, session.gpu, session.cache);
-  });
-}
+Tuner::Tuner(Session& session) : session_(session), signature_(compiler_signature(session.gpu)) {}
 
 std::string Tuner::key_of(const Choices& choices) const {
   std::string key = ir::text("fastest on ", session_.gpu.name, " with ", signature_, " of");
@@ -65,7 +46,7 @@ std::string Tuner::key_of(const Choices& choices) const {
 
 std::optional<std::size_t> Tuner::recall(const Choices& choices) {
   if (choices.size() <= 1) {
-    return choices.empty() ? std::nullopt : std::optional<std::size_t>(0);
+    return 0;
   }
   const std::string key = key_of(choices);
   if (!verdicts_.contains(key)) {
@@ -78,61 +59,63 @@ std::optional<std::size_t> Tuner::recall(const Choices& choices) {
   return verdicts_[key];
 }
 
-const Launch& Tuner::choose(const Choices& choices, const AddressBook& book) {
+std::size_t Tuner::choose(const Choices& choices, Loader& loader, const AddressBook& book,
+                          const ir::Bindings& bindings) {
   if (const auto verdict = recall(choices)) {
-    return choices[*verdict];
+    return *verdict;
   }
   std::vector<float> times;
   for (const Launch& launch : choices) {
-    times.push_back(time_trial(launch, book));
+    runtime::Cancellation::of_this_thread().check();
+    KernelCall call(*loader.load(launch), launch, bindings);
+    call.bind(book);
+    times.push_back(time_trial(call));
   }
   const std::size_t fastest = std::ranges::min_element(times) - times.begin();
   verdicts_[key_of(choices)] = fastest;
   session_.cache.store(key_of(choices), std::to_string(fastest));
-  return choices[fastest];
+  return fastest;
 }
 
-KernelCall Tuner::load(const Launch& launch) {
-  std::weak_ptr<const Module>& known = session_.modules[launch.source];
-  ModulePtr module = known.lock();
-  if (module == nullptr) {
-    module = std::make_shared<Module>(binaries_.get()[binary_positions_.at(launch.source)], launch);
-    known = module;
-  }
-  return {module, launch};
-}
-
-float Tuner::time_trial(const Launch& launch, const AddressBook& book) {
+/// In milliseconds for one launch.
+float Tuner::time_trial(KernelCall& call) {
   // Launches in a row, so that each overlaps its neighbours as it will in the plan.
   constexpr int kLaunches = 8;
   constexpr int kRounds = 3;
-  CUstream stream = session_.own_stream.get();
-  KernelCall call = load(launch);
-  call.bind(book);
-  const Recording recording(stream, [&] {
-    for (int i = 0; i < kLaunches; ++i) {
-      call.enqueue(stream, i > 0 && session_.gpu.overlaps_launches());
-    }
-  });
+  // A call may be waiting, so a long kernel gets fewer launches, which time it well enough.
+  constexpr float kLongLaunch = 0.25F;
+  constexpr float kLongRound = 0.2F;
 
+  const auto turn = session_.take_turn();
+  session_.await_work();
+  CUstream stream = session_.idle_stream();
   const OwnedEvent start = make_event(CU_EVENT_DEFAULT);
   const OwnedEvent stop = make_event(CU_EVENT_DEFAULT);
-  float best = std::numeric_limits<float>::infinity();
-  for (int round = 0; round < kRounds; ++round) {
-    // The first replay keeps the GPU busy until the rest is queued.
-    recording.replay(stream);
+  const auto time = [&](const auto& enqueue) {
+    // The first keeps the GPU busy until the rest is queued.
+    enqueue();
     check(driver().cuEventRecord(start.get(), stream), "time a kernel");
-    recording.replay(stream);
+    enqueue();
     check(driver().cuEventRecord(stop.get(), stream), "time a kernel");
     synchronize(stream);
     float milliseconds = 0;
     check(driver().cuEventElapsedTime(&milliseconds, start.get(), stop.get()), "time a kernel");
-    best = std::min(best, milliseconds);
-    if (milliseconds > 0.2F) {
-      break;
-    }
+    return milliseconds;
+  };
+  if (const float alone = time([&] { call.enqueue(stream, false); }); alone > kLongLaunch) {
+    return alone;
   }
-  return best;
+
+  Recording recording(session_.gpu.overlaps_launches());
+  for (int i = 0; i < kLaunches; ++i) {
+    recording.add(call);
+  }
+  recording.finish();
+  float best = std::numeric_limits<float>::infinity();
+  for (int round = 0; round < kRounds && (round == 0 || best <= kLongRound); ++round) {
+    best = std::min(best, time([&] { recording.replay(stream); }));
+  }
+  return best / kLaunches;
 }
 
 }  // namespace envoi::cuda

@@ -1,14 +1,13 @@
 #pragma once
 
 #include <cstddef>
-#include <future>
+#include <optional>
 #include <string>
-#include <string_view>
 #include <unordered_map>
 #include <vector>
 
 #include "devices/cuda/blueprint.h"
-#include "devices/cuda/session.h"
+#include "devices/cuda/loader.h"
 
 namespace envoi::cuda {
 
@@ -16,32 +15,26 @@ namespace envoi::cuda {
 /// seconds.
 Effort tuning_effort();
 
-/// Turns the choices of a blueprint into one loaded kernel for each task. It times the choices that
-/// it has not met before, and keeps the verdicts in the disk cache.
+/// Picks among choices that have no costs. It times those that it has not met
+/// before, and keeps the verdicts in the disk cache.
 class Tuner {
  public:
-  /// Starts compiling in the background.
-  Tuner(Session& session, const Blueprint& blueprint);
+  explicit Tuner(Session& session);
 
-  /// Whether `choose` will run kernels.
-  [[nodiscard]] bool needs_trials() const { return needs_trials_; }
+  /// The position of the best, if that takes no trial.
+  std::optional<std::size_t> recall(const Choices& choices);
 
-  /// The best of a task's choices. Trials overwrite the memory in `book` that the task writes.
-  const Launch& choose(const Choices& choices, const AddressBook& book);
-
-  KernelCall load(const Launch& launch);
+  /// The same, by trials if need be. They overwrite the memory in `book` that the task writes.
+  std::size_t choose(const Choices& choices, Loader& loader, const AddressBook& book,
+                     const ir::Bindings& bindings);
 
  private:
   [[nodiscard]] std::string key_of(const Choices& choices) const;
-  std::optional<std::size_t> recall(const Choices& choices);
-  float time_trial(const Launch& launch, const AddressBook& book);
+  float time_trial(KernelCall& call);
 
   Session& session_;
   std::string signature_;
-  bool needs_trials_ = false;
   std::unordered_map<std::string, std::size_t> verdicts_;
-  std::unordered_map<std::string_view, std::size_t> binary_positions_;
-  std::shared_future<std::vector<std::string>> binaries_;
 };
 
 }  // namespace envoi::cuda

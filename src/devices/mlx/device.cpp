@@ -1,6 +1,7 @@
 #include "runtime/device.h"
 
 #include <mlx/device.h>
+#include <mlx/memory.h>
 #include <mlx/version.h>
 
 #include <cstring>
@@ -13,7 +14,10 @@ namespace {
 
 class Device final : public runtime::Device {
  public:
-  ~Device() override { weights_.forget_unused(); }
+  ~Device() override {
+    weights_ = nullptr;
+    mx::clear_cache();
+  }
 
   [[nodiscard]] Space space() const override { return Space::Host; }
 
@@ -25,11 +29,16 @@ class Device final : public runtime::Device {
 
   std::unique_ptr<runtime::Plan> plan(const ir::Graph& graph,
                                       std::span<const runtime::Donation> donations) override {
-    weights_.forget_unused();
-    return std::make_unique<Plan>(graph, donations, weights_, *worker_);
+    sweep();
+    return std::make_unique<Plan>(graph, donations, *weights_, *worker_);
   }
 
-  void sweep() override { weights_.forget_unused(); }
+  void sweep() override {
+    // MLX keeps freed memory for arrays of the same size, up to about all that the machine has.
+    if (weights_->sweep()) {
+      mx::clear_cache();
+    }
+  }
 
   runtime::BufferPtr allocate(std::size_t bytes, runtime::Stream /*stream*/) override {
     return ArrayBuffer::allocate(bytes);
@@ -49,12 +58,12 @@ class Device final : public runtime::Device {
 
  private:
   Worker* worker_ = &Worker::next();
-  WeightCache weights_;
+  std::unique_ptr<WeightCache> weights_ = std::make_unique<WeightCache>();
 };
 
 class Driver final : public runtime::Driver {
  public:
-  bool probe() override {
+  bool probe(int /*index*/) override {
     // MLX has no stable ABI. Its version may go on with ".dev" and a date.
     const std::string wanted =
         ir::text(MLX_VERSION_MAJOR, ".", MLX_VERSION_MINOR, ".", MLX_VERSION_PATCH);

@@ -110,8 +110,7 @@ Plan::Plan(const ir::Graph& graph, std::span<const runtime::Donation> donations,
       require_windows_fit(graph_, node);
     }
     if (const auto* constant = node.as<ir::Constant>()) {
-      weights_.push_back(weights.get(constant->weight));
-      constants_.push_back(weights_.back()->array);
+      constants_.push_back(stored(constant->weight, weights));
     } else if (const auto* literal = node.as<ir::Literal>()) {
       constants_.push_back(copy_to_mlx(&literal->bits, {}, to_mlx(literal->dtype)));
     } else if (const auto* check = node.as<ir::Check>()) {
@@ -124,21 +123,16 @@ Plan::Plan(const ir::Graph& graph, std::span<const runtime::Donation> donations,
 }
 
 void Plan::add_affine(const ir::Node& node, WeightCache& weights) {
-  const auto weight = [&](std::size_t position) {
-    return position < node.inputs.size() ? graph_[node.inputs[position]].as<ir::Constant>()->weight
-                                         : nullptr;
-  };
-  const auto scales = weights.get(weight(2));
-  Arrays stored = {scales->array};
-  if (weight(3)) {
-    stored.push_back(weights.get(weight(3))->array);
+  WeightCache::Key key;
+  Arrays parts;
+  for (const ir::ValueId input : std::span(node.inputs).subspan(2)) {
+    key.weights.push_back(graph_[input].as<ir::Constant>()->weight);
+    parts.push_back(stored(key.weights.back(), weights));
   }
   worker_->run([&] {
     const AffineForm form = affine_form(graph_, node);
-    Arrays& affine = scales->affine[{form, weight(3)}];
-    if (affine.empty()) {
-      affine = scales_and_biases(form, stored);
-    }
+    key.form = form.numbers();
+    const Arrays affine = weights.find_or_make(key, [&] { return scales_and_biases(form, parts); });
     constants_.insert(constants_.end(), affine.begin(), affine.end());
   });
 }

@@ -49,7 +49,6 @@ class Plan final : public runtime::Plan {
   Worker* worker_;
   bool on_gpu_ = false;
   std::vector<bool> is_donated_;
-  std::vector<std::shared_ptr<const WeightCache::Entry>> weights_;
   /// Whether each node is needed for the positions of a CachedAttention. Empty if there is none.
   std::vector<bool> feeds_positions_;
   /// The Constant and Literal nodes, and the scales and biases of each QuantizedMatmul, in order.

@@ -117,24 +117,12 @@ void ArrayBuffer::require_contents() const {
   }
 }
 
-std::shared_ptr<const WeightCache::Entry> WeightCache::get(const ir::WeightPtr& weight) {
-  if (const auto found = entries_.find(weight.get()); found != entries_.end()) {
-    if (auto entry = found->second.lock()) {
-      return entry;
-    }
-  }
-  const ir::Type& type = weight->type;
-  auto entry = std::make_shared<const Entry>(
-      Entry{weight, copy_to_mlx(weight->read().get(), to_mlx(type.shape), to_mlx(type.dtype))});
-  entries_[weight.get()] = entry;
-  return entry;
-}
-
-void WeightCache::forget_unused() {
-  // MLX keeps freed memory for arrays of the same size, up to about all that the machine has.
-  if (std::erase_if(entries_, [](const auto& entry) { return entry.second.expired(); }) > 0) {
-    mx::clear_cache();
-  }
+mx::array stored(const ir::WeightPtr& weight, WeightCache& cache) {
+  const auto copy = [&] {
+    const ir::Type& type = weight->type;
+    return Arrays{copy_to_mlx(weight->read().get(), to_mlx(type.shape), to_mlx(type.dtype))};
+  };
+  return cache.find_or_make({{weight}}, copy).front();
 }
 
 }  // namespace envoi::mlx_device

@@ -2,14 +2,13 @@
 
 #include <mlx/array.h>
 
-#include <map>
 #include <memory>
 #include <optional>
-#include <unordered_map>
 #include <vector>
 
 #include "ir/weight.h"
 #include "runtime/device.h"
+#include "runtime/weight_cache.h"
 
 /// Types and memory, between Envoi and MLX. Any thread may call these.
 namespace envoi::mlx_device {
@@ -53,25 +52,12 @@ struct AffineForm {
   std::int64_t repeats;
   DType dtype;
 
-  auto operator<=>(const AffineForm&) const = default;
+  [[nodiscard]] ir::Dims numbers() const { return {bits, repeats, static_cast<int>(dtype)}; }
 };
 
-/// Copies each weight once for all the plans that use it, and frees it with the last of them.
-class WeightCache {
- public:
-  struct Entry {
-    ir::WeightPtr weight;
-    mx::array array;
-    /// What has been made of this weight as scales, by the form and the weight of zeros or null.
-    mutable std::map<std::pair<AffineForm, ir::WeightPtr>, Arrays> affine = {};
-  };
+using WeightCache = runtime::WeightCache<Arrays>;
 
-  std::shared_ptr<const Entry> get(const ir::WeightPtr& weight);
-  /// Gives the memory of weights that no plan uses back to the system.
-  void forget_unused();
-
- private:
-  std::unordered_map<const ir::Weight*, std::weak_ptr<const Entry>> entries_;
-};
+/// The weight as it is, copied once for all the plans that use it.
+mx::array stored(const ir::WeightPtr& weight, WeightCache& cache);
 
 }  // namespace envoi::mlx_device

@@ -53,10 +53,11 @@ class ChoicesTest : public testing::Test {
     const auto cpu = runtime::open_device("cpu", {});
     const BufferPtr expected = cpu->plan(graph_, {})->run({}, nullptr).at(0);
 
-    const ContextScope scope;
+    const ContextScope scope(primary_context());
+    ir::Conditions none;
     Session session(find_gpu());
     Blueprint blueprint =
-        make_blueprint(graph_, {}, session.gpu, {.choices = 1000}, session.packed_weights);
+        make_blueprint(graph_, {}, session.gpu, {.choices = 1000}, session.packed_weights, none);
     const Choices choices = blueprint.tasks.back().choices;
     ASSERT_GT(choices.size(), 1);
     std::vector<std::string_view> sources;

@@ -32,11 +32,12 @@ class CompileTest : public testing::TestWithParam<int> {
   std::size_t expect_compiles(const std::vector<Route>& routes) {
     const Gpu gpu{.capability = GetParam()};
     PackedWeights weights;
-    const Blueprint blueprint = make_blueprint(graph_, reuses_, gpu, {}, weights);
+    ir::Conditions conditions({40, 50});
+    const Blueprint blueprint = make_blueprint(graph_, reuses_, gpu, effort_, weights, conditions);
     std::set<Route> taken;
     std::set<std::string_view> distinct;
     for (const Task& task : blueprint.tasks) {
-      taken.insert(task.route);
+      taken.insert(blueprint.route(task));
       for (const Launch& launch : task.choices) {
         distinct.insert(launch.source);
         EXPECT_LE(launch.shared_bytes, gpu.shared_bytes_each(1));
@@ -52,6 +53,7 @@ class CompileTest : public testing::TestWithParam<int> {
 
   ir::Graph graph_;
   std::vector<fusion::Reuse> reuses_;
+  Effort effort_;
 };
 
 INSTANTIATE_TEST_SUITE_P(Capability, CompileTest, testing::Values(80, 90));
@@ -113,7 +115,8 @@ TEST(KernelSource, HoldsNoTextOfTheModel) {
     const Value x = ir::emit(graph, ir::Input{DType::Int64, {6}});
     graph.add_output(ir::emit(ir::Check{message}, {x, x < ir::full_like(x, 6)}).id());
     PackedWeights weights;
-    const Blueprint blueprint = make_blueprint(graph, {}, Gpu{.capability = 90}, {}, weights);
+    ir::Conditions none;
+    const Blueprint blueprint = make_blueprint(graph, {}, {.capability = 90}, {}, weights, none);
     std::string sources;
     for (const Task& task : blueprint.tasks) {
       sources += task.choices.at(0).source;
@@ -148,32 +151,42 @@ TEST_P(CompileTest, LinearAlgebraAndTransforms) {
   expect_compiles({Route::Eliminate, Route::Distance, Route::Sort, Route::Cufft, Route::Pointwise});
 }
 
-/// The kernels of what the Array API does eagerly to a matrix.
-std::vector<std::string> eager_sources(const Gpu& gpu, std::int64_t rows, std::int64_t columns) {
-  ir::Graph graph;
-  const Value x = ir::emit(graph, ir::Input{DType::Float32, {rows, columns}});
+const ir::Size kRows = ir::Size::bounded_symbol(0, 3, 1 << 20);
+const ir::Size kColumns = ir::Size::bounded_symbol(1, 3, 1 << 20);
+
+TEST_P(CompileTest, SymbolicSizesAlongAxes) {
+  const Value x = input(DType::Float32, {kRows, kColumns});
   const Value order = ir::emit(ir::ArgSort{}, {x});
   const Value padded = ir::pad(x, {1, 0}, {0, 0}, ir::Literal{DType::Float32, 0});
   for (const Value result :
-       {-x, -ir::permute(x, {1, 0}), ir::emit(ir::Roll{1, 2}, {padded}), order,
+       {-ir::permute(x, {1, 0}), ir::emit(ir::Roll{1, 2}, {padded}), order,
         ir::reduce(Reduction::Sum, x, {0}), ir::reduce(Reduction::ArgMaximum, x, {1}),
-        ir::emit(ir::Scan{Reduction::Sum}, {x}), ir::emit(ir::Gather{}, {x, order, order})}) {
-    graph.add_output(result.id());
+        ir::emit(ir::Scan{Reduction::Sum}, {x}), ir::emit(ir::Softmax{}, {x}),
+        ir::emit(ir::Eliminate{}, {x}), ir::emit(ir::Distance{}, {x, ir::permute(x, {1, 0})})}) {
+    output(result);
   }
-  PackedWeights weights;
-  std::vector<std::string> sources;
-  for (const Task& task : make_blueprint(graph, {}, gpu, {}, weights).tasks) {
-    sources.push_back(task.choices.at(0).source);
-  }
-  return sources;
+  effort_.choices = 2;
+  expect_compiles({Route::Pointwise, Route::Sort, Route::Reduce, Route::Scan, Route::Normalize,
+                   Route::Eliminate, Route::Distance});
 }
 
-TEST(AnySize, KernelsHoldNoSizes) {
-  const Gpu gpu{.any_size = true};
-  const std::vector<std::string> sources = eager_sources(gpu, 19, 37);
-  EXPECT_EQ(sources, eager_sources(gpu, 27, 51));
-  const std::vector<std::string_view> views(sources.begin(), sources.end());
-  EXPECT_EQ(compile(views, gpu, DiskCache({})).size(), 8);
+TEST_P(CompileTest, SymbolicSizesOfLayers) {
+  const Value image = input(DType::BFloat16, {2, kRows, kColumns, 64});
+  const Value single = input(DType::Float32, {2, kRows, 1, 64});
+  ir::Convolution convolution{{2, 1}, {1, 1}, {1, 1}, {1, 1}, {1, 1}};
+  output(ir::emit(convolution, {image, weight(image.dtype(), {128, 3, 3, 64})}));
+  for (const std::int64_t inputs : {1, 4}) {
+    convolution.groups = 64 / inputs;
+    output(ir::emit(convolution, {image, weight(image.dtype(), {64, 3, 3, inputs})}));
+  }
+  output(ir::emit(ir::Attention{}, {image, image, image}));
+  output(ir::emit(ir::Attention{}, {single, single, single}));
+  output(ir::emit(ir::Attention{}, {ir::slice(single, 1, 0, 1), single, single}));
+  output(ir::emit(ir::QuantizedMatmul{8},
+                  {single, weight(DType::UInt8, {32, 64}), weight(DType::Float16, {32, 1})}));
+  effort_.choices = 2;
+  expect_compiles({Route::Gemm, Route::Window, Route::NarrowGroups, Route::HalfAttention,
+                   Route::FloatAttention, Route::QueryAttention, Route::FloatGemm});
 }
 
 TEST_P(CompileTest, ProductsAndWindows) {
@@ -188,7 +201,7 @@ TEST_P(CompileTest, ProductsAndWindows) {
   y = ir::emit(convolution, {y, depthwise});
   output(ir::emit(ir::Pool{Reduction::Maximum, {2, 2}, {2, 2}, {0, 0}, {0, 0}, {1, 1}}, {y}));
   output(ir::emit(ir::Matmul{}, {x, ir::permute(weights, {1, 0})}));
-  expect_compiles({Route::Product, Route::Window});
+  expect_compiles({Route::Gemm, Route::Window});
 }
 
 TEST_P(CompileTest, GroupedConvolutions) {
@@ -200,7 +213,7 @@ TEST_P(CompileTest, GroupedConvolutions) {
     output(
         ir::emit(ir::Convolution{{1, 1}, {1, 0}, {1, 1}, {1, 1}, {1, 1}, groups}, {image, filter}));
   }
-  expect_compiles({Route::NarrowGroups, Route::Product});
+  expect_compiles({Route::NarrowGroups, Route::Gemm});
 }
 
 TEST_P(CompileTest, LargeProducts) {
@@ -208,7 +221,7 @@ TEST_P(CompileTest, LargeProducts) {
   const Value filters = input(DType::BFloat16, {128, 3, 3, 128});
   const ir::Convolution convolution{{1, 1}, {1, 1}, {1, 1}, {1, 1}, {1, 1}};
   output(ir::emit(convolution, {image, filters}) + image);
-  expect_compiles({Route::Product});
+  expect_compiles({Route::Gemm});
 }
 
 TEST_P(CompileTest, Attention) {
@@ -246,37 +259,37 @@ TEST_P(CompileTest, QuantizedProducts) {
     output(ir::emit(ir::QuantizedMatmul{4}, {ir::slice(half, 0, 0, rows), nibbles, scales}));
     output(ir::emit(ir::QuantizedMatmul{8}, {ir::slice(single, 0, 0, rows), bytes, scales, zeros}));
   }
-  expect_compiles({Route::Matvec, Route::Product, Route::FloatProduct});
+  expect_compiles({Route::Gemv, Route::Gemm, Route::FloatGemm});
 }
 
-TEST_P(CompileTest, AMatvecTakesInItsNormAndAGate) {
+TEST_P(CompileTest, AGemvTakesInItsNormAndAGate) {
   const Value x = input(DType::BFloat16, {1, 576});
   const Value normed = ir::emit(ir::RmsNorm{1e-5}, {x, weight(x.dtype(), {576})});
   const Value both = ir::emit(ir::Matmul{}, {normed, weight(x.dtype(), {576, 3072})});
   output(ir::apply(ElementOp::Silu, {ir::slice(both, 1, 0, 1536)}) *
          ir::slice(both, 1, 1536, 1536));
-  EXPECT_EQ(expect_compiles({Route::Matvec}), 1);
+  EXPECT_EQ(expect_compiles({Route::Gemv}), 1);
 }
 
-TEST_P(CompileTest, AMatvecLeavesWhatNeedsOtherBlocks) {
+TEST_P(CompileTest, AGemvLeavesWhatNeedsOtherBlocks) {
   const Value x = input(DType::Float32, {1, 256});
   const Value product = ir::emit(ir::Matmul{}, {x, weight(x.dtype(), {256, 256})});
   output(product + ir::emit(ir::Roll{1, 1}, {product}));
-  EXPECT_EQ(expect_compiles({Route::Matvec, Route::Pointwise}), 2);
+  EXPECT_EQ(expect_compiles({Route::Gemv, Route::Pointwise}), 2);
 }
 
-TEST_P(CompileTest, AMatvecDoesNotOverwriteItsOwnVector) {
+TEST_P(CompileTest, AGemvDoesNotOverwriteItsOwnVector) {
   const Value state = input(DType::Float32, {1, 256});
   const Value both = ir::emit(ir::Matmul{}, {state, weight(state.dtype(), {256, 512})});
   output(ir::slice(both, 1, 0, 256) * ir::slice(both, 1, 256, 256));
   reuses_ = {{0, 0}};
-  EXPECT_EQ(expect_compiles({Route::Matvec, Route::Pointwise}), 2);
+  EXPECT_EQ(expect_compiles({Route::Gemv, Route::Pointwise}), 2);
 }
 
-TEST_P(CompileTest, LibraryWorksOnCopiesOfThePorts) {
+TEST_P(CompileTest, ALibrarysEpilogueIsAKernel) {
   const Value x = input(DType::Float32, {8, 8});
   output(-ir::emit(ir::Matmul{}, {x, x}));
-  expect_compiles({Route::Pointwise, Route::Cublas});
+  EXPECT_EQ(expect_compiles({Route::Pointwise, Route::Cublas}), 2);
 }
 
 }  // namespace

@@ -14,7 +14,7 @@ TEST(PackedWeights, AreSharedAndGoWithTheWeightThatTheyWereMadeOf) {
     return ir::Bytes(ir::Bytes(), reinterpret_cast<const std::byte*>(kValues.data()));
   };
   ir::WeightPtr weight = std::make_shared<ir::Weight>(ir::Weight{{DType::Float32, {2, 2}}, read});
-  fusion::View transposed;
+  bound::View transposed;
   transposed.dtype = DType::Float32;
   transposed.dims = {2, 2};
   transposed.strides = {1, 2};

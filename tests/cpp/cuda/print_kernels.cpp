@@ -1,5 +1,5 @@
-// Prints the plans of a model for the cpu and for an H100, with the source of every kernel. It needs
-// no GPU. tests/compare_kernels.py compares what two commits print.
+// Prints the plans of a model for the cpu and for an H100, with the source of every kernel. It
+// needs no GPU. tests/compare_kernels.py compares what two commits print.
 
 #include <algorithm>
 #include <cstdlib>
@@ -8,6 +8,7 @@
 
 #include "devices/cuda/blueprint.h"
 #include "devices/cuda/system/compiler.h"
+#include "devices/cuda/target.h"
 #include "envoi/model.h"
 #include "runtime/contents.h"
 #include "runtime/routine.h"
@@ -26,9 +27,9 @@ class Zeros final : public runtime::Buffer {
 /// Gives zeros for its outputs.
 class IdlePlan final : public runtime::Plan {
  public:
-  explicit IdlePlan(const fusion::Schedule& schedule) {
-    for (const fusion::BufferId output : schedule.outputs) {
-      outputs_.push_back(std::make_shared<Zeros>(schedule.buffers[output].bytes()));
+  IdlePlan(const fusion::Schedule& schedule, const ir::Bindings& bindings) {
+    for (const fusion::BufferId id : schedule.outputs) {
+      outputs_.push_back(std::make_shared<Zeros>(schedule.buffers[id].bytes().evaluate(bindings)));
     }
   }
 
@@ -47,6 +48,18 @@ class IdlePlan final : public runtime::Plan {
   std::vector<BufferPtr> outputs_;
 };
 
+class IdleRangePlan final : public runtime::RangePlan {
+ public:
+  explicit IdleRangePlan(fusion::Schedule schedule) : schedule_(std::move(schedule)) {}
+
+  std::unique_ptr<runtime::Plan> bind(const ir::Bindings& bindings) override {
+    return std::make_unique<IdlePlan>(schedule_, bindings);
+  }
+
+ private:
+  fusion::Schedule schedule_;
+};
+
 /// Prints what the cuda device would compile.
 class PrintingDevice final : public runtime::Device {
  public:
@@ -54,19 +67,25 @@ class PrintingDevice final : public runtime::Device {
 
   [[nodiscard]] Space space() const override { return Space::Host; }
 
+  [[nodiscard]] runtime::Planning planning() const override { return runtime::Planning::Compiling; }
+
   ir::Graph optimize(ir::Graph graph, const passes::Evaluator& evaluate) override {
-    return passes::optimize(passes::widen_scatters(graph), evaluate);
+    return cuda::optimize(graph, evaluate);
   }
 
   std::unique_ptr<runtime::Plan> plan(const ir::Graph& graph,
                                       std::span<const runtime::Donation> donations) override {
-    std::vector<fusion::Reuse> reuses;
-    for (const runtime::Donation& donation : donations) {
-      reuses.emplace_back(donation.input, donation.output);
-    }
-    const Blueprint blueprint = make_blueprint(graph, reuses, gpu_, {4, 88}, weights_);
-    print(blueprint);
-    return std::make_unique<IdlePlan>(blueprint.schedule);
+    ir::Conditions none;
+    return plan_range(graph, donations, none)->bind({});
+  }
+
+  std::unique_ptr<runtime::RangePlan> plan_range(const ir::Graph& graph,
+                                                 std::span<const runtime::Donation> donations,
+                                                 ir::Conditions& conditions) override {
+    const Blueprint blueprint =
+        make_blueprint(graph, donations, gpu_, {4, 88}, weights_, conditions);
+    print(blueprint, conditions);
+    return std::make_unique<IdleRangePlan>(blueprint.schedule);
   }
 
   void sweep() override {}
@@ -79,10 +98,16 @@ class PrintingDevice final : public runtime::Device {
             runtime::Stream /*stream*/) override {}
 
  private:
-  void print(const Blueprint& blueprint) const {
+  void print(const Blueprint& blueprint, const ir::Conditions& conditions) const {
+    for (const ir::Size& size : conditions.zero()) {
+      std::cout << "requires " << size << " == 0\n";
+    }
+    for (const ir::Size& size : conditions.nonnegative()) {
+      std::cout << "requires " << size << " >= 0\n";
+    }
     std::set<std::string_view> sources;
     for (const Task& task : blueprint.tasks) {
-      std::cout << "task " << task.summary << '\n';
+      std::cout << "task " << blueprint.summary(task, conditions.example()) << '\n';
       for (const Launch& launch : task.choices) {
         std::cout << "  kernel " << launch.name << " (" << launch.variant << "): " << launch.blocks
                   << " blocks of " << launch.threads << ", " << launch.shared_bytes << " bytes\n";
@@ -139,8 +164,9 @@ void print_plans(const Program& program, std::int64_t size, bool compiles) {
   runtime::Executor executor(std::make_unique<PrintingDevice>(compiles));
   std::vector<runtime::Array> arrays(inputs.size());
   std::ranges::transform(inputs, arrays.begin(), runtime::borrow);
-  runtime::Routine(method.graph, executor, donations)
-      .run(arrays, runtime::Scope(method.symbols), nullptr);
+  const runtime::Routine routine(method.graph, executor, donations);
+  routine.run(arrays, runtime::Scope(method.symbols), nullptr);
+  routine.prepare(arrays, runtime::Scope(method.symbols));
 }
 
 }  // namespace

@@ -135,7 +135,7 @@ void softmax(float* out, const float* in, std::int64_t count) {
   scale(out, count, 1 / sum);
 }
 
-void weigh(const Scores& scores, float* peaks, float* sums) {
+void online_softmax(const Scores& scores, float* peaks, float* sums) {
   // In two passes over the rows, so that no row waits for its own maximum.
   const Scores s = scores;
   const std::int64_t padded = round_up(s.columns, kLanes);
@@ -165,7 +165,7 @@ void add_scaled(float* sums, const float* terms, float factor, std::int64_t coun
   }
 }
 
-void hide(float* out, const void* visible, std::int64_t count) {
+void mask_to_bias(float* out, const void* visible, std::int64_t count) {
   for (std::int64_t i = 0; i < count; ++i) {
     out[i] = static_cast<const std::uint8_t*>(visible)[i] != 0 ? 0 : -kInfinity;
   }

@@ -104,14 +104,14 @@ void winograd_direct(const WinogradPatch& patch, const float* filter, float* out
 void winograd_output(const WinogradTile& tile, const WinogradFallback& fallback,
                      std::span<const Destination> lines, std::int64_t first, std::int64_t pixels);
 void softmax(float* out, const float* in, std::int64_t count);
-void weigh(const Scores& scores, float* peaks, float* sums);
+void online_softmax(const Scores& scores, float* peaks, float* sums);
 void score_keys(const FloatRows& queries, const FloatRows& keys, float* scores,
                 std::int64_t stride);
 void mix_values(const FloatRows& weights, const FloatRows& values, float* out);
 void add_scaled(float* sums, const float* terms, float factor, std::int64_t count);
 void scale_rows(const Destination& out, const float* factors, std::int64_t rows,
                 std::int64_t columns);
-void hide(float* out, const void* visible, std::int64_t count);
+void mask_to_bias(float* out, const void* visible, std::int64_t count);
 void normalize(float* out, const float* in, std::int64_t count, const Normalization& norm);
 
 }  // namespace envoi::cpu::ENVOI_ISA

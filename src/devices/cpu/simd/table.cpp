@@ -37,12 +37,12 @@ const Kernels kKernels = {
     .winograd_direct = winograd_direct,
     .winograd_output = winograd_output,
     .softmax = softmax,
-    .weigh = weigh,
+    .online_softmax = online_softmax,
     .score_keys = score_keys,
     .mix_values = mix_values,
     .add_scaled = add_scaled,
     .scale_rows = scale_rows,
-    .hide = hide,
+    .mask_to_bias = mask_to_bias,
     .normalize = normalize,
 };
 

@@ -12,7 +12,7 @@
 namespace envoi::cpu {
 namespace {
 
-ir::Attention attributes_of(const fusion::Step& step) {
+ir::Attention attributes_of(const bound::Step& step) {
   const auto* cached = anchor_if<ir::CachedAttention>(step);
   return cached != nullptr ? ir::Attention{.scale = cached->scale, .zero_masked_rows = true}
                            : anchor_of<ir::Attention>(step);
@@ -21,7 +21,7 @@ ir::Attention attributes_of(const fusion::Step& step) {
 /// A task is a block of the queries of one head. Only their scores are ever in memory.
 class AttentionStep : public Step {
  public:
-  AttentionStep(const fusion::Step& step, Planner& planner)
+  AttentionStep(const bound::Step& step, Planner& planner)
       : kernels_(planner.kernels),
         op_(attributes_of(step)),
         query_(step.operands[0]),
@@ -33,7 +33,7 @@ class AttentionStep : public Step {
         depth_(key_.dims[3]),
         width_(value_.dims[3]),
         epilogue_(step.body, Epilogue::Support::Store, planner) {
-    for (const fusion::View& view : step.operands) {
+    for (const bound::View& view : step.operands) {
       planner.use(view.buffer);
     }
     if (anchor_if<ir::CachedAttention>(step) != nullptr) {
@@ -100,7 +100,7 @@ class AttentionStep : public Step {
       return call.scratch<float>(thread, offset);
     }
     /// The element [batch, second, third, 0].
-    [[nodiscard]] const std::byte* at(const fusion::View& view, std::int64_t second,
+    [[nodiscard]] const std::byte* at(const bound::View& view, std::int64_t second,
                                       std::int64_t third) const {
       const std::int64_t start = view.offset + batch * view.strides[0] + second * view.strides[1] +
                                  third * view.strides[2];
@@ -142,7 +142,7 @@ class AttentionStep : public Step {
       dense = place;
     }
     if (matrix.dtype == DType::Bool) {
-      kernels_.hide(to, dense, matrix.rows * matrix.columns);
+      kernels_.mask_to_bias(to, dense, matrix.rows * matrix.columns);
     } else if (dense != to) {
       widen(kernels_, to, dense, matrix.dtype, matrix.rows * matrix.columns);
     }
@@ -224,7 +224,7 @@ class AttentionStep : public Step {
       hide_unseen(work, keys, rows);
     }
     float* factors = work.floats(factors_);
-    kernels_.weigh(rows, factors, factors);
+    kernels_.online_softmax(rows, factors, factors);
     for (float& factor : std::span(factors, work.rows)) {
       factor = factor == 0 && op_.zero_masked_rows ? 0 : 1 / factor;
     }
@@ -242,10 +242,10 @@ class AttentionStep : public Step {
 
   const Kernels& kernels_;
   ir::Attention op_;
-  const fusion::View& query_;
-  const fusion::View& key_;
-  const fusion::View& value_;
-  const fusion::View* mask_ = nullptr;
+  const bound::View& query_;
+  const bound::View& key_;
+  const bound::View& value_;
+  const bound::View* mask_ = nullptr;
   std::optional<VisibleKeys> visible_;
   std::int64_t queries_;
   std::int64_t heads_;
@@ -267,7 +267,7 @@ class AttentionStep : public Step {
 
 }  // namespace
 
-StepPtr plan_attention(const fusion::Step& step, Planner& planner) {
+StepPtr plan_attention(const bound::Step& step, Planner& planner) {
   if (anchor_if<ir::CachedAttention>(step) != nullptr && step.operands[0].dims[1] == 1) {
     return plan_decoding(step, planner);
   }

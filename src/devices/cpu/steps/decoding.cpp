@@ -19,7 +19,7 @@ constexpr std::int64_t kChunk = 64;
 /// results are then weighed against each other.
 class DecodingStep : public Step {
  public:
-  DecodingStep(const fusion::Step& step, Planner& planner)
+  DecodingStep(const bound::Step& step, Planner& planner)
       : kernels_(planner.kernels),
         scale_(static_cast<float>(anchor_of<ir::CachedAttention>(step).scale)),
         query_(step.operands[0]),
@@ -33,7 +33,7 @@ class DecodingStep : public Step {
         most_chunks_(divide_up(key_.dims[1], kChunk)),
         epilogue_(step.body, Epilogue::Support::Store, planner),
         threads_(planner.threads) {
-    for (const fusion::View& view : step.operands) {
+    for (const bound::View& view : step.operands) {
       planner.use(view.buffer);
     }
     const std::int64_t depth = key_.dims[3];
@@ -92,7 +92,7 @@ class DecodingStep : public Step {
   }
 
   /// `count` rows from `start` along `axis` of a view. Halves are converted into `spare`.
-  FloatRows read(const Call& call, const fusion::View& view, std::int64_t start, std::size_t axis,
+  FloatRows read(const Call& call, const bound::View& view, std::int64_t start, std::size_t axis,
                  std::int64_t count, float* spare) const {
     const std::int64_t columns = view.dims[3];
     const std::int64_t stride = view.strides[axis];
@@ -115,7 +115,7 @@ class DecodingStep : public Step {
     if (count <= 0) {
       return;
     }
-    const auto read_cache = [&](const fusion::View& view) {
+    const auto read_cache = [&](const bound::View& view) {
       const ir::Dims& strides = view.strides;
       return read(call, view, batch * strides[0] + first * strides[1] + group * strides[2], 1,
                   count, call.scratch<float>(thread, rows_));
@@ -126,8 +126,8 @@ class DecodingStep : public Step {
     auto* scores = call.scratch<float>(thread, scores_);
     const Part part = part_of(call, batch * groups_ + group, chunk);
     kernels_.score_keys(queries, read_cache(key_), scores, kChunk);
-    kernels_.weigh({scores, kChunk, heads_, count, count, scale_, nullptr, 0}, part.peaks,
-                   part.totals);
+    kernels_.online_softmax({scores, kChunk, heads_, count, count, scale_, nullptr, 0}, part.peaks,
+                            part.totals);
     kernels_.mix_values({scores, kChunk, heads_, count}, read_cache(value_), part.values);
   }
 
@@ -154,9 +154,9 @@ class DecodingStep : public Step {
 
   const Kernels& kernels_;
   float scale_;
-  const fusion::View& query_;
-  const fusion::View& key_;
-  const fusion::View& value_;
+  const bound::View& query_;
+  const bound::View& key_;
+  const bound::View& value_;
   VisibleKeys visible_;
   std::int64_t batches_;
   std::int64_t groups_;
@@ -174,7 +174,7 @@ class DecodingStep : public Step {
 
 }  // namespace
 
-StepPtr plan_decoding(const fusion::Step& step, Planner& planner) {
+StepPtr plan_decoding(const bound::Step& step, Planner& planner) {
   return std::make_unique<DecodingStep>(step, planner);
 }
 

@@ -9,7 +9,7 @@ namespace {
 
 class ElementwiseStep : public Step {
  public:
-  ElementwiseStep(const fusion::Kernel& body, bool scatters, Planner& planner)
+  ElementwiseStep(const bound::Kernel& body, bool scatters, Planner& planner)
       : body_(body, planner) {
     const std::int64_t rows = body.rows;
     const std::int64_t columns = body.columns;
@@ -41,8 +41,8 @@ class ElementwiseStep : public Step {
 
 }  // namespace
 
-StepPtr plan_elementwise(const fusion::Step& step, Planner& planner) {
-  const std::optional<fusion::Kernel> longer = with_longer_rows(step.body);
+StepPtr plan_elementwise(const bound::Step& step, Planner& planner) {
+  const std::optional<bound::Kernel> longer = with_longer_rows(step.body);
   return std::make_unique<ElementwiseStep>(longer ? *longer : step.body, step.scatters, planner);
 }
 

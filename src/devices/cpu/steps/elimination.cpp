@@ -163,7 +163,7 @@ std::int64_t padded_stride(std::int64_t columns) {
 template <class T>
 class EliminationStep : public Step {
  public:
-  EliminationStep(const fusion::Step& step, Planner& planner)
+  EliminationStep(const bound::Step& step, Planner& planner)
       : problem_{planner.kernels, anchor_of<ir::Eliminate>(step).kind, step.result.dims().end()[-2],
                  step.body.columns, padded_stride(step.body.columns)},
         prologue_(prologue_of(step), planner),
@@ -227,7 +227,7 @@ class EliminationStep : public Step {
 
 }  // namespace
 
-StepPtr plan_elimination(const fusion::Step& step, Planner& planner) {
+StepPtr plan_elimination(const bound::Step& step, Planner& planner) {
   if (step.result.dtype == DType::Float32) {
     return std::make_unique<EliminationStep<float>>(step, planner);
   }

@@ -9,11 +9,11 @@
 namespace envoi::cpu {
 namespace {
 
-using fusion::Instruction;
+using bound::Instruction;
 using Kind = Instruction::Kind;
 
 /// The position of the one instruction that uses `value`, if it does so once. Else -1.
-int only_user(const fusion::Kernel& body, int value) {
+int only_user(const bound::Kernel& body, int value) {
   int user = -1;
   std::int64_t uses = 0;
   for (int id = value + 1; id < std::ssize(body.code); ++id) {
@@ -33,7 +33,7 @@ std::optional<float> bound(const Instruction& instruction) {
 
 }  // namespace
 
-Epilogue::Epilogue(const fusion::Kernel& body, Support support, Planner& planner)
+Epilogue::Epilogue(const bound::Kernel& body, Support support, Planner& planner)
     : kernels_(&planner.kernels) {
   const auto is_anchor = [](const Instruction& code) { return code.kind == Kind::Anchor; };
   int value = static_cast<int>(std::ranges::find_if(body.code, is_anchor) - body.code.begin());
@@ -57,7 +57,7 @@ Epilogue::Epilogue(const fusion::Kernel& body, Support support, Planner& planner
     target_ = rows_of(store, body.columns);
   }
   if (!target_) {
-    fusion::Kernel rest = body;
+    bound::Kernel rest = body;
     rest.code[value] = {.kind = Kind::Anchor};
     rest_.emplace(rest, planner);
   }
@@ -71,7 +71,7 @@ std::optional<Epilogue::Rows> Epilogue::rows_of(const Instruction& access, std::
               access.index.stride(fusion::kRow).value_or(0)};
 }
 
-bool Epilogue::absorb(const fusion::Kernel& body, int value, const Instruction& user,
+bool Epilogue::absorb(const bound::Kernel& body, int value, const Instruction& user,
                       Support support, Planner& planner) {
   using Op = ir::ElementOp;
   if (user.kind != Kind::Apply || user.operands.size() < 2 || support < Support::Clamp ||

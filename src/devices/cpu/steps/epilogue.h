@@ -16,7 +16,7 @@ class Epilogue {
   /// What the kernel's Destination may hold. Each includes those before it.
   enum class Support : std::uint8_t { Store, Clamp, Bias, Addend };
 
-  Epilogue(const fusion::Kernel& body, Support support, Planner& planner);
+  Epilogue(const bound::Kernel& body, Support support, Planner& planner);
 
   /// Makes room for blocks of up to so many elements.
   void reserve(std::int64_t count, Planner& planner);
@@ -53,9 +53,9 @@ class Epilogue {
     }
   };
 
-  static std::optional<Rows> rows_of(const fusion::Instruction& access, std::int64_t columns);
-  bool absorb(const fusion::Kernel& body, int value, const fusion::Instruction& user,
-              Support support, Planner& planner);
+  static std::optional<Rows> rows_of(const bound::Instruction& access, std::int64_t columns);
+  bool absorb(const bound::Kernel& body, int value, const bound::Instruction& user, Support support,
+              Planner& planner);
 
   const Kernels* kernels_;
   const float* bias_ = nullptr;

@@ -36,7 +36,7 @@ pocketfft::stride_t byte_strides(const ir::Dims& strides, std::size_t rank, DTyp
 template <class T>
 class FftStep : public Step {
  public:
-  FftStep(const fusion::Step& step, Planner& planner)
+  FftStep(const bound::Step& step, Planner& planner)
       : op_(anchor_of<ir::Fft>(step)), input_(step.operands[0]), target_(step.target()) {
     planner.use(input_.buffer);
     const std::size_t rank = input_.dims.size() - (op_.takes_pairs() ? 1 : 0);
@@ -101,7 +101,7 @@ class FftStep : public Step {
   }
 
   const ir::Fft& op_;
-  const fusion::View& input_;
+  const bound::View& input_;
   fusion::BufferId target_;
   pocketfft::shape_t signal_;
   pocketfft::shape_t axes_;
@@ -114,7 +114,7 @@ class FftStep : public Step {
 
 }  // namespace
 
-StepPtr plan_fft(const fusion::Step& step, Planner& planner) {
+StepPtr plan_fft(const bound::Step& step, Planner& planner) {
   if (step.result.dtype == DType::Float32) {
     return std::make_unique<FftStep<float>>(step, planner);
   }

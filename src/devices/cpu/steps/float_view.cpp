@@ -16,7 +16,7 @@ const float* constant_floats(const ir::WeightPtr& weight, Planner& planner) {
   return reinterpret_cast<const float*>(
       type.dtype == DType::Float32
           ? planner.weights.stored(weight)
-          : planner.weights.derived(weight, WeightCache::Form::Float, {},
+          : planner.weights.derived(weight, WeightForms::Form::Float, {},
                                     type.count() * sizeof(float), convert));
 }
 
@@ -28,11 +28,11 @@ bool is_finite(const ir::WeightPtr& weight, Planner& planner) {
     const bool finite = std::ranges::all_of(values, [](float x) { return std::isfinite(x); });
     *verdict = static_cast<std::byte>(finite);
   };
-  return *planner.weights.derived(weight, WeightCache::Form::IsFinite, {}, 1, inspect) !=
+  return *planner.weights.derived(weight, WeightForms::Form::IsFinite, {}, 1, inspect) !=
          std::byte{0};
 }
 
-FloatView::FloatView(const fusion::View& view, Planner& planner)
+FloatView::FloatView(const bound::View& view, Planner& planner)
     : view_(&view), kernels_(&planner.kernels) {
   if (const ir::WeightPtr& weight = planner.weight(view.buffer)) {
     constant_ = constant_floats(weight, planner) + view.offset;

@@ -16,13 +16,13 @@ bool is_finite(const ir::WeightPtr& weight, Planner& planner);
 /// An operand as float32, with the strides of its view. Halves are converted before the step runs.
 class FloatView {
  public:
-  FloatView(const fusion::View& view, Planner& planner);
+  FloatView(const bound::View& view, Planner& planner);
 
   /// The view's first element.
   const float* prepare(Call& call) const;
 
  private:
-  const fusion::View* view_;
+  const bound::View* view_;
   const Kernels* kernels_;
   const float* constant_ = nullptr;
   /// From the view's first element to its last.

@@ -32,7 +32,7 @@ void pack_float_panels(const Kernels& kernels, float* to, const Matrix& matrix, 
         matrix.rows * round_up(matrix.columns, kernels.panel_width));
 }
 
-std::int64_t matrix_offset(const fusion::View& view, std::int64_t number) {
+std::int64_t matrix_offset(const bound::View& view, std::int64_t number) {
   std::int64_t offset = view.offset;
   for (std::int64_t axis = std::ssize(view.dims) - 3; axis >= 0; --axis) {
     offset += number % view.dims[axis] * view.strides[axis];
@@ -41,7 +41,7 @@ std::int64_t matrix_offset(const fusion::View& view, std::int64_t number) {
   return offset;
 }
 
-Panels::Panels(fusion::View view, Planner& planner)
+Panels::Panels(bound::View view, Planner& planner)
     : kernels_(planner.kernels),
       view_(std::move(view)),
       depth_(view_.dims.end()[-2]),
@@ -62,8 +62,8 @@ Panels::Panels(fusion::View view, Planner& planner)
 
 PackedRows Panels::packed_rows() const {
   const std::int64_t width = kernels_.panel_width;
-  const auto position = [width, depth = depth_](const fusion::Index& row,
-                                                const fusion::Index& column) {
+  const auto position = [width, depth = depth_](const bound::Index& row,
+                                                const bound::Index& column) {
     return (divide(row, width) * depth + column) * width + modulo(row, width);
   };
   return {packed_, round_up(columns_, width) * depth_, depth_, position};
@@ -94,7 +94,7 @@ void Panels::pack_constant(const ir::WeightPtr& weight, Planner& planner) {
   ir::Dims details = view_.dims;
   details.insert(details.end(), view_.strides.begin(), view_.strides.end());
   details.push_back(view_.offset);
-  packed_ = planner.weights.derived(weight, WeightCache::Form::Panels, std::move(details),
+  packed_ = planner.weights.derived(weight, WeightForms::Form::Panels, std::move(details),
                                     matrices_ * panels * panel_bytes, fill);
 }
 

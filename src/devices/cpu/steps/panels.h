@@ -25,7 +25,7 @@ void pack_panels(const Kernels& kernels, void* to, const Matrix& matrix);
 void pack_float_panels(const Kernels& kernels, float* to, const Matrix& matrix, void* staging);
 
 /// Where matrix `number` of a view [..., rows, columns] starts, in elements.
-std::int64_t matrix_offset(const fusion::View& view, std::int64_t number);
+std::int64_t matrix_offset(const bound::View& view, std::int64_t number);
 
 /// The packed copy of a weight that is stored as [N, K], for steps that load from it. It counts in
 /// the weight's elements.
@@ -33,7 +33,7 @@ struct PackedRows {
   const std::byte* data;
   std::int64_t count;
   std::int64_t row_length;
-  std::function<fusion::Index(const fusion::Index& row, const fusion::Index& column)> position;
+  std::function<bound::Index(const bound::Index& row, const bound::Index& column)> position;
 };
 
 /// The right operand [..., K, N] of a product.
@@ -54,7 +54,7 @@ class RightOperand {
 /// thread that needs it.
 class Panels final : public RightOperand {
  public:
-  Panels(fusion::View view, Planner& planner);
+  Panels(bound::View view, Planner& planner);
 
   /// For one constant matrix.
   [[nodiscard]] PackedRows packed_rows() const;
@@ -70,7 +70,7 @@ class Panels final : public RightOperand {
   void pack_constant(const ir::WeightPtr& weight, Planner& planner);
 
   const Kernels& kernels_;
-  fusion::View view_;
+  bound::View view_;
   std::int64_t depth_;
   std::int64_t columns_;
   std::int64_t element_bytes_;

@@ -14,17 +14,17 @@ namespace {
 
 constexpr std::size_t kLongestPipeline = 4;
 /// Anything smaller stays in the cores' own caches as it is.
-constexpr std::size_t kSmallestHandedBytes = 1 << 20;
+constexpr std::int64_t kSmallestHandedBytes = 1 << 20;
 /// Each band reads all of the weights again.
 constexpr std::int64_t kMostWeights = 64 << 10;
 constexpr std::int64_t kBandBytes = 160 << 10;
 constexpr std::int64_t kFewestBandRows = 48;
 
-bool can_run_in_bands(const fusion::Step& step, const Planner& planner) {
+bool can_run_in_bands(const bound::Step& step, const Planner& planner) {
   if (!slides_or_multiplies(step)) {
     return false;
   }
-  const fusion::View& input = step.operands[0];
+  const bound::View& input = step.operands[0];
   const bool is_matmul = anchor_if<ir::Matmul>(step) != nullptr;
   if (input.dtype != DType::Float32 || input.dims.size() != (is_matmul ? 2 : 4)) {
     return false;
@@ -32,28 +32,28 @@ bool can_run_in_bands(const fusion::Step& step, const Planner& planner) {
   if (step.operands.size() == 1) {
     return true;
   }
-  const fusion::View& weight = step.operands[1];
+  const bound::View& weight = step.operands[1];
   return planner.weight(weight.buffer) && ir::product(weight.dims) <= kMostWeights &&
          (is_matmul || !suits_winograd(step, planner));
 }
 
 /// Whether `next` takes the rows that `step` stores, in order, and nothing else touches them.
-bool hands_over(const fusion::Step& step, const fusion::Step& next, const Planner& planner,
+bool hands_over(const bound::Step& step, const bound::Step& next, const Planner& planner,
                 const std::vector<int>& touches) {
-  const fusion::Buffer& buffer = planner.schedule.buffers[step.target()];
-  if (buffer.kind != fusion::Buffer::Kind::Temporary || buffer.bytes() < kSmallestHandedBytes ||
+  const bound::Buffer& buffer = planner.schedule.buffers[step.target()];
+  if (buffer.kind != bound::Buffer::Kind::Temporary || buffer.bytes() < kSmallestHandedBytes ||
       touches[step.target()] != 2 || !can_run_in_bands(step, planner) ||
       !can_run_in_bands(next, planner)) {
     return false;
   }
-  const fusion::Kernel& body = step.body;
-  const fusion::Index in_order = fusion::variable(fusion::kRow, body.rows) * body.columns +
-                                 fusion::variable(fusion::kColumn, body.columns);
-  const fusion::View& input = next.operands[0];
+  const bound::Kernel& body = step.body;
+  const bound::Index in_order = bound::variable(fusion::kRow, body.rows) * body.columns +
+                                bound::variable(fusion::kColumn, body.columns);
+  const bound::View& input = next.operands[0];
   const auto loads_it = [&](const auto& instruction) { return instruction.buffer == input.buffer; };
   // A donated input could be overwritten before an earlier step has read all of it.
   const bool overwrites =
-      planner.schedule.buffers[next.target()].kind == fusion::Buffer::Kind::Input;
+      planner.schedule.buffers[next.target()].kind == bound::Buffer::Kind::Input;
   return body.code.back().index == in_order && input.buffer == step.target() && input.is_dense() &&
          input.dims.back() == body.columns && ir::product(input.dims) == buffer.count &&
          std::ranges::none_of(next.body.code, loads_it) && !overwrites;
@@ -67,7 +67,7 @@ class Pipeline : public Step {
         threads_(planner.threads) {
     std::int64_t line = kTileRows;
     std::int64_t handed_bytes = 0;
-    for (const fusion::Step& step : run) {
+    for (const bound::Step& step : run) {
       Stage stage{std::move(parts[stages_.size()]), std::nullopt, step.target(),
                   step.body.columns * static_cast<std::int64_t>(sizeof(float))};
       if (anchor_if<ir::Matmul>(step) == nullptr) {
@@ -174,16 +174,16 @@ class Pipeline : public Step {
 
 }  // namespace
 
-std::vector<StepRun> find_runs(const fusion::Schedule& schedule, const Planner& planner) {
+std::vector<StepRun> find_runs(const bound::Schedule& schedule, const Planner& planner) {
   std::vector<int> touches(schedule.buffers.size());
-  for (const fusion::Step& step : schedule.steps) {
+  for (const bound::Step& step : schedule.steps) {
     ++touches[step.target()];
     for (const fusion::BufferId source : step.sources()) {
       ++touches[source];
     }
   }
   std::vector<StepRun> runs;
-  for (const fusion::Step& step : schedule.steps) {
+  for (const bound::Step& step : schedule.steps) {
     if (!runs.empty() && runs.back().size() < kLongestPipeline &&
         hands_over(runs.back().back(), step, planner, touches)) {
       runs.back() = {runs.back().data(), runs.back().size() + 1};
@@ -194,21 +194,21 @@ std::vector<StepRun> find_runs(const fusion::Schedule& schedule, const Planner& 
   return runs;
 }
 
-fusion::Arena plan_temporaries(const fusion::Schedule& schedule, std::span<const StepRun> runs) {
+fusion::Arena plan_temporaries(const bound::Schedule& schedule, std::span<const StepRun> runs) {
   if (runs.size() == schedule.steps.size()) {
-    return fusion::plan_memory(schedule, kAlignment);
+    return fusion::MemoryPlan(schedule, kAlignment).place();
   }
-  fusion::Schedule merged{.buffers = schedule.buffers};
+  bound::Schedule merged{.buffers = schedule.buffers};
   for (const StepRun run : runs) {
     merged.steps.push_back(run.back());
-    for (const fusion::Step& step : run.first(run.size() - 1)) {
+    for (const bound::Step& step : run.first(run.size() - 1)) {
       merged.buffers[step.target()].count = 0;
       for (const fusion::BufferId source : step.sources()) {
         merged.steps.back().operands.push_back({source});
       }
     }
   }
-  return fusion::plan_memory(merged, kAlignment);
+  return fusion::MemoryPlan(merged, kAlignment).place();
 }
 
 StepPtr plan_pipeline(StepRun run, std::vector<StepPtr> parts, Planner& planner) {

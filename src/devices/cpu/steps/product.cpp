@@ -93,7 +93,7 @@ Destination slice_of(Destination out, bool first, bool last) {
   return out;
 }
 
-Term term_of(const fusion::Step& step) {
+Term term_of(const bound::Step& step) {
   const auto* distance = anchor_if<ir::Distance>(step);
   if (distance == nullptr) {
     return Term::Product;
@@ -104,7 +104,7 @@ Term term_of(const fusion::Step& step) {
 class ProductStep : public BandStep {
  public:
   /// Without a table, `left` is [..., rows, depth].
-  ProductStep(const fusion::Step& step, const Products& shape, fusion::View left,
+  ProductStep(const bound::Step& step, const Products& shape, bound::View left,
               std::optional<WindowTable> table, std::unique_ptr<RightOperand> right,
               Planner& planner)
       : kernels_(planner.kernels),
@@ -228,16 +228,16 @@ class ProductStep : public BandStep {
   int threads_;
   Blocking blocking_;
   /// Counts from the first element of `input_`.
-  fusion::View left_;
+  bound::View left_;
   FloatView input_;
   std::optional<WindowTable> table_;
   std::unique_ptr<RightOperand> right_;
   Epilogue epilogue_;
 };
 
-StepPtr plan_product(const fusion::Step& step, std::unique_ptr<RightOperand> right,
+StepPtr plan_product(const bound::Step& step, std::unique_ptr<RightOperand> right,
                      Planner& planner) {
-  fusion::View left = step.operands[0];
+  bound::View left = step.operands[0];
   left.offset = 0;
   const std::int64_t rows = left.dims.end()[-2];
   const Products shape{step.body.rows / rows, rows, step.body.columns, 1, left.dims.back()};
@@ -247,18 +247,18 @@ StepPtr plan_product(const fusion::Step& step, std::unique_ptr<RightOperand> rig
 
 }  // namespace
 
-StepPtr plan_matmul(const fusion::Step& step, Planner& planner) {
+StepPtr plan_matmul(const bound::Step& step, Planner& planner) {
   auto right = std::make_unique<Panels>(step.operands[1], planner);
   return plan_product(step, std::move(right), planner);
 }
 
-StepPtr plan_quantized_matmul(const fusion::Step& step, Planner& planner) {
+StepPtr plan_quantized_matmul(const bound::Step& step, Planner& planner) {
   StepPtr expanding = plan_product(step, std::make_unique<QuantizedPanels>(step, planner), planner);
   return step.body.rows == 1 ? plan_quantized_row(step, std::move(expanding), planner)
                              : std::move(expanding);
 }
 
-StepPtr plan_convolution(const fusion::Step& step, Planner& planner) {
+StepPtr plan_convolution(const bound::Step& step, Planner& planner) {
   const std::int64_t groups = anchor_of<ir::Convolution>(step).groups;
   const std::int64_t channels = step.operands[0].dims.back();
   if (groups == channels && groups == step.body.columns) {
@@ -271,11 +271,11 @@ StepPtr plan_convolution(const fusion::Step& step, Planner& planner) {
   Windows windows(step);
   const std::int64_t depth = windows.taps() * channels / groups;
   Products shape{groups, step.body.rows, step.body.columns / groups, 1, depth, true};
-  fusion::View right = step.operands[1];
+  bound::View right = step.operands[1];
   right.dims = {groups, depth, shape.columns};
   right.strides = {shape.columns * depth, 1, depth};
 
-  fusion::View left;
+  bound::View left;
   std::optional<WindowTable> table;
   if (windows.is_pointwise()) {
     left.dims = {groups, shape.rows, depth};

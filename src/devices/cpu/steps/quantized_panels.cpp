@@ -15,8 +15,8 @@ constexpr std::size_t kZeros = 3;
 
 constexpr std::int64_t kWord = sizeof(std::uint32_t);
 
-QuantizedFormat format_of(const fusion::Step& step) {
-  const fusion::View& scales = step.operands[kScales];
+QuantizedFormat format_of(const bound::Step& step) {
+  const bound::View& scales = step.operands[kScales];
   return {.bits = anchor_of<ir::QuantizedMatmul>(step).bits,
           .group = step.operands[0].dims.back() / scales.dims.back(),
           .scale_type = scales.dtype,
@@ -37,7 +37,7 @@ bool QuantizedPanels::can_pack(const ir::Graph& graph, const ir::Node& node) {
          ir::has_constant_weights(graph, node);
 }
 
-QuantizedPanels::QuantizedPanels(const fusion::Step& step, Planner& planner)
+QuantizedPanels::QuantizedPanels(const bound::Step& step, Planner& planner)
     : kernels_(planner.kernels),
       format_(format_of(step)),
       groups_(step.operands[kScales].dims.back()),
@@ -63,12 +63,12 @@ QuantizedPanels::QuantizedPanels(const fusion::Step& step, Planner& planner)
     });
   };
   // The same codes may be used with other scales.
-  ir::Dims details = {format_.bits};
+  std::vector<ir::WeightPtr> others;
   for (std::size_t position = kScales; position < step.operands.size(); ++position) {
-    details.push_back(reinterpret_cast<std::intptr_t>(weight(position).get()));
+    others.push_back(weight(position));
   }
-  packed_ = planner.weights.derived(weight(kCodes), WeightCache::Form::Quantized,
-                                    std::move(details), panels_ * panel_bytes_, fill);
+  packed_ = planner.weights.derived(weight(kCodes), WeightForms::Form::Quantized, {format_.bits},
+                                    panels_ * panel_bytes_, fill, std::move(others));
 }
 
 void QuantizedPanels::pack_column(const Stored& stored, std::int64_t column,
@@ -93,11 +93,11 @@ void QuantizedPanels::pack_column(const Stored& stored, std::int64_t column,
 PackedRows QuantizedPanels::packed_rows() const {
   const std::int64_t code_bytes = format_.group_bytes() - format_.header_bytes();
   const auto position = [=, format = format_, width = kernels_.panel_width,
-                         panel_bytes = panel_bytes_](const fusion::Index& row,
-                                                     const fusion::Index& byte) {
-    const fusion::Index group = divide(row, width) * panel_bytes +
-                                divide(byte, code_bytes) * (format.group_bytes() * width);
-    const fusion::Index word = divide(modulo(byte, code_bytes), kWord) * width + modulo(row, width);
+                         panel_bytes = panel_bytes_](const bound::Index& row,
+                                                     const bound::Index& byte) {
+    const bound::Index group = divide(row, width) * panel_bytes +
+                               divide(byte, code_bytes) * (format.group_bytes() * width);
+    const bound::Index word = divide(modulo(byte, code_bytes), kWord) * width + modulo(row, width);
     return group + format.header_bytes() * width + word * kWord + modulo(byte, kWord);
   };
   return {packed_, panels_ * panel_bytes_, groups_ * code_bytes, position};

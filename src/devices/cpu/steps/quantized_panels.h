@@ -13,7 +13,7 @@ class QuantizedPanels final : public RightOperand {
   /// Whether the node's weights are constants, in groups that the kernels take.
   static bool can_pack(const ir::Graph& graph, const ir::Node& node);
 
-  QuantizedPanels(const fusion::Step& step, Planner& planner);
+  QuantizedPanels(const bound::Step& step, Planner& planner);
 
   [[nodiscard]] const QuantizedFormat& format() const { return format_; }
   [[nodiscard]] std::int64_t groups() const { return groups_; }

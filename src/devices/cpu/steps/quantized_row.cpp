@@ -18,7 +18,7 @@ constexpr std::int64_t kWidestPanel = 32;
 /// Streams the codes straight into sums, without expanding them.
 class QuantizedRowStep : public Step {
  public:
-  QuantizedRowStep(const fusion::Step& step, StepPtr expanding, Planner& planner)
+  QuantizedRowStep(const bound::Step& step, StepPtr expanding, Planner& planner)
       : kernels_(planner.kernels),
         expanding_(std::move(expanding)),
         input_(step.operands[0], planner),
@@ -81,7 +81,7 @@ class QuantizedRowStep : public Step {
 
 }  // namespace
 
-StepPtr plan_quantized_row(const fusion::Step& step, StepPtr expanding, Planner& planner) {
+StepPtr plan_quantized_row(const bound::Step& step, StepPtr expanding, Planner& planner) {
   return std::make_unique<QuantizedRowStep>(step, std::move(expanding), planner);
 }
 

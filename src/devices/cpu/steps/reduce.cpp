@@ -15,7 +15,7 @@ constexpr std::int64_t kSmallestPart = 16384;
 /// A task reduces one part of the axis for a stretch of neighbouring results.
 class ReduceStep : public Step {
  public:
-  ReduceStep(const fusion::Step& step, const ir::Reduce& reduce, const fusion::Kernel& prologue,
+  ReduceStep(const bound::Step& step, const ir::Reduce& reduce, const bound::Kernel& prologue,
              Planner& planner)
       : extents_(step.extents),
         reducer_(planner.kernels.reducer(reduce.kind, wide_type(prologue.code.back().dtype))),
@@ -95,7 +95,7 @@ class ReduceStep : public Step {
     }
   }
 
-  fusion::ReductionExtents extents_;
+  bound::ReductionExtents extents_;
   Reducer reducer_;
   TileProgram prologue_;
   TileProgram body_;
@@ -112,7 +112,7 @@ class ReduceStep : public Step {
 
 }  // namespace
 
-StepPtr plan_reduce(const fusion::Step& step, Planner& planner) {
+StepPtr plan_reduce(const bound::Step& step, Planner& planner) {
   return std::make_unique<ReduceStep>(step, anchor_of<ir::Reduce>(step), prologue_of(step),
                                       planner);
 }

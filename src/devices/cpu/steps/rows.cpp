@@ -62,7 +62,7 @@ RowFunction find_scan(ir::Reduction kind, DType dtype) {
 
 class RowsStep : public Step {
  public:
-  RowsStep(const fusion::Step& step, Planner& planner)
+  RowsStep(const bound::Step& step, Planner& planner)
       : kernels_(planner.kernels),
         prologue_(prologue_of(step), planner),
         body_(step.body, planner) {
@@ -74,7 +74,7 @@ class RowsStep : public Step {
         !std::ranges::count(step.sources(), step.target())) {
       target_ = step.target();
     }
-    for (const fusion::View& view : step.operands) {
+    for (const bound::View& view : step.operands) {
       parameters_.emplace_back(view, planner);
     }
 
@@ -170,7 +170,7 @@ class RowsStep : public Step {
 
 }  // namespace
 
-StepPtr plan_rows(const fusion::Step& step, Planner& planner) {
+StepPtr plan_rows(const bound::Step& step, Planner& planner) {
   return std::make_unique<RowsStep>(step, planner);
 }
 

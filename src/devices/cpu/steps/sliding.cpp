@@ -12,7 +12,7 @@ namespace {
 
 constexpr std::int64_t kBlockElements = 8192;
 
-WindowKind kind_of(const fusion::Step& step) {
+WindowKind kind_of(const bound::Step& step) {
   const auto* pool = anchor_if<ir::Pool>(step);
   if (pool == nullptr) {
     return WindowKind::Weighted;
@@ -30,7 +30,7 @@ std::int64_t count_merged_pixels(const Windows::Axis& axis, std::int64_t channel
 /// A task is a piece of one line.
 class SlidingStep : public BandStep {
  public:
-  SlidingStep(const fusion::Step& step, Planner& planner)
+  SlidingStep(const bound::Step& step, Planner& planner)
       : kernels_(planner.kernels),
         kind_(kind_of(step)),
         channels_(step.body.columns),
@@ -109,7 +109,7 @@ class SlidingStep : public BandStep {
     }
   }
 
-  void plan_weights(const fusion::View& view, Planner& planner) {
+  void plan_weights(const bound::View& view, Planner& planner) {
     const std::int64_t count = windows_.taps() * channels_;
     const ir::WeightPtr& weight = planner.weight(view.buffer);
     if (!weight) {
@@ -124,7 +124,7 @@ class SlidingStep : public BandStep {
       transpose(reinterpret_cast<float*>(to), floats.data());
     };
     weights_ = reinterpret_cast<const float*>(planner.weights.derived(
-        weight, WeightCache::Form::Depthwise, {view.offset, channels_, count, merged_},
+        weight, WeightForms::Form::Depthwise, {view.offset, channels_, count, merged_},
         merged_ * count * sizeof(float), fill));
   }
 
@@ -177,7 +177,7 @@ class SlidingStep : public BandStep {
 
 }  // namespace
 
-StepPtr plan_sliding(const fusion::Step& step, Planner& planner) {
+StepPtr plan_sliding(const bound::Step& step, Planner& planner) {
   return std::make_unique<SlidingStep>(step, planner);
 }
 

@@ -10,7 +10,7 @@ namespace envoi::cpu {
 /// Which keys each query of a CachedAttention sees.
 class VisibleKeys {
  public:
-  explicit VisibleKeys(const fusion::Step& step)
+  explicit VisibleKeys(const bound::Step& step)
       : positions_(&step.operands[3]),
         keys_(step.operands[1].dims[1]),
         window_(anchor_of<ir::CachedAttention>(step).window) {}
@@ -37,7 +37,7 @@ class VisibleKeys {
   }
 
  private:
-  const fusion::View* positions_;
+  const bound::View* positions_;
   std::int64_t keys_;
   std::int64_t window_;
 };

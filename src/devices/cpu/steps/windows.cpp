@@ -4,9 +4,9 @@
 
 namespace envoi::cpu {
 
-Windows::Windows(const fusion::Step& step)
+Windows::Windows(const bound::Step& step)
     : images_(step.operands[0].dims[0]), image_pitch_(step.operands[0].strides[0]) {
-  const fusion::View& input = step.operands[0];
+  const bound::View& input = step.operands[0];
   for (std::size_t i = 0; i + 2 < input.dims.size(); ++i) {
     Axis axis{input.dims[i + 1], input.strides[i + 1], step.result.shape[i + 1].value()};
     const auto place = [&](const auto& op, std::int64_t taps) {

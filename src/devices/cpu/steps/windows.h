@@ -39,7 +39,7 @@ class Windows {
     }
   };
 
-  explicit Windows(const fusion::Step& step);
+  explicit Windows(const bound::Step& step);
 
   [[nodiscard]] const std::vector<Axis>& axes() const { return axes_; }
   [[nodiscard]] const Axis& last() const { return axes_.back(); }

@@ -70,7 +70,7 @@ void transform_filters(float* to, const float* filters, std::int64_t count) {
 /// A task is a block of tiles and of output channels, and takes one product for each point.
 class WinogradStep : public Step {
  public:
-  WinogradStep(const fusion::Step& step, Planner& planner)
+  WinogradStep(const bound::Step& step, Planner& planner)
       : kernels_(planner.kernels),
         windows_(step),
         image_pitch_(step.operands[0].strides[0]),
@@ -148,7 +148,7 @@ class WinogradStep : public Step {
   }
 
   /// The transformed filters are [panels, points, channels, panel width].
-  void plan_filters(const fusion::View& view, Planner& planner) {
+  void plan_filters(const bound::View& view, Planner& planner) {
     const std::int64_t width = kernels_.panel_width;
     const std::int64_t outputs = view.dims[0];
     const std::int64_t panels = divide_up(outputs, width);
@@ -171,7 +171,7 @@ class WinogradStep : public Step {
       });
     };
     filters_ = reinterpret_cast<const float*>(planner.weights.derived(
-        planner.weight(view.buffer), WeightCache::Form::Winograd, {view.offset, outputs, channels_},
+        planner.weight(view.buffer), WeightForms::Form::Winograd, {view.offset, outputs, channels_},
         panels * kPoints * channels_ * width * sizeof(float), fill));
   }
 
@@ -319,8 +319,8 @@ class WinogradStep : public Step {
 
 }  // namespace
 
-bool suits_winograd(const fusion::Step& step, const Planner& planner) {
-  const fusion::View& input = step.operands[0];
+bool suits_winograd(const bound::Step& step, const Planner& planner) {
+  const bound::View& input = step.operands[0];
   if (input.dims.size() != 4 || anchor_of<ir::Convolution>(step).groups != 1 ||
       !planner.weight(step.operands[1].buffer)) {
     return false;
@@ -340,7 +340,7 @@ bool suits_winograd(const fusion::Step& step, const Planner& planner) {
          winograd_guard(step.operands[1], planner).pays;
 }
 
-StepPtr plan_winograd(const fusion::Step& step, Planner& planner) {
+StepPtr plan_winograd(const bound::Step& step, Planner& planner) {
   return std::make_unique<WinogradStep>(step, planner);
 }
 

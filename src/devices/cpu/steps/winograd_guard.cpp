@@ -79,7 +79,7 @@ bool write_bounds(std::span<const float> filter, float* column, std::int64_t wid
 
 }  // namespace
 
-WinogradGuard winograd_guard(const fusion::View& filters, const Planner& planner) {
+WinogradGuard winograd_guard(const bound::View& filters, const Planner& planner) {
   const std::int64_t width = planner.kernels.panel_width;
   const std::int64_t outputs = filters.dims.front();
   const std::int64_t channels = filters.dims.back();
@@ -100,7 +100,7 @@ WinogradGuard winograd_guard(const fusion::View& filters, const Planner& planner
     panels[count] = static_cast<float>(turned_down) / static_cast<float>(outputs);
   };
   const auto* panels = reinterpret_cast<const float*>(planner.weights.derived(
-      planner.weight(filters.buffer), WeightCache::Form::WinogradGuard,
+      planner.weight(filters.buffer), WeightForms::Form::WinogradGuard,
       {filters.offset, outputs, channels}, (count + 1) * sizeof(float), fill));
   return {panels, panels[count] <= kMostTurnedDown};
 }

@@ -27,6 +27,6 @@ struct WinogradGuard {
 };
 
 /// For constant filters [outputs, 3, 3, channels].
-WinogradGuard winograd_guard(const fusion::View& filters, const Planner& planner);
+WinogradGuard winograd_guard(const bound::View& filters, const Planner& planner);
 
 }  // namespace envoi::cpu

@@ -50,8 +50,8 @@ Division divide(Linear linear, std::int64_t divisor, Box& box) {
   return {{linear.start / divisor, whole}, {remainder, linear.strides}};
 }
 
-Linear linearize_atom(const fusion::Atom& atom, const Computations& computations, Box& box) {
-  using Kind = fusion::Atom::Kind;
+Linear linearize_atom(const bound::Atom& atom, const Computations& computations, Box& box) {
+  using Kind = bound::Atom::Kind;
   if (atom.kind == Kind::Variable) {
     return atom.id == fusion::kRow ? Linear{box.row, {1, 0}} : Linear{box.column, {0, 1}};
   }
@@ -71,9 +71,9 @@ Linear linearize_atom(const fusion::Atom& atom, const Computations& computations
 
 }  // namespace
 
-Linear linearize(const fusion::Index& index, const Computations& computations, Box& box) {
+Linear linearize(const bound::Index& index, const Computations& computations, Box& box) {
   Linear sum{index.constant(), {}};
-  for (const fusion::Term& term : index.terms()) {
+  for (const bound::Term& term : index.terms()) {
     const Linear part = linearize_atom(*term.atom, computations, box);
     sum.start += term.factor * part.start;
     sum.strides.row += term.factor * part.strides.row;

@@ -42,7 +42,7 @@ class ZeroComputations : public Computations {
 };
 
 /// Shrinks `box` towards its first corner until `index` is linear on it.
-Linear linearize(const fusion::Index& index, const Computations& computations, Box& box);
+Linear linearize(const bound::Index& index, const Computations& computations, Box& box);
 
 /// Shrinks `box` until `linear` stays on one side of both bounds. Tells whether that is between
 /// them.

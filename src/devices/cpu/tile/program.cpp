@@ -12,7 +12,7 @@
 namespace envoi::cpu {
 namespace {
 
-using fusion::Instruction;
+using bound::Instruction;
 using Kind = Operation::Kind;
 
 constexpr std::size_t kTileBytes = 4096;
@@ -32,7 +32,7 @@ bool is_transcendental(ir::ElementOp op) {
 /// Turns instructions into operations.
 class Translator {
  public:
-  Translator(TileProgram& program, const fusion::Kernel& kernel, const Planner& planner)
+  Translator(TileProgram& program, const bound::Kernel& kernel, const Planner& planner)
       : program_(program), kernel_(kernel), planner_(planner) {}
 
   void translate() {
@@ -106,10 +106,10 @@ class Translator {
   [[nodiscard]] bool combines_whole_rows(const Address& address) const {
     constexpr std::int64_t kShortestRow = 8;
     // Without lookups, what is computed is the same all along a row.
-    fusion::Index known = address.index;
-    for (const fusion::Term& term : address.index.terms()) {
-      if (term.atom->kind == fusion::Atom::Kind::Computed) {
-        known = known + fusion::Index(term.atom) * -term.factor;
+    bound::Index known = address.index;
+    for (const bound::Term& term : address.index.terms()) {
+      if (term.atom->kind == bound::Atom::Kind::Computed) {
+        known = known + bound::Index(term.atom) * -term.factor;
       }
     }
     return address.lookups.empty() && known.stride(fusion::kColumn) == 1 &&
@@ -197,25 +197,25 @@ class Translator {
     if (instruction.kind == Instruction::Kind::InRange) {
       return;
     }
-    for (const fusion::Term& term : instruction.index.terms()) {
-      const fusion::Atom& atom = *term.atom;
-      if (atom.kind == fusion::Atom::Kind::Computed &&
+    for (const bound::Term& term : instruction.index.terms()) {
+      const bound::Atom& atom = *term.atom;
+      if (atom.kind == bound::Atom::Kind::Computed &&
           level_of(program_.values[atom.id]) >= kByColumn) {
         address.lookups.push_back({program_.values[atom.id], term.factor, atom.max});
-        address.index = address.index + fusion::Index(term.atom) * -term.factor;
+        address.index = address.index + bound::Index(term.atom) * -term.factor;
         program_.cycles_per_element += 2;
       }
     }
   }
 
-  void note_dependencies(Operation& operation, const fusion::Index& index) const {
-    for (const fusion::Term& term : index.terms()) {
-      const fusion::Atom& atom = *term.atom;
-      if (atom.kind == fusion::Atom::Kind::Variable) {
+  void note_dependencies(Operation& operation, const bound::Index& index) const {
+    for (const bound::Term& term : index.terms()) {
+      const bound::Atom& atom = *term.atom;
+      if (atom.kind == bound::Atom::Kind::Variable) {
         const bool only_axis = kernel_.rows == 1 || kernel_.columns == 1;
         const Level axis = atom.id == fusion::kRow ? kByRow : kByColumn;
         operation.level = join(operation.level, only_axis ? kVarying : axis);
-      } else if (atom.kind == fusion::Atom::Kind::Computed) {
+      } else if (atom.kind == bound::Atom::Kind::Computed) {
         operation.operands.push_back(program_.values[atom.id]);
         operation.level = join(operation.level, level_of(operation.operands.back()));
       } else {
@@ -225,7 +225,7 @@ class Translator {
   }
 
   TileProgram& program_;
-  const fusion::Kernel& kernel_;
+  const bound::Kernel& kernel_;
   const Planner& planner_;
   std::vector<int> store_operands_;
 };
@@ -282,16 +282,16 @@ void assign_registers(TileProgram& program, Level level, std::vector<int>& last_
 }
 
 /// The divisions that evaluating `index` takes.
-int count_divisions(const fusion::Index& index) {
+int count_divisions(const bound::Index& index) {
   int count = 0;
-  for (const fusion::Term& term : index.terms()) {
+  for (const bound::Term& term : index.terms()) {
     count += (term.atom->divisor > 1 ? 1 : 0) + (term.atom->modulus > 0 ? 1 : 0) +
              count_divisions(term.atom->operand);
   }
   return count;
 }
 
-void tabulate_rows(Address& address, const fusion::Kernel& kernel) {
+void tabulate_rows(Address& address, const bound::Kernel& kernel) {
   const std::optional<std::int64_t> stride = address.index.stride(fusion::kColumn);
   const bool table_is_small = kernel.rows <= 65536 && kernel.columns >= 16;
   if (!stride || !table_is_small || count_divisions(address.index) < 4) {
@@ -306,8 +306,8 @@ void tabulate_rows(Address& address, const fusion::Kernel& kernel) {
   });
 }
 
-void tabulate_columns(Address& address, const fusion::Kernel& kernel) {
-  const fusion::Index part = column_part(address.index);
+void tabulate_columns(Address& address, const bound::Kernel& kernel) {
+  const bound::Index part = column_part(address.index);
   const bool table_is_small = kernel.rows > 1 && kernel.columns >= 16 && kernel.columns <= 4096;
   if (!table_is_small || !address.lookups.empty() ||
       mean_piece_size(part, kernel.rows, kernel.columns) >= kSmallPiece) {
@@ -344,7 +344,7 @@ Linear Address::linearize(const Computations& computations, Box& box) const {
   return {starts[0] + box.column * column_stride, {stride, column_stride}};
 }
 
-TileProgram::TileProgram(const fusion::Kernel& kernel, Planner& planner)
+TileProgram::TileProgram(const bound::Kernel& kernel, Planner& planner)
     : kernels(&planner.kernels) {
   Translator translator(*this, kernel, planner);
   translator.translate();

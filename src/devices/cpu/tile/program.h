@@ -30,7 +30,7 @@ struct Address {
   };
 
   fusion::BufferId buffer = -1;
-  fusion::Index index;
+  bound::Index index;
   std::vector<Lookup> lookups;
   /// An index that takes many divisions to find a row has its start in each row worked out once.
   std::vector<std::int64_t> row_starts;
@@ -83,7 +83,7 @@ struct TileProgram {
   };
 
   /// A prologue gives its value, and a body takes its anchor, in the wide_type of their dtype.
-  TileProgram(const fusion::Kernel& kernel, Planner& planner);
+  TileProgram(const bound::Kernel& kernel, Planner& planner);
 
   /// Decides how to treat the caches on a grid so large.
   void expect_elements(std::int64_t count);

@@ -13,22 +13,22 @@ Launch distance_kernel(const StepContext& context) {
   fusion::View right = context.step.operands[1];
   std::swap(right.dims.end()[-2], right.dims.back());
   std::swap(right.strides.end()[-2], right.strides.back());
-  const std::int64_t rows = left.dims.end()[-2];
+  const ir::Size& rows = left.dims.end()[-2];
   const auto blocks = [&](int share) {
     const int tile = kSide * share;
-    return body.rows / rows * divide_up(rows, tile) * divide_up(body.columns, tile);
+    return floor_divide(body.rows, rows) * divide_up(rows, tile) * divide_up(body.columns, tile);
   };
   int share = 4;
-  while (share > 1 && blocks(share) < context.gpu.multiprocessors) {
+  while (share > 1 && typical(blocks(share)) < context.gpu.multiprocessors) {
     share /= 2;
   }
 
   KernelWriter writer = context.writer();
   writer.flag("kSquared", std::get<ir::Distance>(context.anchor()).squared);
   writer.number("kShare", share);
-  writer.extent("kRows", rows);
-  writer.extent("kColumns", body.columns);
-  writer.extent("kDepth", left.dims.back());
+  writer.size("kRows", rows);
+  writer.size("kColumns", body.columns);
+  writer.size("kDepth", left.dims.back());
   write_code(writer, "Left", view_reader(left, left.dims.size() - 1), 1);
   write_code(writer, "Right", view_reader(right, right.dims.size() - 1), 1);
   write_code(writer, "Body", body, 1);

@@ -21,12 +21,12 @@ using Kind = Instruction::Kind;
 constexpr int kLane = 2;
 constexpr int kMaxWidth = 8;
 
-Index split_columns(const Index& index, std::int64_t columns, int width) {
+Index split_columns(const Index& index, const ir::Size& columns, int width) {
   return fusion::substitute(index, [&](const fusion::AtomPtr& atom) {
     if (atom->kind != Atom::Kind::Variable || atom->id != fusion::kColumn) {
       return Index(atom);
     }
-    return fusion::variable(fusion::kColumn, columns / width) * width +
+    return fusion::variable(fusion::kColumn, floor_divide(columns, width)) * width +
            fusion::variable(kLane, width);
   });
 }
@@ -46,7 +46,7 @@ std::vector<fusion::Term> in_structural_order(const Index& index) {
   std::vector<fusion::Term> terms = index.terms();
   std::ranges::stable_sort(terms, {}, [](const fusion::Term& term) {
     const Atom& atom = *term.atom;
-    return std::tuple(atom.kind, atom.id, atom.divisor, std::abs(term.factor));
+    return std::tuple(atom.kind, atom.id, estimate(atom.divisor), std::abs(estimate(term.factor)));
   });
   return terms;
 }
@@ -62,6 +62,10 @@ std::vector<int> needs_of(const Instruction& instruction) {
     });
   }
   return needs;
+}
+
+ir::Size magnitude_of(const ir::Size& size) {
+  return maximum(size, 0 - size);
 }
 
 /// Where the lanes of a group lie in memory. Forward and Backward are whole aligned packs.
@@ -86,7 +90,7 @@ class Lanes {
   [[nodiscard]] bool varies(std::size_t id) const { return varies_[id]; }
 
   [[nodiscard]] Access access(std::size_t id) const {
-    std::int64_t stride = 0;
+    ir::Size stride = 0;
     bool aligned = true;
     for (const fusion::Term& term : indices_[id].terms()) {
       if (is_lane(*term.atom)) {
@@ -94,17 +98,17 @@ class Lanes {
       } else if (depends_on_lane(*term.atom)) {
         return Access::Scattered;
       } else {
-        aligned = aligned && term.factor % width_ == 0;
+        aligned = aligned && is_multiple(term.factor, width_);
       }
     }
     if (stride == 0) {
       return Access::Same;
     }
-    const std::int64_t lowest = indices_[id].constant() - (stride < 0 ? width_ - 1 : 0);
-    if (std::abs(stride) != 1 || !aligned || lowest % width_ != 0) {
+    const ir::Size lowest = indices_[id].constant() - (stride == -1 ? width_ - 1 : 0);
+    if ((stride != 1 && stride != -1) || !aligned || !is_multiple(lowest, width_)) {
       return Access::Scattered;
     }
-    return stride > 0 ? Access::Forward : Access::Backward;
+    return stride == 1 ? Access::Forward : Access::Backward;
   }
 
  private:
@@ -200,10 +204,6 @@ class CodeWriter {
     return text("UNROLL for (int lane = 0; lane < ", width_, "; ++lane)");
   }
 
-  std::string count_text(std::int64_t count) {
-    return text("count_t(", writer_.varying(count), ")");
-  }
-
   std::string atom_text(const Atom& atom, const std::string& lane) {
     switch (atom.kind) {
       case Atom::Kind::Variable:
@@ -211,26 +211,28 @@ class CodeWriter {
                                 : (atom.id == fusion::kRow ? "row" : "group");
       case Atom::Kind::Digit:
         return text("index_t(count_t", index_text(atom.operand, lane),
-                    atom.divisor == 1 ? "" : " / " + count_text(atom.divisor),
-                    atom.modulus == 0 ? "" : " % " + count_text(atom.modulus), ")");
+                    atom.divisor == 1 ? "" : " / " + writer_.divisor_text(atom.divisor),
+                    atom.modulus == 0 ? "" : " % " + writer_.divisor_text(atom.modulus), ")");
       case Atom::Kind::Clamp:
         return text("op::clip<index_t>(", index_text(atom.operand, lane), ", ",
-                    writer_.varying(atom.min), ", ", writer_.varying(atom.max), ")");
+                    writer_.size_text(atom.min), ", ", writer_.size_text(atom.max), ")");
       case Atom::Kind::Computed:
         return text("index_t(op::clip<int64>(", values_[atom.id], ", 0, ",
-                    writer_.varying(atom.max), "))");
+                    writer_.size_text(atom.max), "))");
     }
     return {};
   }
 
   std::string index_text(const Index& index, const std::string& lane) {
-    std::string sum = "(" + writer_.varying(index.constant());
-    std::int64_t magnitude = std::abs(index.constant());
+    std::string sum = "(" + writer_.size_text(index.constant());
+    ir::Size magnitude = magnitude_of(index.constant());
     for (const fusion::Term& term : in_structural_order(index)) {
       const Atom& atom = *term.atom;
       sum += text(" + ", atom_text(atom, lane),
-                  term.factor == 1 ? "" : " * " + writer_.varying(term.factor));
-      magnitude += std::abs(term.factor) * std::max(std::abs(atom.min), std::abs(atom.max));
+                  term.factor == 1 ? "" : " * " + writer_.size_text(term.factor));
+      const ir::Size farthest =
+          surely_at_most(0, atom.min) ? atom.max : maximum(0 - atom.min, atom.max);
+      magnitude = magnitude + magnitude_of(term.factor) * farthest;
     }
     writer_.reach(magnitude);
     return sum + ")";
@@ -322,8 +324,8 @@ class CodeWriter {
         return index_text(lanes_.index(id), "lane");
       case Kind::InRange:
         writer_.reach(instruction.extent);
-        return text("count_t", index_text(lanes_.index(id), "lane"), " < ",
-                    count_text(instruction.extent));
+        return text("count_t", index_text(lanes_.index(id), "lane"), " < ", "count_t(",
+                    writer_.size_text(instruction.extent), ")");
       case Kind::Cast:
         return text("cast<", instruction.storage, ">(", operands, ")");
       case Kind::Bitcast:
@@ -383,8 +385,8 @@ Index offset_within(const fusion::View& view, std::size_t first, std::size_t las
 
 }  // namespace
 
-int dividing_width(int width, std::int64_t count) {
-  while (count % width != 0) {
+int dividing_width(int width, const ir::Size& count) {
+  while (!is_multiple(count, width)) {
     width /= 2;
   }
   return width;

@@ -10,8 +10,8 @@ namespace envoi::cuda {
 /// How many columns a thread should take together: a power of two that divides their number.
 int natural_width(const fusion::Kernel& kernel);
 
-/// The largest power of two, up to `width`, that divides `count`.
-int dividing_width(int width, std::int64_t count);
+/// The largest power of two, up to `width`, that always divides `count`.
+int dividing_width(int width, const ir::Size& count);
 
 /// Defines the struct `name`, which runs `kernel` on `width` columns as kernels/elements.cuh says.
 void write_code(KernelWriter& writer, std::string_view name, const fusion::Kernel& kernel,

@@ -20,28 +20,37 @@ class EliminationWriter {
   explicit EliminationWriter(const StepContext& context)
       : context_(context),
         kind_(std::get<ir::Eliminate>(context.anchor()).kind),
-        rows_(context.step.result.dims().end()[-2]),
+        rows_(context.step.result.shape.end()[-2]),
         columns_(context.step.body.columns),
-        matrices_(context.step.body.rows / rows_),
+        matrices_(floor_divide(context.step.body.rows, rows_)),
         entry_bytes_(static_cast<std::int64_t>(dtype_size(context.step.result.dtype))),
         most_shared_bytes_(context.gpu.shared_bytes_each(1) - kStaticSharedBytes) {}
 
   [[nodiscard]] std::vector<Launch> write() const {
-    return shared_bytes(rows_, columns_) <= most_shared_bytes_ / 2 ? std::vector{whole()}
-                                                                   : blocked();
+    return fits(shared_bytes(rows_, columns_), most_shared_bytes_ / 2) ? std::vector{whole()}
+                                                                       : blocked();
   }
 
  private:
-  [[nodiscard]] std::int64_t shared_bytes(std::int64_t rows, std::int64_t columns) const {
-    return rows * (columns | 1) * entry_bytes_;
+  /// A row has an odd number of entries.
+  [[nodiscard]] ir::Size shared_bytes(const ir::Size& rows, const ir::Size& columns) const {
+    return rows * (floor_divide(columns, 2) * 2 + 1) * entry_bytes_;
+  }
+
+  /// The passes depend on the sizes, so a plan serves those that decide alike.
+  [[nodiscard]] bool fits(const ir::Size& size, std::int64_t limit) const {
+    return context_.conditions.assume_at_most(size, limit) ||
+           !context_.conditions.assume_at_most(limit + 1, size);
   }
 
   /// A loaded kernel keeps its limit of shared memory, so one source must ask for one amount. Few
   /// amounts let a few kernels serve every size.
-  [[nodiscard]] std::int64_t rounded(std::int64_t bytes) const {
-    const auto power =
-        std::bit_ceil(static_cast<std::uint64_t>(std::max<std::int64_t>(bytes, 1024)));
-    return std::min(static_cast<std::int64_t>(power), most_shared_bytes_);
+  [[nodiscard]] std::int64_t rounded(const ir::Size& bytes) const {
+    std::int64_t amount = 1024;
+    while (amount < most_shared_bytes_ && !fits(bytes, amount)) {
+      amount *= 2;
+    }
+    return std::min(amount, most_shared_bytes_);
   }
 
   [[nodiscard]] Launch whole() const {
@@ -58,17 +67,17 @@ class EliminationWriter {
     const bool is_triangular = kind_ == ir::EliminationKind::Triangular;
     const Grid each_entry{.blocks = divide_up(matrices_ * rows_ * columns_, 256), .threads = 256};
     std::vector<Launch> passes = {launch(Pass::Load, 0, each_entry)};
-    for (std::int64_t first = 0; first < rows_; first += kPanelWidth) {
+    for (std::int64_t first = 0; !fits(rows_, first); first += kPanelWidth) {
       if (!is_triangular) {
-        const bool fits = shared_bytes(rows_ - first, kPanelWidth) <= most_shared_bytes_;
-        const std::int64_t bytes = fits ? rounded(shared_bytes(rows_, kPanelWidth)) : 0;
-        const int threads = rows_ <= 512 ? 512 : 1024;
+        const bool is_held = fits(shared_bytes(rows_ - first, kPanelWidth), most_shared_bytes_);
+        const std::int64_t bytes = is_held ? rounded(shared_bytes(rows_, kPanelWidth)) : 0;
+        const int threads = fits(rows_, 512) ? 512 : 1024;
         passes.push_back(launch(Pass::Panel, first,
                                 {.blocks = matrices_, .threads = threads, .shared_bytes = bytes}));
       }
-      const std::int64_t done = is_triangular ? rows_ : std::min(first + kPanelWidth, rows_);
-      if (done < columns_) {
-        const std::int64_t blocks = matrices_ * divide_up(columns_ - done, kWarp);
+      const ir::Size done = is_triangular ? rows_ : minimum(first + kPanelWidth, rows_);
+      if (!surely_at_most(columns_, done)) {
+        const ir::Size blocks = matrices_ * divide_up(columns_ - done, kWarp);
         passes.push_back(launch(Pass::Update, first, {.blocks = blocks, .threads = 512}));
       }
     }
@@ -77,9 +86,9 @@ class EliminationWriter {
   }
 
   [[nodiscard]] Launch launch(Pass pass, std::int64_t first, const Grid& grid) const {
-    const std::int64_t entries = matrices_ * rows_ * columns_;
-    const std::int64_t workspace =
-        round_up(entries * entry_bytes_, 8) + matrices_ * kPanelWidth * 8;
+    const ir::Size entries = matrices_ * rows_ * columns_;
+    const ir::Size workspace =
+        divide_up(entries * entry_bytes_, 8) * 8 + matrices_ * kPanelWidth * 8;
     KernelWriter writer = context_.writer();
     writer.reach(entries);
     writer.alias("Number", context_.step.result.dtype);
@@ -87,9 +96,9 @@ class EliminationWriter {
     writer.flag("kPivots", kind_ == ir::EliminationKind::Pivoted);
     writer.flag("kTriangular", kind_ == ir::EliminationKind::Triangular);
     writer.number("kSharedBytes", grid.shared_bytes);
-    writer.extent("kMatrices", matrices_);
-    writer.extent("kRows", rows_);
-    writer.extent("kColumns", columns_);
+    writer.size("kMatrices", matrices_);
+    writer.size("kRows", rows_);
+    writer.size("kColumns", columns_);
     writer.line("#define kFirst ", writer.passed(first));
     writer.scratch(pass == Pass::Whole ? 0 : workspace);
     write_code(writer, "Prologue", context_.prologue(), 1);
@@ -99,9 +108,9 @@ class EliminationWriter {
 
   const StepContext& context_;
   ir::EliminationKind kind_;
-  std::int64_t rows_;
-  std::int64_t columns_;
-  std::int64_t matrices_;
+  ir::Size rows_;
+  ir::Size columns_;
+  ir::Size matrices_;
   std::int64_t entry_bytes_;
   std::int64_t most_shared_bytes_;
 };

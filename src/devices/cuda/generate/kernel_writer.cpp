@@ -36,25 +36,54 @@ void KernelWriter::number(std::string_view name, std::int64_t value) {
   line("static constexpr int ", name, " = ", value, ";");
 }
 
-void KernelWriter::size(std::string_view name, std::int64_t value) {
+std::string KernelWriter::size_text(const ir::Size& value) {
+  if (value.is_literal()) {
+    return std::to_string(value.value());
+  }
+  const auto [entry, is_new] = size_texts_.try_emplace(value);
+  if (is_new) {
+    entry->second = passed(value);
+  }
+  return entry->second;
+}
+
+std::string KernelWriter::divisor_text(const ir::Size& value) {
   reach(value);
-  line("static constexpr index_t ", name, " = ", value, ";");
+  if (value.is_literal()) {
+    return ir::text("count_t(", value, ")");
+  }
+  const std::string name = ir::text("divisor", addresses_.size());
+  const auto [entry, is_new] = divisor_texts_.try_emplace(value, "arguments." + name);
+  if (is_new) {
+    members_ << "  Divisor<count_t> " << name << ";\n";
+    addresses_.push_back({.kind = Address::Kind::Size, .offset = value});
+    addresses_.push_back({.kind = Address::Kind::Reciprocal, .offset = value});
+  }
+  return entry->second;
 }
 
-std::string KernelWriter::varying(std::int64_t value) {
-  return gpu_.any_size ? passed(value) : std::to_string(value);
-}
-
-std::string KernelWriter::passed(std::int64_t value) {
+std::string KernelWriter::passed(const ir::Size& value) {
   const std::string name = ir::text("size", addresses_.size());
   members_ << "  int64 " << name << ";\n";
-  addresses_.push_back({.kind = Address::Kind::Size, .offset = static_cast<std::size_t>(value)});
+  addresses_.push_back({.kind = Address::Kind::Size, .offset = value});
   return ir::text("index_t(arguments.", name, ")");
 }
 
-void KernelWriter::extent(std::string_view name, std::int64_t value) {
+void KernelWriter::size(std::string_view name, const ir::Size& value) {
   reach(value);
-  line("#define ", name, " index_t(", varying(value), ")");
+  if (value.is_literal()) {
+    line("static constexpr index_t ", name, " = ", value, ";");
+  } else {
+    line("#define ", name, " ", size_text(value));
+  }
+}
+
+void KernelWriter::divisor(std::string_view name, const ir::Size& value) {
+  line("#define ", name, " ", divisor_text(value));
+}
+
+void KernelWriter::accessor(std::string_view name, const std::string& expression) {
+  line("  static INLINE auto ", name, "(const Arguments& arguments) { return ", expression, "; }");
 }
 
 void KernelWriter::flag(std::string_view name, bool value) {
@@ -81,8 +110,8 @@ void KernelWriter::reduction(ir::Reduction kind, DType dtype) {
   line("INLINE Number combine(Number a, Number b) { return op::", combiner(kind), "(a, b); }");
 }
 
-void KernelWriter::reach(std::int64_t magnitude) {
-  reach_ = std::max(reach_, magnitude);
+void KernelWriter::reach(const ir::Size& magnitude) {
+  needs_wide_indices_ = needs_wide_indices_ || !conditions_.assume_at_most(magnitude, kNarrowLimit);
 }
 
 void KernelWriter::argument(std::string_view type, std::string_view name, const Address& address) {
@@ -91,13 +120,14 @@ void KernelWriter::argument(std::string_view type, std::string_view name, const 
 }
 
 void KernelWriter::operand(std::string_view name, const fusion::View& view) {
-  std::int64_t span = 0;
+  ir::Size span = 0;
   for (std::size_t axis = 0; axis < view.dims.size(); ++axis) {
-    span += view.dims[axis] * view.strides[axis];
+    span = span + view.dims[axis] * view.strides[axis];
   }
   reach(span);
   argument(dtype_name(view.dtype), name,
-           {.buffer = view.buffer, .offset = view.offset * dtype_size(view.dtype)});
+           {.buffer = view.buffer,
+            .offset = view.offset * static_cast<std::int64_t>(dtype_size(view.dtype))});
 }
 
 void KernelWriter::map(TensorMap map) {
@@ -105,7 +135,7 @@ void KernelWriter::map(TensorMap map) {
   maps_.push_back(std::move(map));
 }
 
-void KernelWriter::scratch(std::size_t bytes) {
+void KernelWriter::scratch(const ir::Size& bytes) {
   workspace_bytes_ = bytes;
   argument("uint8", "workspace", {.kind = Address::Kind::Workspace});
   argument("uint32", "counters", {.kind = Address::Kind::Counters});
@@ -137,11 +167,10 @@ std::string KernelWriter::failed() {
 }
 
 Launch KernelWriter::finish(std::string_view name, std::string_view file, const Grid& grid) const {
-  if (grid.blocks > std::numeric_limits<std::int32_t>::max()) {
-    throw UnsupportedError(ir::text("A ", name, " kernel would need ", grid.blocks,
-                                    " blocks, which is more than CUDA can launch"));
-  }
-  const int index_bits = reach_ > kNarrowLimit ? 64 : 32;
+  // Kernels can overlap on a multiprocessor only if they divide its memory alike, which matters to
+  // those that are short.
+  constexpr std::int64_t kMaxThreadsOfShortKernel = 1 << 18;
+  const int index_bits = needs_wide_indices_ ? 64 : 32;
   std::ostringstream source;
   source << "#define OVERLAPS_LAUNCHES " << (gpu_.overlaps_launches() ? 1 : 0) << "\n"
          << "#include \"types.cuh\"\n"
@@ -167,7 +196,8 @@ Launch KernelWriter::finish(std::string_view name, std::string_view file, const 
           .blocks = grid.blocks,
           .threads = grid.threads,
           .shared_bytes = grid.shared_bytes,
-          .workspace_bytes = workspace_bytes_};
+          .workspace_bytes = workspace_bytes_,
+          .prefers_l1 = surely_less(kMaxThreadsOfShortKernel, grid.blocks * grid.threads)};
 }
 
 }  // namespace envoi::cuda

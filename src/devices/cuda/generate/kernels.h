@@ -1,20 +1,23 @@
 #pragma once
 
 #include <array>
+#include <cmath>
 #include <cstddef>
+#include <limits>
 #include <span>
 #include <vector>
 
 #include "devices/cuda/generate/kernel_writer.h"
 
-/// Each function here writes the kernels for one kind of step, whose operands `arrange` has put in
-/// a layout that the kernel reads.
+/// Each function here writes the kernels for one kind of step, whose operands are in a layout that
+/// the kernel reads. A step of symbolic sizes may get kernels for several ranges of them.
 namespace envoi::cuda {
 
 struct StepContext {
   const fusion::Schedule& schedule;
   const fusion::Step& step;
   const Gpu& gpu;
+  ir::Conditions& conditions;
   /// No more choices than this are wanted.
   std::size_t max_choices = 1;
   /// The steps of the kernel that runs before this one.
@@ -22,11 +25,11 @@ struct StepContext {
   std::int64_t previous_shared_bytes = 0;
   /// The kernel after this one may start before this one has waited.
   bool next_may_start_early = false;
-  /// What a Matvec's kernel takes in: the norm that makes its vector, and steps that follow it.
+  /// What a GEMV's kernel takes in: the norm that makes its vector, and steps that follow it.
   const fusion::Step* norm = nullptr;
   std::span<const fusion::Step> followers = {};
 
-  [[nodiscard]] KernelWriter writer() const { return {schedule, gpu}; }
+  [[nodiscard]] KernelWriter writer() const { return {schedule, gpu, conditions}; }
 
   /// These throw if the step has none.
   [[nodiscard]] const ir::Op& anchor() const;
@@ -34,11 +37,11 @@ struct StepContext {
 };
 
 Launch pointwise_kernel(const StepContext& context);
-Launch normalize_kernel(const StepContext& context);
-Launch reduce_kernel(const StepContext& context);
+Choices normalize_kernels(const StepContext& context);
+Choices reduce_kernels(const StepContext& context);
 Launch scan_kernel(const StepContext& context);
 /// The passes of an ArgSort or TopK, in order.
-std::vector<Launch> sort_kernels(const StepContext& context);
+std::vector<Choices> sort_kernels(const StepContext& context);
 /// The passes of an Eliminate, in order.
 std::vector<Launch> elimination_kernels(const StepContext& context);
 Launch distance_kernel(const StepContext& context);
@@ -47,52 +50,85 @@ Choices window_kernels(const StepContext& context);
 /// A Convolution in a half type, with few channels in a group.
 Choices narrow_group_kernels(const StepContext& context);
 /// A Matmul, QuantizedMatmul or Convolution on the tensor cores.
-Choices product_kernels(const StepContext& context);
+Choices gemm_kernels(const StepContext& context);
 /// A QuantizedMatmul of any form.
-Launch float_product_kernel(const StepContext& context);
+Choices float_gemm_kernels(const StepContext& context);
 /// A Matmul or QuantizedMatmul of one row.
-Launch matvec_kernel(const StepContext& context);
+Launch gemv_kernel(const StepContext& context);
 Choices half_attention_kernels(const StepContext& context);
 Launch float_attention_kernel(const StepContext& context);
-Launch query_attention_kernel(const StepContext& context);
+Choices query_attention_kernels(const StepContext& context);
 
-/// Defines what kernels/normalization.cuh expects, for a row that `team` threads share.
-void write_normalization(KernelWriter& writer, const fusion::Step& step, int team);
+/// Defines what kernels/normalization.cuh expects, for a row that `team` threads share. Each holds
+/// `held_items` groups of it in registers, or none.
+void write_normalization(KernelWriter& writer, const fusion::Step& step, int team,
+                         std::int64_t held_items);
+
+/// How many groups of a row each of a team holds. 0 if that is too many, or depends on the sizes.
+std::int64_t held_items(const fusion::Step& step, int team);
+
+/// How far apart two powers of two are, as the cost of taking one where the other is wanted.
+inline double octaves_between(std::int64_t left, std::int64_t right) {
+  return std::abs(std::log2(static_cast<double>(left) / static_cast<double>(right)));
+}
+
+inline constexpr double kCannotRun = std::numeric_limits<double>::infinity();
+
+/// Kernels copy 16 bytes at a time where they can.
+inline constexpr std::int64_t kChunkBits = 128;
 
 /// The widest heads that the attention kernels take. The first is for multiples of 8.
 inline constexpr std::int64_t kMaxPackedHeadSize = 256;
 inline constexpr std::int64_t kMaxFloatHeadSize = 128;
-/// A Matvec keeps its vector in shared memory, of which some GPUs have only 99 KiB.
+/// A GEMV keeps its vector in shared memory, of which some GPUs have only 99 KiB.
 inline constexpr std::int64_t kMaxVectorBytes = 80 << 10;
 
 /// The largest power of two, up to `width`, such that a view's last axis can be read in aligned
 /// packs of so many elements.
 int pack_width(const fusion::View& view, int width);
 
-/// Whether a view's last axis can be copied 16 bytes at a time.
-inline bool is_in_chunks(const fusion::View& view) {
-  const int width = static_cast<int>(16 / dtype_size(view.dtype));
-  return pack_width(view, width) == width;
+/// How many of a view's elements make a chunk.
+inline int chunk_width(const fusion::View& view) {
+  return static_cast<int>(kChunkBits / 8 / dtype_size(view.dtype));
 }
 
+/// Whether a view's last axis can be copied a chunk at a time.
+inline bool is_in_chunks(const fusion::View& view) {
+  return pack_width(view, chunk_width(view)) == chunk_width(view);
+}
+
+/// Whether all the axes but the first make one contiguous row.
+inline bool has_dense_rows(const fusion::View& view) {
+  const ir::Shape dense = ir::row_major_strides(view.dims);
+  for (std::size_t axis = 1; axis < dense.size(); ++axis) {
+    if (view.dims[axis] != 1 && view.strides[axis] != dense[axis]) {
+      return false;
+    }
+  }
+  return true;
+}
+
+inline bool is_literal(const fusion::View& view) {
+  return view.offset.is_literal() && is_literal(view.dims) && is_literal(view.strides);
+}
+
+/// Whether it is the same part of a weight in every call. Such a view is packed for its kernel.
 inline bool is_constant(const fusion::Schedule& schedule, const fusion::View& view) {
-  return schedule.buffers[view.buffer].kind == fusion::Buffer::Kind::Constant;
+  return schedule.buffers[view.buffer].kind == fusion::Buffer::Kind::Constant && is_literal(view);
 }
 
 /// One spatial axis of a Convolution or Pool.
 struct Axis {
-  std::int64_t input = 1;
-  std::int64_t output = 1;
+  ir::Size input = 1;
+  ir::Size output = 1;
   std::int64_t window = 1;
   std::int64_t stride = 1;
-  std::int64_t before = 0;
+  ir::Size before = 0;
   std::int64_t dilation = 1;
-  std::int64_t pitch = 0;
+  ir::Size pitch = 0;
 
   /// The last input coordinate that a window reads, before the padding is taken off.
-  [[nodiscard]] std::int64_t reach() const {
-    return (output - 1) * stride + (window - 1) * dilation;
-  }
+  [[nodiscard]] ir::Size reach() const { return (output - 1) * stride + (window - 1) * dilation; }
 };
 
 /// Depth, height and width. Those that the operator lacks have size 1.

@@ -1,6 +1,4 @@
 #include <algorithm>
-#include <bit>
-#include <limits>
 
 #include "devices/cuda/generate/element_code.h"
 #include "devices/cuda/generate/kernels.h"
@@ -13,15 +11,12 @@ constexpr int kUsualThreads = 256;
 constexpr int kMaxThreads = 1024;
 constexpr int kMaxResidentItems = 4;
 
-/// The first power of two from `count`, within bounds that are powers of two.
-int power_of_two(std::int64_t count, std::int64_t low, std::int64_t high) {
-  return static_cast<int>(std::bit_ceil(static_cast<std::uint64_t>(std::clamp(count, low, high))));
-}
-
 /// Blocks are smaller where that spreads the threads over more multiprocessors.
-int threads_for(std::int64_t total, const Gpu& gpu) {
-  const int least = gpu.any_size ? kUsualThreads : kWarp;
-  return power_of_two(divide_up(total, gpu.multiprocessors), least, kUsualThreads);
+int threads_for(const ir::Size& total, const Gpu& gpu) {
+  if (!total.is_literal()) {
+    return kUsualThreads;
+  }
+  return power_of_two(divide_up(total.value(), gpu.multiprocessors), kWarp, kUsualThreads);
 }
 
 /// How many threads keep the GPU's memory busy.
@@ -49,8 +44,8 @@ DType prologue_dtype(const fusion::Step& step) {
 
 /// Writes the prologue and body of a step whose grids are the same.
 void write_row_code(KernelWriter& writer, const fusion::Step& step, int width) {
-  writer.extent("kRows", step.body.rows);
-  writer.extent("kColumns", step.body.columns);
+  writer.size("kRows", step.body.rows);
+  writer.size("kColumns", step.body.columns);
   writer.number("kWidth", width);
   write_code(writer, "Prologue", prologue_of(step), width);
   write_code(writer, "Body", step.body, width);
@@ -75,6 +70,120 @@ ir::Reduction value_reduction(ir::Reduction kind) {
   return kind == ir::Reduction::ArgMaximum ? ir::Reduction::Maximum : kind;
 }
 
+/// How many threads share a row of so many groups. With few rows the time is latency, which more
+/// threads shorten. A warp needs no barrier.
+int normalizing_team(std::int64_t rows, std::int64_t groups, const Gpu& gpu) {
+  const bool is_large = rows * groups >= saturating_threads(gpu);
+  const bool fits_warp = groups <= kWarp * kMaxResidentItems;
+  const std::int64_t items_wanted = is_large || !fits_warp ? 3 : 1;
+  return power_of_two(divide_up(groups, items_wanted), 1, fits_warp ? kWarp : kMaxThreads / 2);
+}
+
+Launch normalize_kernel(const StepContext& context, int team, std::int64_t held) {
+  const ir::Size& rows = context.step.body.rows;
+  const int threads = std::max(team, std::min(threads_for(rows * team, context.gpu), 128));
+  KernelWriter writer = context.writer();
+  write_normalization(writer, context.step, team, held);
+  return writer.finish(ir::op_name(context.anchor()), "normalize.cuh",
+                       {.blocks = divide_up(rows, threads / team), .threads = threads});
+}
+
+/// As kernels/reduce.cuh names them.
+struct ReductionTeam {
+  int size;
+  int spacing;
+};
+
+class ReductionWriter {
+ public:
+  explicit ReductionWriter(const StepContext& context)
+      : context_(context),
+        extents_(context.step.extents),
+        along_rows_(extents_.inner == 1),
+        width_(natural_width(context.prologue())),
+        slots_(floor_divide(extents_.outer * extents_.inner, results())),
+        steps_(along_rows_ ? floor_divide(extents_.length, width_) : extents_.length),
+        inner_groups_(along_rows_ ? 1 : floor_divide(extents_.inner, width_)) {}
+
+  [[nodiscard]] Choices write() const {
+    const auto best_team = [slots = slots_, steps = steps_, inner = inner_groups_,
+                            along_rows = along_rows_,
+                            busy = saturating_threads(context_.gpu)](const auto& number) {
+      // Neighbouring threads read neighbouring memory: along the row, or else across the slots.
+      const std::int64_t spare = divide_up(busy, number(slots));
+      const int spacing = power_of_two(number(inner), 1, spare > 8 ? 8 : kWarp);
+      const std::int64_t wanted = divide_up(number(steps), kStepsPerThread);
+      const std::int64_t size = along_rows ? wanted : std::min(wanted, spare);
+      return ReductionTeam{power_of_two(size, 1, kUsualThreads / spacing), spacing};
+    };
+    const ReductionTeam usual = best_team(typical);
+    if (steps_.is_literal() && (along_rows_ || slots_.is_literal())) {
+      return {launch(usual)};
+    }
+    std::vector<ReductionTeam> teams = {{kWarp, 1}, {kUsualThreads, 1}, {2, 1}};
+    if (!along_rows_) {
+      const int spacing = power_of_two(typical(inner_groups_), 1, kWarp);
+      teams = {{kUsualThreads / spacing, spacing}, {1, spacing}};
+      if (!inner_groups_.is_literal()) {
+        teams.push_back({kUsualThreads / 4, 4});
+      }
+    }
+    Choices choices;
+    for (const ReductionTeam team : teams) {
+      choices.push_back(launch(team));
+      choices.back().variant = ir::text("team ", team.size);
+      choices.back().cost = [=](const ir::Bindings& bindings) {
+        const ReductionTeam best =
+            best_team([&](const ir::Size& size) { return size.evaluate(bindings); });
+        return octaves_between(team.size, best.size) + octaves_between(team.spacing, best.spacing);
+      };
+    }
+    return choices;
+  }
+
+ private:
+  static constexpr std::int64_t kStepsPerThread = 4;
+  static constexpr std::int64_t kMinRoundsToSplit = 8;
+  static constexpr std::int64_t kPartialBytes = 16;
+
+  [[nodiscard]] int results() const { return along_rows_ ? 1 : width_; }
+
+  [[nodiscard]] Launch launch(ReductionTeam team) const {
+    const Gpu& gpu = context_.gpu;
+    const int threads = std::max(team.size * team.spacing, threads_for(slots_ * team.size, gpu));
+    const ir::Size tiles = divide_up(slots_, threads / team.size);
+    const ir::Size rounds = floor_divide(steps_, team.size * kStepsPerThread);
+    const ir::Size most_splits = rounds * minimum(floor_divide(rounds, kMinRoundsToSplit), 1);
+    const ir::Size splits =
+        maximum(minimum(floor_divide(4 * gpu.multiprocessors, tiles), most_splits), 1);
+
+    KernelWriter writer = context_.writer();
+    const ir::Reduction kind = std::get<ir::Reduce>(context_.anchor()).kind;
+    writer.reduction(value_reduction(kind), prologue_dtype(context_.step));
+    writer.flag("kFindsPosition", value_reduction(kind) != kind);
+    writer.flag("kAlongRows", along_rows_);
+    writer.size("kOuter", extents_.outer);
+    writer.size("kLength", extents_.length);
+    writer.size("kInner", extents_.inner);
+    writer.number("kWidth", width_);
+    writer.number("kTeam", team.size);
+    writer.number("kSpacing", team.spacing);
+    writer.size("kSplits", splits);
+    writer.scratch(minimum(splits - 1, 1) * splits * slots_ * (results() * kPartialBytes));
+    write_code(writer, "Prologue", context_.prologue(), width_);
+    write_code(writer, "Body", context_.step.body, results());
+    return writer.finish("reduce", "reduce.cuh", {.blocks = tiles * splits, .threads = threads});
+  }
+
+  const StepContext& context_;
+  const fusion::ReductionExtents& extents_;
+  bool along_rows_;
+  int width_;
+  ir::Size slots_;
+  ir::Size steps_;
+  ir::Size inner_groups_;
+};
+
 }  // namespace
 
 const ir::Op& StepContext::anchor() const {
@@ -88,32 +197,43 @@ const fusion::Kernel& StepContext::prologue() const {
 Launch pointwise_kernel(const StepContext& context) {
   const fusion::Kernel& body = context.step.body;
   const int width = natural_width(body);
-  const std::int64_t total = body.rows * body.columns / width;
-  const bool is_large = total >= 4 * saturating_threads(context.gpu);
-  const int items = is_large ? std::clamp(8 / width, 2, 4) : 1;
+  const ir::Size groups = floor_divide(body.columns, width);
+  const ir::Size total = body.rows * groups;
+  const bool may_be_large = !surely_less(total, 4 * saturating_threads(context.gpu));
+  const int items = may_be_large ? std::clamp(8 / width, 2, 4) : 1;
   const int threads = threads_for(total, context.gpu);
 
   KernelWriter writer = context.writer();
   writer.flag("kOneRow", body.rows == 1);
-  writer.extent("kRows", body.rows);
-  writer.extent("kGroups", body.columns / width);
+  writer.flag("kRagged", !is_multiple(total, threads * items));
+  writer.size("kTotal", total);
+  writer.divisor("kGroups", groups);
   writer.number("kItems", items);
   write_code(writer, "Body", body, width);
   return writer.finish("pointwise", "pointwise.cuh",
                        {.blocks = divide_up(total, threads * items), .threads = threads});
 }
 
-void write_normalization(KernelWriter& writer, const fusion::Step& step, int team) {
+std::int64_t held_items(const fusion::Step& step, int team) {
+  const ir::Size items = divide_up(floor_divide(step.body.columns, row_width(step)), team);
+  return items.is_literal() && items.value() <= kMaxResidentItems ? items.value() : 0;
+}
+
+void write_normalization(KernelWriter& writer, const fusion::Step& step, int team,
+                         std::int64_t held_items) {
   const int width = row_width(step);
-  const std::int64_t items = divide_up(step.body.columns / width, team);
+  const ir::Size groups = floor_divide(step.body.columns, width);
   const DType dtype = prologue_dtype(step);
   writer.alias("Number", dtype);
   writer.flag("kSoftmax", std::holds_alternative<ir::Softmax>(anchor_of(step)));
   writer.flag("kCentered", std::holds_alternative<ir::LayerNorm>(anchor_of(step)));
   writer.real("kEpsilon", epsilon_of(anchor_of(step)));
   writer.number("kTeam", team);
-  writer.number("kItems", items);
-  writer.flag("kResident", items <= kMaxResidentItems);
+  writer.size("kGroups", groups);
+  writer.size("kItems", held_items > 0 ? held_items : divide_up(groups, team));
+  writer.flag("kRagged", !groups.is_literal() || !is_multiple(groups, team));
+  writer.flag("kResident", held_items > 0);
+  writer.number("kHeld", std::max<std::int64_t>(held_items, 1));
   write_row_code(writer, step, width);
   const auto operand_or = [&](std::size_t position, double neutral) {
     return position < step.operands.size() ? view_reader(step.operands[position], 0)
@@ -123,69 +243,31 @@ void write_normalization(KernelWriter& writer, const fusion::Step& step, int tea
   write_code(writer, "Shift", operand_or(1, -0.0), width);
 }
 
-Launch normalize_kernel(const StepContext& context) {
+Choices normalize_kernels(const StepContext& context) {
   const fusion::Step& step = context.step;
-  const std::int64_t groups = step.body.columns / row_width(step);
-  const std::int64_t rows = step.body.rows;
-  // With few rows the time is latency, which more threads shorten. A warp needs no barrier.
-  const bool is_large = rows * groups >= saturating_threads(context.gpu);
-  const std::int64_t items_wanted = is_large || groups > kWarp * kMaxResidentItems ? 3 : 1;
-  int team = power_of_two(divide_up(groups, items_wanted), 1, kMaxThreads / 2);
-  if (groups <= kWarp * kMaxResidentItems) {
-    team = std::min(team, kWarp);
+  const ir::Size groups = floor_divide(step.body.columns, row_width(step));
+  if (groups.is_literal()) {
+    const int team = normalizing_team(typical(step.body.rows), groups.value(), context.gpu);
+    return {normalize_kernel(context, team, held_items(step, team))};
   }
-  const int threads = std::max(team, std::min(threads_for(rows * team, context.gpu), 128));
-
-  // A row stays in registers, which takes sizes that the compiler knows.
-  Gpu fixed = context.gpu;
-  fixed.any_size = false;
-  KernelWriter writer(context.schedule, fixed);
-  write_normalization(writer, step, team);
-  return writer.finish(ir::op_name(context.anchor()), "normalize.cuh",
-                       {.blocks = divide_up(rows, threads / team), .threads = threads});
+  // The first takes a row of any length. The others keep a shorter one in registers.
+  Choices choices = {normalize_kernel(context, kUsualThreads, 0)};
+  choices.back().variant = ir::text("team ", kUsualThreads);
+  choices.back().cost = [](const ir::Bindings& /*bindings*/) { return kMaxThreads; };
+  for (const int team : {kWarp, kUsualThreads, 4}) {
+    if (!surely_less(team * kMaxResidentItems, groups)) {
+      choices.push_back(normalize_kernel(context, team, kMaxResidentItems));
+      choices.back().variant = ir::text("team ", team, ", resident");
+      choices.back().cost = [=](const ir::Bindings& bindings) {
+        return groups.evaluate(bindings) <= team * kMaxResidentItems ? team : kCannotRun;
+      };
+    }
+  }
+  return choices;
 }
 
-Launch reduce_kernel(const StepContext& context) {
-  constexpr std::int64_t kStepsPerThread = 4;
-  constexpr std::int64_t kMinRoundsToSplit = 8;
-  constexpr std::size_t kPartialBytes = 16;
-  const auto [outer, length, inner] = context.step.extents;
-  const bool along_rows = inner == 1;
-  const int width = natural_width(prologue_of(context.step));
-  const int results = along_rows ? 1 : width;
-  const std::int64_t slots = outer * inner / results;
-  const std::int64_t steps = along_rows ? length / width : length;
-
-  // Neighbouring threads read neighbouring memory: along the row, or else across the slots.
-  const std::int64_t spare = divide_up(saturating_threads(context.gpu), slots);
-  const int spacing = along_rows ? 1 : power_of_two(inner / width, 1, spare > 8 ? 8 : kWarp);
-  const std::int64_t team_wanted =
-      std::min(divide_up(steps, kStepsPerThread), along_rows ? steps : spare);
-  const int team = power_of_two(team_wanted, 1, kUsualThreads / spacing);
-  const int threads = std::max(team * spacing, threads_for(slots * team, context.gpu));
-  const std::int64_t tiles = divide_up(slots, threads / team);
-  const std::int64_t team_rounds = steps / (team * kStepsPerThread);
-  const std::int64_t splits =
-      team_rounds < kMinRoundsToSplit
-          ? 1
-          : std::clamp<std::int64_t>(4 * context.gpu.multiprocessors / tiles, 1, team_rounds);
-
-  KernelWriter writer = context.writer();
-  const ir::Reduction kind = std::get<ir::Reduce>(context.anchor()).kind;
-  writer.reduction(value_reduction(kind), prologue_dtype(context.step));
-  writer.flag("kFindsPosition", value_reduction(kind) != kind);
-  writer.flag("kAlongRows", along_rows);
-  writer.extent("kOuter", outer);
-  writer.extent("kLength", length);
-  writer.extent("kInner", inner);
-  writer.number("kWidth", width);
-  writer.number("kTeam", team);
-  writer.number("kSpacing", spacing);
-  writer.extent("kSplits", splits);
-  writer.scratch(splits == 1 ? 0 : slots * splits * results * kPartialBytes);
-  write_code(writer, "Prologue", prologue_of(context.step), width);
-  write_code(writer, "Body", context.step.body, results);
-  return writer.finish("reduce", "reduce.cuh", {.blocks = tiles * splits, .threads = threads});
+Choices reduce_kernels(const StepContext& context) {
+  return ReductionWriter(context).write();
 }
 
 Launch scan_kernel(const StepContext& context) {
@@ -194,52 +276,9 @@ Launch scan_kernel(const StepContext& context) {
   KernelWriter writer = context.writer();
   writer.reduction(std::get<ir::Scan>(context.anchor()).kind, prologue_dtype(context.step));
   write_row_code(writer, context.step, width);
-  const int least = context.gpu.any_size ? kUsualThreads : kWarp;
-  const int threads = power_of_two(body.columns / width, least, kMaxThreads / 2);
+  const int most = body.columns.is_literal() ? kMaxThreads / 2 : kUsualThreads;
+  const int threads = power_of_two(typical(body.columns) / width, kWarp, most);
   return writer.finish("scan", "scan.cuh", {.blocks = body.rows, .threads = threads});
-}
-
-std::vector<Launch> sort_kernels(const StepContext& context) {
-  constexpr std::int64_t kMaxFirstRun = 2048;
-  const std::int64_t rows = context.prologue().rows;
-  const std::int64_t columns = context.prologue().columns;
-  const auto* top = std::get_if<ir::TopK>(&context.anchor());
-  const bool descending =
-      top != nullptr ? top->descending : std::get<ir::ArgSort>(context.anchor()).descending;
-  const std::int64_t start = top != nullptr ? top->start.value() : 0;
-  const std::int64_t kept = start + context.step.body.columns;
-  const DType dtype = prologue_dtype(context.step);
-  const bool is_wide = dtype_size(dtype) == 8 || columns > std::numeric_limits<std::int32_t>::max();
-  const DType word = is_wide ? DType::UInt64 : DType::UInt32;
-
-  std::vector<Launch> passes;
-  const std::int64_t first_run =
-      power_of_two(columns, context.gpu.any_size ? 2 * kWarp : 1, kMaxFirstRun);
-  for (std::int64_t run = first_run; run == first_run || run < 2 * columns; run *= 2) {
-    // Of each run, only the entries that may end among the kept ones go on.
-    const std::int64_t half = (run + 1) / 2;
-    const std::int64_t merged = divide_up(columns, half) * std::min(half, kept);
-    KernelWriter writer = context.writer();
-    writer.alias("Number", dtype);
-    writer.alias("Word", word);
-    writer.flag("kDescending", descending);
-    writer.number("kPass", std::ssize(passes));
-    writer.flag("kIsLastPass", run >= columns);
-    writer.size("kRun", run);
-    writer.extent("kRows", rows);
-    writer.extent("kColumns", columns);
-    writer.extent("kStart", start);
-    writer.extent("kKept", kept);
-    writer.scratch(columns <= kMaxFirstRun ? 0 : 2 * rows * columns * 2 * dtype_size(word));
-    write_code(writer, "Prologue", context.prologue(), 1);
-    write_code(writer, "Body", context.step.body, 1);
-    const Grid first{.blocks = rows * divide_up(columns, run),
-                     .threads = power_of_two(run / 2, kWarp, kMaxThreads / 2)};
-    const Grid later{.blocks = divide_up(rows * merged, kUsualThreads), .threads = kUsualThreads};
-    passes.push_back(
-        writer.finish(ir::op_name(context.anchor()), "sort.cuh", passes.empty() ? first : later));
-  }
-  return passes;
 }
 
 }  // namespace envoi::cuda

@@ -38,12 +38,43 @@ constexpr auto kStreamedTiles = std::to_array<Tile>({{64, 128, 1},
                                                      {128, 256, 2},
                                                      {256, 128, 2}});
 
-std::int64_t tile_count(const ProductSizes& sizes, const Tile& tile) {
-  return divide_up(sizes.rows, tile.rows) * divide_up(sizes.columns, tile.columns) * sizes.sections;
+/// Nanoseconds in kernels/gemm.cuh. A unit is 64 results of a tile, and a step is kTileDepth.
+namespace tiled {
+constexpr double kLaunch = 1300;
+/// A multiprocessor does 4,096 multiply-adds in 1.35 ns at its peak, of which this is 56%.
+constexpr double kMultiplyUnit = 2.4;
+constexpr double kStoreUnit = 7.6;
+/// Split-K passes its sums through the cluster's shared memory.
+constexpr double kMerge = 210;
+constexpr double kMergeUnit = 13.6;
+/// The barrier of a step, which resident blocks hide from each other.
+constexpr double kStep = 100;
+/// A step whose tiles were not loaded ahead.
+constexpr double kLateStep = 70;
+/// Clusters of four or more blocks leave one multiprocessor in so many idle.
+constexpr std::int64_t kOneIdleIn = 11;
+}  // namespace tiled
+
+/// The same in kernels/gemm_stream.cuh.
+namespace streamed {
+constexpr double kLaunch = 3500;
+constexpr double kMultiplyUnit = 1.2;
+/// A row of 128 bytes from the L2 cache.
+constexpr double kLoadRow = 1.1;
+constexpr double kStoreUnit = 10;
+}  // namespace streamed
+
+/// Symbolic rows are judged at these, and at each doubling between. None is a multiple of a tile.
+constexpr std::int64_t kFewestJudgedRows = 25;
+constexpr std::int64_t kMostJudgedRows = 1 << 18;
+/// A further tiling must take this share off the mean time.
+constexpr double kLeastGain = 0.02;
+
+std::int64_t tiles_in_row(const GemmSizes& sizes, const Tile& tile) {
+  return divide_up(sizes.columns, tile.columns) * sizes.sections;
 }
 
-/// In units of 64 results.
-double area(const Tile& tile) {
+double units(const Tile& tile) {
   return tile.rows * tile.columns / 64.0;
 }
 
@@ -55,29 +86,40 @@ void fit_stages(Tiling& tiling, std::int64_t most, const Gpu& gpu) {
   }
 }
 
-double estimate(const ProductSizes& sizes, const Tiling& tiling, const Gpu& gpu) {
+double estimate_tiled(const GemmSizes& sizes, const Tiling& tiling, const Gpu& gpu) {
   const Tile& tile = tiling.tile;
-  // Large clusters cannot fill every multiprocessor.
-  const std::int64_t usable =
-      gpu.multiprocessors - (tiling.splits < 4 ? 0 : gpu.multiprocessors / 11);
-  const std::int64_t waves = divide_up(tiling.blocks, usable);
-  const double filled = std::min<double>(tile.rows, sizes.rows) / tile.rows;
-  const double merge = tiling.splits > 1 ? 210 + 13.6 * area(tile) : 0;
-  const double block = area(tile) * (2.4 * tiling.steps + 7.6 * filled / tiling.splits) + merge;
-  const double stalls = 100 * tiling.steps * divide_up(waves, tiling.resident_blocks) +
-                        70 * (tiling.steps - tiling.stages);
-  return 1300 + waves * block + stalls;
+  const std::int64_t idle = tiling.splits < 4 ? 0 : gpu.multiprocessors / tiled::kOneIdleIn;
+  const std::int64_t waves =
+      divide_up(count_blocks(sizes, tiling, gpu).value(), gpu.multiprocessors - idle);
+  const double filled = std::min<double>(tile.rows, sizes.rows.value()) / tile.rows;
+  const double merge = tiling.splits > 1 ? tiled::kMerge + tiled::kMergeUnit * units(tile) : 0;
+  const double unit =
+      tiled::kMultiplyUnit * tiling.steps + tiled::kStoreUnit * filled / tiling.splits;
+  const double stalls = tiled::kStep * tiling.steps * divide_up(waves, tiling.resident_blocks) +
+                        tiled::kLateStep * (tiling.steps - tiling.stages);
+  return tiled::kLaunch + waves * (units(tile) * unit + merge) + stalls;
 }
 
-std::optional<Tiling> make_tiling(const ProductSizes& sizes, const Tile& tile, int splits,
+double estimate_streamed(const GemmSizes& sizes, const Tiling& tiling, const Gpu& gpu) {
+  const Tile& tile = tiling.tile;
+  const std::int64_t tiles = divide_up(sizes.rows.value(), tile.rows) * tiles_in_row(sizes, tile);
+  const double multiply = tiling.steps * std::max(streamed::kMultiplyUnit * units(tile),
+                                                  streamed::kLoadRow * (tile.rows + tile.columns));
+  const double epilogue = streamed::kStoreUnit * units(tile) / tile.warpgroups;
+  const double period =
+      tile.warpgroups == 1 ? std::max(multiply, (multiply + epilogue) / 2) : multiply + epilogue;
+  return streamed::kLaunch + multiply + epilogue +
+         (divide_up(tiles, gpu.multiprocessors) - 1) * period;
+}
+
+std::optional<Tiling> make_tiling(const GemmSizes& sizes, const Tile& tile, int splits,
                                   const Gpu& gpu) {
   const std::int64_t depth_tiles = divide_up(sizes.depth, kTileDepth);
   Tiling tiling{.tile = tile,
                 .splits = splits,
-                .blocks = tile_count(sizes, tile) * splits,
                 .steps = divide_up(depth_tiles, splits),
-                .resident_blocks = area(tile) <= 128 * tile.warpgroups ? 2 : 1};
-  const bool is_one_wave = tiling.blocks <= 2 * gpu.multiprocessors;
+                .resident_blocks = units(tile) <= 128 * tile.warpgroups ? 2 : 1};
+  const bool is_one_wave = count_blocks(sizes, tiling, gpu).value() <= 2 * gpu.multiprocessors;
   if (splits > 1 && (!is_one_wave || (splits - 1) * tiling.steps >= depth_tiles)) {
     return std::nullopt;
   }
@@ -90,24 +132,63 @@ std::optional<Tiling> make_tiling(const ProductSizes& sizes, const Tile& tile, i
   if (tiling.shared_bytes() > gpu.shared_bytes_each(2)) {
     tiling.resident_blocks = 1;
   }
-  tiling.nanoseconds = estimate(sizes, tiling, gpu);
   return tiling;
 }
 
-Tiling make_streamed_tiling(const ProductSizes& sizes, const Tile& tile, const Gpu& gpu) {
-  const std::int64_t tiles = tile_count(sizes, tile);
-  Tiling tiling{.tile = tile,
-                .streams = true,
-                .blocks = std::min(tiles, gpu.multiprocessors),
-                .steps = divide_up(sizes.depth, kTileDepth)};
-  fit_stages(tiling, 6, gpu);
-  const double multiply =
-      tiling.steps * std::max(1.2 * area(tile), 1.1 * (tile.rows + tile.columns));
-  const double epilogue = 10 * area(tile) / tile.warpgroups;
-  const double period =
-      tile.warpgroups == 1 ? std::max(multiply, (multiply + epilogue) / 2) : multiply + epilogue;
-  tiling.nanoseconds = 3500 + multiply + epilogue + (divide_up(tiles, tiling.blocks) - 1) * period;
-  return tiling;
+std::vector<Tiling> rank_for_literal_rows(const GemmSizes& sizes, bool can_stream, const Gpu& gpu) {
+  std::vector<Tiling> tilings;
+  for (const Tile& tile : kTiles) {
+    for (int splits = 1; splits <= (gpu.has_clusters() ? 8 : 1); splits *= 2) {
+      if (const auto tiling = make_tiling(sizes, tile, splits, gpu)) {
+        tilings.push_back(*tiling);
+      }
+    }
+  }
+  for (const Tile& tile : kStreamedTiles) {
+    if (can_stream) {
+      tilings.push_back(
+          {.tile = tile, .streams = true, .steps = divide_up(sizes.depth, kTileDepth)});
+      fit_stages(tilings.back(), 6, gpu);
+    }
+  }
+  std::ranges::stable_sort(
+      tilings, {}, [&](const Tiling& tiling) { return estimate_nanoseconds(sizes, tiling, gpu); });
+  return tilings;
+}
+
+/// Takes, again and again, the tiling that most lowers the mean of each judged size's time over its
+/// best.
+std::vector<Tiling> rank_for_symbolic_rows(GemmSizes sizes, bool can_stream, const Gpu& gpu) {
+  const ir::Interval range = range_of(sizes.rows);
+  std::vector<GemmSizes> judged;
+  std::vector<Tiling> candidates;
+  for (std::int64_t rows = kFewestJudgedRows; rows <= kMostJudgedRows; rows *= 2) {
+    const double possible = std::min(std::max<double>(rows, range.low), range.high);
+    sizes.rows = static_cast<std::int64_t>(possible);
+    if (judged.empty() || judged.back().rows != sizes.rows) {
+      judged.push_back(sizes);
+      candidates.push_back(rank_for_literal_rows(sizes, can_stream, gpu).front());
+    }
+  }
+  std::vector<Tiling> chosen;
+  const auto slowdown_with = [&](const Tiling& added) {
+    double sum = 0;
+    for (std::size_t rung = 0; rung < judged.size(); ++rung) {
+      double least = estimate_nanoseconds(judged[rung], added, gpu);
+      for (const Tiling& tiling : chosen) {
+        least = std::min(least, estimate_nanoseconds(judged[rung], tiling, gpu));
+      }
+      sum += least / estimate_nanoseconds(judged[rung], candidates[rung], gpu);
+    }
+    return sum;
+  };
+  while (true) {
+    const Tiling best = std::ranges::min(candidates, {}, slowdown_with);
+    if (!chosen.empty() && slowdown_with(best) > (1 - kLeastGain) * slowdown_with(chosen[0])) {
+      return chosen;
+    }
+    chosen.push_back(best);
+  }
 }
 
 }  // namespace
@@ -121,22 +202,18 @@ std::int64_t Tiling::shared_bytes() const {
   return splits > 1 ? tiles + staged : std::max(tiles, staged);
 }
 
-std::vector<Tiling> ranked_tilings(const ProductSizes& sizes, bool can_stream, const Gpu& gpu) {
-  std::vector<Tiling> tilings;
-  for (const Tile& tile : kTiles) {
-    for (int splits = 1; splits <= (gpu.has_clusters() ? 8 : 1); splits *= 2) {
-      if (const auto tiling = make_tiling(sizes, tile, splits, gpu)) {
-        tilings.push_back(*tiling);
-      }
-    }
-  }
-  for (const Tile& tile : kStreamedTiles) {
-    if (can_stream) {
-      tilings.push_back(make_streamed_tiling(sizes, tile, gpu));
-    }
-  }
-  std::ranges::stable_sort(tilings, {}, &Tiling::nanoseconds);
-  return tilings;
+ir::Size count_blocks(const GemmSizes& sizes, const Tiling& tiling, const Gpu& gpu) {
+  const ir::Size tiles = divide_up(sizes.rows, tiling.tile.rows) * tiles_in_row(sizes, tiling.tile);
+  return tiling.streams ? minimum(tiles, gpu.multiprocessors) : tiles * tiling.splits;
+}
+
+double estimate_nanoseconds(const GemmSizes& sizes, const Tiling& tiling, const Gpu& gpu) {
+  return (tiling.streams ? estimate_streamed : estimate_tiled)(sizes, tiling, gpu);
+}
+
+std::vector<Tiling> ranked_tilings(const GemmSizes& sizes, bool can_stream, const Gpu& gpu) {
+  return sizes.rows.is_literal() ? rank_for_literal_rows(sizes, can_stream, gpu)
+                                 : rank_for_symbolic_rows(sizes, can_stream, gpu);
 }
 
 std::string to_string(const Tiling& tiling) {

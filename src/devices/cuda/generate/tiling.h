@@ -5,14 +5,15 @@
 #include <vector>
 
 #include "devices/cuda/gpu.h"
+#include "ir/size.h"
 
 /// The ways to cut a matmul or convolution into the tiles of the tensor-core kernels.
 namespace envoi::cuda {
 
 inline constexpr int kTileDepth = 64;
 
-struct ProductSizes {
-  std::int64_t rows;
+struct GemmSizes {
+  ir::Size rows;
   std::int64_t columns;
   std::int64_t depth;
   /// A grouped convolution is so many such products, side by side.
@@ -28,20 +29,25 @@ struct Tile {
 
 struct Tiling {
   Tile tile;
-  /// Whether it is for kernels/product_stream.cuh, and not kernels/product.cuh.
+  /// Whether it is for kernels/gemm_stream.cuh, and not kernels/gemm.cuh.
   bool streams = false;
+  /// For split-K.
   int splits = 1;
-  std::int64_t blocks = 1;
   std::int64_t steps = 1;
   std::int64_t stages = 1;
   int resident_blocks = 1;
-  double nanoseconds = 0;
 
   [[nodiscard]] std::int64_t shared_bytes() const;
 };
 
-/// Every tiling that fits the GPU, by its estimated time.
-std::vector<Tiling> ranked_tilings(const ProductSizes& sizes, bool can_stream, const Gpu& gpu);
+ir::Size count_blocks(const GemmSizes& sizes, const Tiling& tiling, const Gpu& gpu);
+
+/// The rows are a literal.
+double estimate_nanoseconds(const GemmSizes& sizes, const Tiling& tiling, const Gpu& gpu);
+
+/// For literal rows, every tiling that fits the GPU, by its estimated time. For symbolic ones, a
+/// few that between them suit any number, each adding less to those before it.
+std::vector<Tiling> ranked_tilings(const GemmSizes& sizes, bool can_stream, const Gpu& gpu);
 
 std::string to_string(const Tiling& tiling);
 

@@ -1,5 +1,7 @@
 #include "devices/cuda/generate/weights.h"
 
+#include "devices/cuda/generate/kernels.h"
+
 namespace envoi::cuda {
 namespace {
 
@@ -24,17 +26,18 @@ bool is_quantized(const fusion::Step& step) {
 }
 
 std::int64_t chunk_depth(const fusion::Step& step) {
-  return 128 / weight_bits(step);
+  return kChunkBits / weight_bits(step);
 }
 
 std::int64_t group_depth(const fusion::Step& step) {
-  return step.operands[0].dims.back() /
-         (is_quantized(step) ? step.operands[kScales].dims.back() : 1);
+  return step.operands[0].dims.back().value() /
+         (is_quantized(step) ? step.operands[kScales].dims.back().value() : 1);
 }
 
 bool has_few_weights(const fusion::Step& step, const Gpu& gpu) {
   constexpr std::int64_t kFewChunks = 2500;
-  const std::int64_t chunks = step.operands[0].dims.back() / chunk_depth(step) * step.body.columns;
+  const std::int64_t chunks =
+      step.operands[0].dims.back().value() / chunk_depth(step) * step.body.columns.value();
   return chunks <= kFewChunks * gpu.multiprocessors;
 }
 

@@ -14,14 +14,14 @@ template <class Operator>
 std::array<Axis, 3> axes_of(const Operator& op, std::span<const std::int64_t> window,
                             const fusion::Step& step) {
   const fusion::View& input = step.operands[0];
-  const ir::Dims result = step.result.dims();
+  const ir::Shape& result = step.result.shape;
   std::array<Axis, 3> axes;
   for (std::size_t axis = 0; axis < op.strides.size(); ++axis) {
     axes.at(axes.size() - op.strides.size() + axis) = {.input = input.dims[axis + 1],
                                                        .output = result[axis + 1],
                                                        .window = window[axis],
                                                        .stride = op.strides[axis],
-                                                       .before = op.before[axis].value(),
+                                                       .before = op.before[axis],
                                                        .dilation = op.dilations[axis],
                                                        .pitch = input.strides[axis + 1]};
   }
@@ -51,26 +51,29 @@ Launch window_kernel(const StepContext& context, int width) {
                                                 : constant_reader(dtype, 1);
   write_code(writer, "Filter", filter, width);
   write_code(writer, "Body", step.body, width);
-  const std::int64_t total = step.body.rows * step.body.columns / width;
+  const ir::Size total = step.body.rows * (step.body.columns.value() / width);
   Launch launch = writer.finish(pool == nullptr ? "depthwise" : "pool", "window.cuh",
                                 {.blocks = divide_up(total, kThreads), .threads = kThreads});
   launch.variant = ir::text("width ", width);
+  // Neighbouring windows overlap.
+  launch.prefers_l1 = launch.prefers_l1 || !total.is_literal();
   return launch;
 }
 
 Launch narrow_group_kernel(const StepContext& context, int width, int positions) {
   const fusion::Step& step = context.step;
   const fusion::View& filter = step.operands[1];
-  const std::int64_t group_inputs = filter.dims.back();
+  const std::int64_t group_inputs = filter.dims.back().value();
+  const std::int64_t columns = step.body.columns.value();
   const std::array axes = axes_of(context);
   const std::int64_t taps = axes[0].window * axes[1].window * axes[2].window;
 
   KernelWriter writer = context.writer();
   writer.operand("input", step.operands[0]);
   write_geometry(writer, context);
-  writer.size("kColumns", step.body.columns);
+  writer.size("kColumns", columns);
   writer.number("kGroupInputs", group_inputs);
-  writer.size("kGroupOutputs", step.body.columns / count_groups(context));
+  writer.size("kGroupOutputs", columns / count_groups(context));
   writer.number("kInputWidth", pack_width(step.operands[0], dividing_width(8, group_inputs)));
   writer.number("kWidth", width);
   writer.number("kPositions", positions);
@@ -80,10 +83,11 @@ Launch narrow_group_kernel(const StepContext& context, int width, int positions)
                 taps <= room ? taps : (axes[2].window <= room ? axes[2].window : 1));
   write_code(writer, "Filter", view_reader(channels_last(filter), filter.dims.size() - 1), width);
   write_code(writer, "Body", step.body, width);
-  const std::int64_t total = divide_up(step.body.rows, positions) * step.body.columns / width;
+  const ir::Size total = divide_up(step.body.rows, positions) * (columns / width);
   Launch launch = writer.finish("convolution", "narrow_groups.cuh",
                                 {.blocks = divide_up(total, kThreads), .threads = kThreads});
   launch.variant = ir::text("width ", width, ", positions ", positions);
+  launch.prefers_l1 = launch.prefers_l1 || !total.is_literal();
   return launch;
 }
 
@@ -99,7 +103,8 @@ std::array<Axis, 3> axes_of(const StepContext& context) {
     return axes_of(*pool, pool->window, context.step);
   }
   if (const auto* convolution = std::get_if<ir::Convolution>(&context.anchor())) {
-    return axes_of(*convolution, std::span(context.step.operands[1].dims).subspan(1), context.step);
+    const ir::Dims filter = ir::to_dims(context.step.operands[1].dims);
+    return axes_of(*convolution, std::span(filter).subspan(1), context.step);
   }
   return {};
 }
@@ -120,25 +125,26 @@ void write_geometry(KernelWriter& writer, const StepContext& context) {
   const fusion::View& input = context.step.operands[0];
   writer.alias("Element", input.dtype);
   writer.size("kRows", context.step.body.rows);
-  writer.size("kChannels", input.dims.back());
+  writer.size("kChannels", input.dims.back().value());
   writer.size("kChannelPitch", input.strides.back());
   writer.size("kBatchPitch", input.strides.front());
 
   const std::array axes = axes_of(context);
-  std::int64_t span = input.dims.front() * input.strides.front();
+  ir::Size span = input.dims.front() * input.strides.front();
   for (std::size_t position = 0; position < axes.size(); ++position) {
     const Axis& axis = axes.at(position);
     writer.line("struct ", kNames.at(position), " {");
-    writer.size("kInput", axis.input);
-    writer.size("kOutput", axis.output);
     writer.size("kWindow", axis.window);
     writer.size("kStride", axis.stride);
-    writer.size("kBefore", axis.before);
     writer.size("kDilation", axis.dilation);
-    writer.size("kPitch", axis.pitch);
-    writer.flag("kPadded", axis.before > 0 || axis.reach() >= axis.input);
+    writer.flag("kPadded", axis.before != 0 || !surely_less(axis.reach(), axis.input));
+    writer.accessor("inputs", writer.size_text(axis.input));
+    writer.accessor("outputs", writer.divisor_text(axis.output));
+    writer.accessor("before", writer.size_text(axis.before));
+    writer.accessor("pitch", writer.size_text(axis.pitch));
     writer.line("};");
-    span += (axis.reach() + axis.before) * std::max<std::int64_t>(axis.pitch, 1);
+    writer.reach(axis.input);
+    span = span + (axis.reach() + axis.before) * maximum(axis.pitch, 1);
   }
   writer.reach(span);
 }
@@ -148,7 +154,7 @@ Choices window_kernels(const StepContext& context) {
   const int widest = std::min(8, static_cast<int>(16 / dtype_size(input.dtype)));
   int width = pack_width(input, widest);
   // A small step is quickest with many short threads.
-  const std::int64_t elements = context.step.result.count();
+  const std::int64_t elements = typical(context.step.result.elements());
   while (width > 2 && elements / width < context.gpu.multiprocessors * 256) {
     width /= 2;
   }
@@ -157,9 +163,9 @@ Choices window_kernels(const StepContext& context) {
 
 Choices narrow_group_kernels(const StepContext& context) {
   const fusion::Kernel& body = context.step.body;
-  const int width = dividing_width(8, body.columns / count_groups(context));
+  const int width = dividing_width(8, body.columns.value() / count_groups(context));
   // A small step is quickest with many short threads.
-  const std::int64_t items = body.rows * body.columns / width;
+  const std::int64_t items = typical(body.rows * body.columns) / width;
   const bool is_small = items < context.gpu.multiprocessors * 512;
   Choices choices = {narrow_group_kernel(context, width, is_small ? 1 : 4)};
   if (context.max_choices > 1 && items >= context.gpu.multiprocessors * kThreads) {

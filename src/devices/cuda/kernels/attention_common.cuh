@@ -14,7 +14,7 @@ struct KeyRange {
   index_t first;
   index_t limit;
 
-  INLINE bool hides(index_t key) const {
+  INLINE bool excludes(index_t key) const {
     return ((kHasRaggedKeys || kCausal || HAS_POSITIONS) && key >= limit) ||
            (kWindow > 0 && key < first);
   }
@@ -26,26 +26,27 @@ struct Assignment {
   index_t head;
   index_t first_query;
 
-  INLINE explicit Assignment(uint32 number) {
-    constexpr uint32 kTiles = divide_up(kQueries, kTileQueries);
-    first_query = number % kTiles * kTileQueries;
-    head = number / kTiles % kHeads;
-    batch = number / kTiles / kHeads;
+  INLINE Assignment(const Arguments& arguments, uint32 number) {
+    const uint32 tiles = divide_up(kQueries, kTileQueries);
+    first_query = number % tiles * kTileQueries;
+    head = number / tiles % kHeads;
+    batch = number / tiles / kHeads;
   }
 
   template <class Pitch>
-  INLINE const Element* start(const Element* operand, index_t own_head) const {
-    return operand + (batch * Pitch::kBatch + own_head * Pitch::kHead);
+  INLINE const Element* start(const Arguments& arguments, const Element* operand,
+                              index_t own_head) const {
+    return operand + (batch * Pitch::batch(arguments) + own_head * Pitch::head(arguments));
   }
 
   INLINE const Element* queries(const Arguments& arguments) const {
-    return start<QueryPitch>(arguments.queries, head);
+    return start<QueryPitch>(arguments, arguments.queries, head);
   }
   INLINE const Element* keys(const Arguments& arguments) const {
-    return start<KeyPitch>(arguments.keys, head / kHeadsPerGroup);
+    return start<KeyPitch>(arguments, arguments.keys, head / kHeadsPerGroup);
   }
   INLINE const Element* values(const Arguments& arguments) const {
-    return start<ValuePitch>(arguments.values, head / kHeadsPerGroup);
+    return start<ValuePitch>(arguments, arguments.values, head / kHeadsPerGroup);
   }
 
   /// What a query may see, if the mask allows it.

@@ -7,12 +7,13 @@ constexpr int kWarpQueries = kTileQueries / (kThreads / 32);
 constexpr int kLaneColumns = divide_up(kValueSize, 32);
 
 template <class Pitch, int kSize, int kCount, int kRowPitch>
-INLINE void load_rows(float (&rows)[kCount][kRowPitch], const Element* source, index_t first,
-                      index_t limit) {
+INLINE void load_rows(const Arguments& arguments, float (&rows)[kCount][kRowPitch],
+                      const Element* source, index_t first, index_t limit) {
 #pragma unroll 8
   for (uint32 item = threadIdx.x; item < kCount * kSize; item += kThreads) {
     const index_t position = first + item / kSize;
-    const index_t offset = position * Pitch::kPosition + index_t(item % kSize) * Pitch::kElement;
+    const index_t offset =
+        position * Pitch::position(arguments) + index_t(item % kSize) * Pitch::element(arguments);
     rows[item / kSize][item % kSize] = position < limit ? load(source + offset) : 0;
   }
 }
@@ -21,7 +22,7 @@ INLINE void run(const Arguments& arguments) {
   __shared__ float queries[kTileQueries][kKeySize];
   __shared__ float keys[32][kKeySize | 1];
   __shared__ float values[32][kLaneColumns * 32];
-  const Assignment work(blockIdx.x);
+  const Assignment work(arguments, blockIdx.x);
   const int lane = threadIdx.x % 32;
   const int warp_query = threadIdx.x / 32 * kWarpQueries;
 
@@ -33,7 +34,8 @@ INLINE void run(const Arguments& arguments) {
   }
 
   await_inputs();
-  load_rows<QueryPitch, kKeySize>(queries, work.queries(arguments), work.first_query, kQueries);
+  load_rows<QueryPitch, kKeySize>(arguments, queries, work.queries(arguments), work.first_query,
+                                  kQueries);
   const KeyRange whole = work.whole_range(arguments);
   const index_t limit = HAS_POSITIONS ? whole.limit : kKeys;
   KeyRange ranges[kWarpQueries];
@@ -41,8 +43,8 @@ INLINE void run(const Arguments& arguments) {
     ranges[i] = work.range_of(arguments, work.first_query + warp_query + i);
   }
   NO_UNROLL for (index_t first_key = whole.first; first_key < whole.limit; first_key += 32) {
-    load_rows<KeyPitch, kKeySize>(keys, work.keys(arguments), first_key, limit);
-    load_rows<ValuePitch, kValueSize>(values, work.values(arguments), first_key, limit);
+    load_rows<KeyPitch, kKeySize>(arguments, keys, work.keys(arguments), first_key, limit);
+    load_rows<ValuePitch, kValueSize>(arguments, values, work.values(arguments), first_key, limit);
     __syncthreads();
 
     float weights[kWarpQueries] = {};
@@ -57,7 +59,7 @@ INLINE void run(const Arguments& arguments) {
       const index_t key = first_key + lane;
       Bias bias;
       bias.fetch(arguments, work, query, key);
-      const float score = score_of(weights[i], bias.get(arguments, 0), ranges[i].hides(key));
+      const float score = score_of(weights[i], bias.get(arguments, 0), ranges[i].excludes(key));
       const auto larger = [](float a, float b) { return fmaxf(a, b); };
       const float peak = combine_team<32>(larger(peaks[i], score), larger);
       const float decay = expf(peaks[i] - offset_for(peak));

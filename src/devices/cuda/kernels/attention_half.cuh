@@ -69,7 +69,7 @@ INLINE void multiply_keys(Scores& scores, uint32 queries, uint32 keys) {
 }
 
 /// Turns scores into weights, and rescales what came before to the new peaks.
-INLINE void weigh(Scores& scores, Progress& progress) {
+INLINE void online_softmax(Scores& scores, Progress& progress) {
   UNROLL for (int half = 0; half < 2; ++half) {
     float peak = progress.peaks[half];
     UNROLL for (auto& part : scores) {
@@ -191,7 +191,7 @@ INLINE void merge_and_store(const Arguments& arguments, const Assignment& work) 
 }
 
 INLINE void run(const Arguments& arguments) {
-  const Assignment work(blockIdx.x);
+  const Assignment work(arguments, blockIdx.x);
   const int lane = threadIdx.x % 32;
   const int warp_query = threadIdx.x / 32 % kQueryWarps * 16;
   const int key_warp = threadIdx.x / 32 / kQueryWarps;
@@ -203,18 +203,18 @@ INLINE void run(const Arguments& arguments) {
   const index_t first_query = work.first_query + warp_query + lane / 4;
 
   await_inputs();
-  KeyRows::load<kTileQueries, false>(queries, work.queries(arguments), QueryPitch::kPosition,
-                                     work.first_query, kQueries);
+  KeyRows::load<kTileQueries, false>(queries, work.queries(arguments),
+                                     QueryPitch::position(arguments), work.first_query, kQueries);
   const KeyRange ranges[2] = {work.range_of(arguments, first_query),
                               work.range_of(arguments, first_query + 8)};
   const KeyRange whole = work.whole_range(arguments);
   const auto load_step = [&](int step) {
     const index_t first = whole.first + step * kTileKeys;
     const index_t limit = HAS_POSITIONS ? whole.limit : kKeys;
-    KeyRows::load<kTileKeys, true>(keys_of(step), work.keys(arguments), KeyPitch::kPosition, first,
-                                   limit);
-    ValueRows::load<kTileKeys, true>(values_of(step), work.values(arguments), ValuePitch::kPosition,
-                                     first, limit);
+    KeyRows::load<kTileKeys, true>(keys_of(step), work.keys(arguments),
+                                   KeyPitch::position(arguments), first, limit);
+    ValueRows::load<kTileKeys, true>(values_of(step), work.values(arguments),
+                                     ValuePitch::position(arguments), first, limit);
     commit_copies();
   };
   load_step(0);
@@ -246,10 +246,10 @@ INLINE void run(const Arguments& arguments) {
       UNROLL for (int key = 0; key < kLaneKeys; ++key) {
         float& score = scores[key / 2][half * 2 + key % 2];
         const float bias = biases[half][key / kMaskWidth].get(arguments, key % kMaskWidth);
-        score = score_of(score, bias, ranges[half].hides(first_key + key));
+        score = score_of(score, bias, ranges[half].excludes(first_key + key));
       }
     }
-    weigh(scores, progress);
+    online_softmax(scores, progress);
     multiply_values(scores, values_of(step) + key_warp * kWarpKeys * ValueRows::kBytes, progress);
   }
 

@@ -52,12 +52,12 @@ INLINE Share share_of(const KeyRange& range, int split) {
 }
 
 template <class Pitch, int kSize>
-INLINE void prefetch_rows(const Element* rows, const KeyRange& share) {
+INLINE void prefetch_rows(const Arguments& arguments, const Element* rows, const KeyRange& share) {
   constexpr int kLineSize = 128 / sizeof(Element);
   const index_t key = share.first + threadIdx.x;
   if (key < share.limit) {
     UNROLL for (int first = 0; first < kSize; first += kLineSize) {
-      prefetch_to_l2(rows + (key * Pitch::kPosition + first));
+      prefetch_to_l2(rows + (key * Pitch::position(arguments) + first));
     }
   }
 }
@@ -65,8 +65,8 @@ INLINE void prefetch_rows(const Element* rows, const KeyRange& share) {
 /// This lane's columns of what its warp's keys give.
 INLINE Partial<kLaneSize> attend(const Arguments& arguments, const Assignment& work,
                                  const KeyRange& share) {
-  const Part query =
-      load_part<kKeySize>(work.queries(arguments) + work.first_query * QueryPitch::kPosition, true);
+  const Part query = load_part<kKeySize>(
+      work.queries(arguments) + work.first_query * QueryPitch::position(arguments), true);
   Partial<kLaneSize> own = {{}, negative_infinity(), 0};
   NO_UNROLL for (index_t first = share.first; first < share.limit; first += kPasses * kTeams) {
     const auto key_of = [&](int pass) -> index_t {
@@ -78,9 +78,10 @@ INLINE Partial<kLaneSize> attend(const Arguments& arguments, const Assignment& w
     UNROLL for (int pass = 0; pass < kPasses; ++pass) {
       const index_t key = key_of(pass);
       const bool exists = key < share.limit;
-      keys[pass] = load_part<kKeySize>(work.keys(arguments) + key * KeyPitch::kPosition, exists);
-      values[pass] =
-          load_part<kValueSize>(work.values(arguments) + key * ValuePitch::kPosition, exists);
+      keys[pass] =
+          load_part<kKeySize>(work.keys(arguments) + key * KeyPitch::position(arguments), exists);
+      values[pass] = load_part<kValueSize>(
+          work.values(arguments) + key * ValuePitch::position(arguments), exists);
       biases[pass].fetch(arguments, work, work.first_query, key);
     }
 
@@ -164,7 +165,7 @@ INLINE bool merge_splits(const Arguments& arguments, int split, int splits, Part
 
 INLINE void run(const Arguments& arguments) {
   __shared__ Partial<kValueSize> of_warps[kWarps];
-  const Assignment work(blockIdx.x % (gridDim.x / kSplits));
+  const Assignment work(arguments, blockIdx.x % (gridDim.x / kSplits));
   const int split = blockIdx.x / (gridDim.x / kSplits);
   const index_t row = work.batch * kQueries + work.first_query;
   const int column = lesser<int>(threadIdx.x, kValueSize - 1);
@@ -177,8 +178,8 @@ INLINE void run(const Arguments& arguments) {
   Share share;
   if constexpr (kRangeIsSettled) {
     share = share_of(work.range_of(arguments, work.first_query), split);
-    prefetch_rows<KeyPitch, kKeySize>(work.keys(arguments), share);
-    prefetch_rows<ValuePitch, kValueSize>(work.values(arguments), share);
+    prefetch_rows<KeyPitch, kKeySize>(arguments, work.keys(arguments), share);
+    prefetch_rows<ValuePitch, kValueSize>(arguments, work.values(arguments), share);
   }
 
   await_inputs();

@@ -9,11 +9,11 @@ using Totals = float[kPositions][kWidth];
 /// Adds the products of one tap. `input` points to the group's first channel.
 INLINE void add_tap(const Arguments& arguments, const Element* input,
                     const Point (&origins)[kPositions], int tap, index_t group, Totals& totals) {
-  const Point distance = tap_distance(tap);
+  const Point distance = tap_distance(arguments, tap);
   UNROLL for (int first = 0; first < kGroupInputs; first += kInputWidth) {
     Pack<Element, kInputWidth> packs[kPositions] = {};
     UNROLL for (int i = 0; i < kPositions; ++i) {
-      if (is_inside(origins[i], distance)) {
+      if (is_inside(arguments, origins[i], distance)) {
         packs[i] = load_pack<kInputWidth>(input + (origins[i].offset + distance.offset + first));
       }
     }
@@ -37,7 +37,7 @@ INLINE void run(const Arguments& arguments) {
   const Element* input = arguments.input + group * kWidth / kGroupOutputs * kGroupInputs;
   Point origins[kPositions];
   UNROLL for (int i = 0; i < kPositions; ++i) {
-    origins[i] = window_origin(lesser<index_t>(first_row + i, kRows - 1));
+    origins[i] = window_origin(arguments, lesser<index_t>(first_row + i, kRows - 1));
   }
 
   await_inputs();

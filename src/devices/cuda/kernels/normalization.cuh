@@ -3,9 +3,6 @@
 
 #include "team.cuh"
 
-constexpr int kGroups = kColumns / kWidth;
-constexpr int kHeld = kResident ? kItems : 1;
-
 /// One thread's share of a row.
 struct Share {
   const Arguments& arguments;
@@ -13,15 +10,13 @@ struct Share {
   int member;
   Number held[kHeld][kWidth];
 
-  INLINE bool has(int item) const {
-    return kGroups % kTeam == 0 || item * kTeam + member < kGroups;
-  }
+  INLINE bool has(int item) const { return !kRagged || index_t(item) * kTeam + member < kGroups; }
 
-  INLINE index_t group(int item) const { return has(item) ? item * kTeam + member : 0; }
+  INLINE index_t group(int item) const { return has(item) ? index_t(item) * kTeam + member : 0; }
 
   template <class Visitor>
   INLINE void for_each(Visitor visit) {
-#pragma unroll(kResident ? kItems : 2)
+#pragma unroll(kResident ? kHeld : 2)
     for (int item = 0; item < kItems; ++item) {
       if constexpr (!kResident) {
         evaluate<Prologue>(arguments, row, group(item), held[0]);

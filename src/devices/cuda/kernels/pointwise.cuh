@@ -1,15 +1,14 @@
-// A body with no anchor. Each thread takes kItems of the kRows x kGroups groups.
+// A body with no anchor. Each thread takes kItems of the kTotal groups, of which a row has kGroups.
 
 INLINE void run(const Arguments& arguments) {
-  const count_t total = count_t(kRows) * kGroups;
-  const bool ragged = total % (kThreads * kItems) != 0;
+  const count_t total = kTotal;
   const count_t first = count_t(blockIdx.x) * (kThreads * kItems) + threadIdx.x;
 
   Body bodies[kItems];
   index_t rows[kItems];
   index_t groups[kItems];
   UNROLL for (int i = 0; i < kItems; ++i) {
-    const count_t item = ragged ? lesser(first + i * kThreads, total - 1) : first + i * kThreads;
+    const count_t item = kRagged ? lesser(first + i * kThreads, total - 1) : first + i * kThreads;
     rows[i] = kOneRow ? 0 : item / kGroups;
     groups[i] = kOneRow ? item : item % kGroups;
     bodies[i].prefetch(arguments, rows[i], groups[i]);
@@ -19,7 +18,7 @@ INLINE void run(const Arguments& arguments) {
     bodies[i].fetch(arguments, rows[i], groups[i]);
   }
   UNROLL for (int i = 0; i < kItems; ++i) {
-    if (!ragged || first + i * kThreads < total) {
+    if (!kRagged || first + i * kThreads < total) {
       const int no_anchor = 0;
       bodies[i].finish(arguments, rows[i], groups[i], no_anchor);
     }

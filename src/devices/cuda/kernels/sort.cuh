@@ -1,5 +1,5 @@
-// One pass of a merge sort, which leaves sorted runs of kRun elements. The first pass sorts each
-// run in shared memory, and every later one merges pairs of runs. The passes alternate between the
+// One pass of a merge sort. The first sorts runs of kFirstRun elements in shared memory, and every
+// later one merges pairs of runs of kHalf. The passes alternate between the
 // halves of the workspace, and the last gives the places from kStart on to the body. Only the first
 // kKept entries of a run are written, which makes a top-k of the sort.
 
@@ -39,7 +39,7 @@ INLINE Entry* entries_of(const Arguments& arguments, int pass, index_t row) {
 }
 
 INLINE void put(const Arguments& arguments, index_t row, index_t column, const Entry& entry) {
-  if constexpr (kIsLastPass) {
+  if (kColumns <= (kFirstRun > 0 ? kFirstRun : 2 * kHalf)) {
     const int64 positions[1] = {int64(entry.position)};
     if (column >= kStart) {
       evaluate<Body>(arguments, row, column - kStart, positions);
@@ -50,7 +50,7 @@ INLINE void put(const Arguments& arguments, index_t row, index_t column, const E
 }
 
 INLINE void sort_run(const Arguments& arguments) {
-  constexpr int kSize = kPass == 0 ? kRun : 1;
+  constexpr int kSize = kFirstRun > 0 ? kFirstRun : 1;
   const count_t runs = divide_up(kColumns, kSize);
   __shared__ Entry entries[kSize];
   const index_t row = blockIdx.x / runs;
@@ -84,7 +84,6 @@ INLINE void sort_run(const Arguments& arguments) {
 
 /// Each entry moves past those of the other run that come before it.
 INLINE void merge_runs(const Arguments& arguments) {
-  constexpr int64 kHalf = (kRun + 1) / 2;
   const int64 each_half = lesser<int64>(kHalf, kKept);
   const int64 each_row = divide_up(kColumns, kHalf) * each_half;
   const int64 item = int64(blockIdx.x) * kThreads + threadIdx.x;
@@ -109,13 +108,13 @@ INLINE void merge_runs(const Arguments& arguments) {
     }
   }
   if (const int64 place = offset + (low - other); place < kKept) {
-    put(arguments, row, half / 2 * kRun + place, entry);
+    put(arguments, row, half / 2 * 2 * kHalf + place, entry);
   }
 }
 
 INLINE void run(const Arguments& arguments) {
   await_inputs();
-  if constexpr (kPass == 0) {
+  if constexpr (kFirstRun > 0) {
     sort_run(arguments);
   } else {
     merge_runs(arguments);

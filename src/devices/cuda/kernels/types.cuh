@@ -61,6 +61,27 @@ INLINE constexpr int64 divide_up(int64 count, int64 divisor) {
   return (count + divisor - 1) / divisor;
 }
 
+/// A divisor that is known only at launch. Numbers below 2^31 are divided by a multiplication and a
+/// shift, as Granlund and Montgomery do it.
+template <class Count>
+struct Divisor {
+  uint64 value;
+  uint32 multiplier;
+  uint32 shift;
+
+  friend INLINE Count operator/(Count number, const Divisor& divisor) {
+    if constexpr (sizeof(Count) == 4) {
+      return (__umulhi(number, divisor.multiplier) + number) >> divisor.shift;
+    } else {
+      return number / divisor.value;
+    }
+  }
+
+  friend INLINE Count operator%(Count number, const Divisor& divisor) {
+    return number - number / divisor * Count(divisor.value);
+  }
+};
+
 /// Two floats, rounded to a half type, in one word.
 template <class T>
 INLINE uint32 encode_pair(float low, float high) {

@@ -8,12 +8,12 @@ constexpr int kBatch = kTaps <= 9 ? kTaps : lesser<int>(WidthAxis::kWindow, 8);
 
 INLINE void run(const Arguments& arguments) {
   constexpr count_t kGroups = kChannels / kWidth;
-  constexpr count_t kTotal = kRows * kGroups;
+  const count_t total = kRows * kGroups;
   const count_t own_item = count_t(blockIdx.x) * kThreads + threadIdx.x;
-  const count_t item = lesser(own_item, kTotal - 1);
+  const count_t item = lesser(own_item, total - 1);
   const index_t row = item / kGroups;
   const index_t group = item % kGroups;
-  const Point origin = window_origin(row);
+  const Point origin = window_origin(arguments, row);
   const Element* input = arguments.input + group * kWidth * kChannelPitch;
 
   Body body;
@@ -26,16 +26,16 @@ INLINE void run(const Arguments& arguments) {
   body.fetch(arguments, row, group);
 
   Number totals[kWidth];
-  UNROLL for (Number& total : totals) {
-    total = identity();
+  UNROLL for (Number& sum : totals) {
+    sum = identity();
   }
   NO_UNROLL for (int first = 0; first < kTaps; first += kBatch) {
     Pack<Element, kWidth> packs[kBatch];
     bool inside[kBatch];
     UNROLL for (int i = 0; i < kBatch; ++i) {
       const int tap = lesser(first + i, kTaps - 1);
-      const Point distance = tap_distance(tap);
-      inside[i] = first + i < kTaps && is_inside(origin, distance);
+      const Point distance = tap_distance(arguments, tap);
+      inside[i] = first + i < kTaps && is_inside(arguments, origin, distance);
       packs[i] = {};
       if (inside[i]) {
         packs[i] = load_pack<kWidth>(input + (origin.offset + distance.offset));
@@ -59,7 +59,7 @@ INLINE void run(const Arguments& arguments) {
       }
     }
   }
-  if (own_item < kTotal) {
+  if (own_item < total) {
     body.finish(arguments, row, group, totals);
   }
 }

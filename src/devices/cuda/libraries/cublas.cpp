@@ -3,7 +3,8 @@
 #include <numeric>
 
 #include "devices/cuda/libraries/library_call.h"
-#include "devices/cuda/route.h"
+#include "devices/cuda/libraries/matrix_layout.h"
+#include "devices/cuda/system/driver.h"
 #include "devices/cuda/system/shared_library.h"
 #include "ir/text.h"
 
@@ -44,8 +45,7 @@ struct Cublas {
 };
 
 const Cublas& cublas() {
-  static const auto* api = new Cublas;
-  return *api;
+  return one_for_each_gpu<Cublas>();
 }
 
 template <class Pointer>
@@ -70,9 +70,9 @@ struct Matrices {
   cublasOperation_t operation;
   std::uint32_t alignment;
 
-  Matrices(const fusion::View& view, std::int64_t count) {
+  Matrices(const bound::View& view, std::int64_t count) {
     const Cublas& api = cublas();
-    const std::optional<MatrixLayout> found = matrix_layout(view);
+    const auto found = matrix_layout(view);
     if (!found) {
       throw DeviceError("cuBLASLt cannot read the strides of an operand");
     }
@@ -90,29 +90,29 @@ struct Matrices {
             CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, batch_pitch);
     operation = found->transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
     const std::int64_t elements = std::gcd(std::gcd(view.offset, batch_pitch), found->pitch);
-    alignment = std::gcd(elements * dtype_size(view.dtype), 256);
+    alignment = std::gcd(elements * dtype_size(view.dtype), kOperandAlignment);
   }
 };
 
-fusion::View dense_view(const ir::Type& type) {
+bound::View dense_view(const ir::Type& type) {
   return {.dtype = type.dtype, .dims = type.dims(), .strides = ir::row_major_strides(type.dims())};
 }
 
 /// The result as the left operand's stack of matrices, which may have fewer axes than its type.
-ir::Type result_type(const fusion::Step& step) {
+ir::Type result_type(const bound::Step& step) {
   ir::Dims dims = step.operands[0].dims;
   dims.back() = step.operands[1].dims.back();
   return {step.result.dtype, ir::to_shape(dims)};
 }
 
-std::int64_t matrix_count(const fusion::View& view) {
+std::int64_t matrix_count(const bound::View& view) {
   return ir::product(std::span(view.dims).first(view.dims.size() - 2));
 }
 
 /// Computes the transposed result as right x left, since cuBLAS is column-major.
 class CublasCall final : public LibraryCall {
  public:
-  explicit CublasCall(const fusion::Step& step)
+  explicit CublasCall(const bound::Step& step)
       : is_double_(step.result.dtype == DType::Float64),
         left_(step.operands[0], matrix_count(step.operands[0])),
         right_(step.operands[1], matrix_count(step.operands[0])),
@@ -183,7 +183,7 @@ class CublasCall final : public LibraryCall {
 
 }  // namespace
 
-std::unique_ptr<LibraryCall> make_cublas_call(const fusion::Step& step) {
+std::unique_ptr<LibraryCall> make_cublas_call(const bound::Step& step) {
   return std::make_unique<CublasCall>(step);
 }
 

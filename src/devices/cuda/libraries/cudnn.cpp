@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "devices/cuda/libraries/library_call.h"
+#include "devices/cuda/system/driver.h"
 #include "devices/cuda/system/shared_library.h"
 #include "ir/text.h"
 
@@ -54,8 +55,7 @@ struct Cudnn {
 };
 
 Cudnn& cudnn() {
-  static auto* api = new Cudnn;
-  return *api;
+  return one_for_each_gpu<Cudnn>();
 }
 
 /// cuDNN needs two spatial axes at least.
@@ -81,7 +81,7 @@ std::shared_ptr<cudnnTensorStruct> describe_tensor(const ir::Dims& dims) {
   return tensor;
 }
 
-std::shared_ptr<cudnnFilterStruct> describe_filter(const fusion::View& weights) {
+std::shared_ptr<cudnnFilterStruct> describe_filter(const bound::View& weights) {
   const Cudnn& api = cudnn();
   auto filter = api.make(api.cudnnCreateFilterDescriptor, api.cudnnDestroyFilterDescriptor);
   const std::vector<int> sizes = channels_second(weights.dims);
@@ -106,7 +106,7 @@ std::shared_ptr<cudnnConvolutionStruct> describe_convolution(const ir::Convoluti
 
 class CudnnCall final : public LibraryCall {
  public:
-  CudnnCall(const fusion::Step& step, const ir::Convolution& op)
+  CudnnCall(const bound::Step& step, const ir::Convolution& op)
       : input_(describe_tensor(step.operands[0].dims)),
         result_(describe_tensor(step.result.dims())),
         filter_(describe_filter(step.operands[1])),
@@ -152,7 +152,7 @@ class CudnnCall final : public LibraryCall {
 
  private:
   /// Some kernels work on copies of their operands in another layout.
-  static std::size_t workspace_limit(const fusion::Step& step) {
+  static std::size_t workspace_limit(const bound::Step& step) {
     const std::int64_t elements = step.result.count() + ir::product(step.operands[0].dims);
     return kMaxLibraryWorkspace + elements * dtype_size(step.result.dtype);
   }
@@ -167,7 +167,7 @@ class CudnnCall final : public LibraryCall {
 
 }  // namespace
 
-std::unique_ptr<LibraryCall> make_cudnn_call(const fusion::Step& step) {
+std::unique_ptr<LibraryCall> make_cudnn_call(const bound::Step& step) {
   if (!step.anchor) {
     throw DeviceError("cuDNN was given a step that is no convolution");
   }

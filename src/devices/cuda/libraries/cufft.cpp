@@ -59,7 +59,7 @@ struct Handle {
 
 class CufftCall final : public LibraryCall {
  public:
-  CufftCall(const ir::Fft& op, const fusion::View& operand)
+  CufftCall(const ir::Fft& op, const bound::View& operand)
       : direction_(op.is_forward() ? CUFFT_FORWARD : CUFFT_INVERSE) {
     const ir::Dims dims = ir::to_dims(op.lengths);
     std::vector<long long> lengths(dims.begin(), dims.end());
@@ -89,7 +89,7 @@ class CufftCall final : public LibraryCall {
 
 }  // namespace
 
-std::unique_ptr<LibraryCall> make_cufft_call(const fusion::Step& step) {
+std::unique_ptr<LibraryCall> make_cufft_call(const bound::Step& step) {
   // NOLINTNEXTLINE(bugprone-unchecked-optional-access): the route is that of an Fft.
   return std::make_unique<CufftCall>(std::get<ir::Fft>(step.anchor.value()), step.operands[0]);
 }

@@ -29,10 +29,13 @@ class LibraryCall {
 
 /// Each loads its library when it is first called. None uses TF32, or sums in a half type.
 /// cuDNN's step is in float32. cuBLASLt's may have a float32 result of half operands.
-std::unique_ptr<LibraryCall> make_cublas_call(const fusion::Step& step);
-std::unique_ptr<LibraryCall> make_cudnn_call(const fusion::Step& step);
+std::unique_ptr<LibraryCall> make_cublas_call(const bound::Step& step);
+std::unique_ptr<LibraryCall> make_cudnn_call(const bound::Step& step);
 /// A RealInverse overwrites its operand.
-std::unique_ptr<LibraryCall> make_cufft_call(const fusion::Step& step);
+std::unique_ptr<LibraryCall> make_cufft_call(const bound::Step& step);
+
+/// Every buffer starts at a multiple of this, even one of the caller's.
+inline constexpr std::size_t kOperandAlignment = 16;
 
 /// The scratch memory that a matmul or convolution may ask for.
 inline constexpr std::size_t kMaxLibraryWorkspace = 16 << 20;

@@ -100,9 +100,11 @@ class Program {
 
 }  // namespace
 
-std::size_t usable_cores() {
+std::size_t compiling_threads() {
+  // NVRTC starts one program at a time, so more add nothing.
+  constexpr int kMost = 12;
   cpu_set_t cores;
-  return sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : 1;
+  return sched_getaffinity(0, sizeof(cores), &cores) == 0 ? std::min(CPU_COUNT(&cores), kMost) : 1;
 }
 
 std::string compiler_signature(const Gpu& gpu) {
@@ -117,12 +119,13 @@ std::string compiler_signature(const Gpu& gpu) {
 }
 
 std::vector<std::string> compile(std::span<const std::string_view> sources, const Gpu& gpu,
-                                 const DiskCache& cache) {
+                                 const DiskCache& cache, runtime::Cancellation cancellation) {
   const std::string signature = compiler_signature(gpu);
   std::vector<std::string> binaries(sources.size());
   std::atomic<std::size_t> next = 0;
   const auto work = [&] {
     for (std::size_t i = next++; i < sources.size(); i = next++) {
+      cancellation.check();
       const std::string key = ir::text("// ", signature, "\n", sources[i]);
       if (auto found = cache.find(key)) {
         binaries[i] = std::move(*found);
@@ -133,7 +136,7 @@ std::vector<std::string> compile(std::span<const std::string_view> sources, cons
     }
   };
   std::vector<std::future<void>> workers;
-  while (workers.size() < std::min(sources.size(), usable_cores())) {
+  while (workers.size() < std::min(sources.size(), compiling_threads())) {
     workers.push_back(std::async(std::launch::async, work));
   }
   for (std::future<void>& worker : workers) {

@@ -7,6 +7,7 @@
 
 #include "devices/cuda/gpu.h"
 #include "devices/cuda/system/disk_cache.h"
+#include "runtime/background.h"
 
 namespace envoi::cuda {
 
@@ -24,9 +25,9 @@ std::string compiler_signature(const Gpu& gpu);
 /// The machine code for each source: from the cache, or else from NVRTC, on every core. It needs no
 /// GPU. Throws DeviceError.
 std::vector<std::string> compile(std::span<const std::string_view> sources, const Gpu& gpu,
-                                 const DiskCache& cache);
+                                 const DiskCache& cache, runtime::Cancellation cancellation = {});
 
 /// How many threads `compile` uses at most.
-std::size_t usable_cores();
+std::size_t compiling_threads();
 
 }  // namespace envoi::cuda

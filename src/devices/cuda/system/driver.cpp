@@ -8,20 +8,17 @@
 namespace envoi::cuda {
 namespace {
 
-CUdevice first_device() {
+CUdevice find_device(int index) {
   check(driver().cuInit(0), "start");
+  int count = 0;
+  check(driver().cuDeviceGetCount(&count), "count the GPUs");
+  if (index >= count) {
+    throw DeviceError(ir::text("there is no GPU ", index, ": ", count, count == 1 ? " is" : " are",
+                               " visible, numbered from 0"));
+  }
   CUdevice device = 0;
-  check(driver().cuDeviceGet(&device, 0), "find a GPU");
+  check(driver().cuDeviceGet(&device, index), "find a GPU");
   return device;
-}
-
-CUcontext primary_context() {
-  static CUcontext context = [] {
-    CUcontext retained = nullptr;
-    check(driver().cuDevicePrimaryCtxRetain(&retained, first_device()), "create a context");
-    return retained;
-  }();
-  return context;
 }
 
 }  // namespace
@@ -54,8 +51,8 @@ void check(CUresult result, std::string_view action) {
   }
 }
 
-Gpu find_gpu() {
-  const CUdevice device = first_device();
+Gpu find_gpu(int index) {
+  const CUdevice device = find_device(index);
   const auto attribute = [&](CUdevice_attribute which) {
     int value = 0;
     check(driver().cuDeviceGetAttribute(&value, which, device), "describe the GPU");
@@ -77,8 +74,21 @@ Gpu find_gpu() {
   return gpu;
 }
 
-ContextScope::ContextScope()
-    : pushed_(driver().cuCtxPushCurrent(primary_context()) == CUDA_SUCCESS) {}
+CUcontext primary_context(int index) {
+  // Never released, since buffers may be freed while the process exits.
+  CUcontext context = nullptr;
+  check(driver().cuDevicePrimaryCtxRetain(&context, find_device(index)), "create a context");
+  return context;
+}
+
+CUcontext current_context() {
+  CUcontext context = nullptr;
+  driver().cuCtxGetCurrent(&context);
+  return context;
+}
+
+ContextScope::ContextScope(CUcontext context)
+    : pushed_(driver().cuCtxPushCurrent(context) == CUDA_SUCCESS) {}
 
 ContextScope::~ContextScope() {
   if (pushed_) {

@@ -2,7 +2,9 @@
 
 #include <cuda.h>
 
+#include <map>
 #include <memory>
+#include <mutex>
 #include <string_view>
 #include <type_traits>
 
@@ -16,10 +18,12 @@ SharedLibrary open_driver();
 
 struct DriverApi {
   SharedLibrary library = open_driver();
+  ENVOI_IMPORT(cuCtxGetCurrent);
   ENVOI_IMPORT(cuCtxPopCurrent);
   ENVOI_IMPORT(cuCtxPushCurrent);
   ENVOI_IMPORT(cuDeviceGet);
   ENVOI_IMPORT(cuDeviceGetAttribute);
+  ENVOI_IMPORT(cuDeviceGetCount);
   ENVOI_IMPORT(cuDeviceGetName);
   ENVOI_IMPORT(cuDevicePrimaryCtxRetain);
   ENVOI_IMPORT(cuEventCreate);
@@ -29,6 +33,9 @@ struct DriverApi {
   ENVOI_IMPORT(cuEventSynchronize);
   ENVOI_IMPORT(cuFuncSetAttribute);
   ENVOI_IMPORT(cuGetErrorString);
+  ENVOI_IMPORT(cuGraphAddDependencies);
+  ENVOI_IMPORT(cuGraphAddKernelNode);
+  ENVOI_IMPORT(cuGraphCreate);
   ENVOI_IMPORT(cuGraphDestroy);
   ENVOI_IMPORT(cuGraphExecDestroy);
   ENVOI_IMPORT(cuGraphExecKernelNodeSetParams);
@@ -47,7 +54,7 @@ struct DriverApi {
   ENVOI_IMPORT(cuModuleGetFunction);
   ENVOI_IMPORT(cuModuleLoadData);
   ENVOI_IMPORT(cuModuleUnload);
-  ENVOI_IMPORT(cuStreamBeginCapture);
+  ENVOI_IMPORT(cuStreamBeginCaptureToGraph);
   ENVOI_IMPORT(cuStreamCreate);
   ENVOI_IMPORT(cuStreamDestroy);
   ENVOI_IMPORT(cuStreamEndCapture);
@@ -57,6 +64,7 @@ struct DriverApi {
   ENVOI_IMPORT(cuStreamWaitEvent);
   ENVOI_IMPORT(cuTensorMapEncodeIm2col);
   ENVOI_IMPORT(cuTensorMapEncodeTiled);
+  ENVOI_IMPORT(cuThreadExchangeStreamCaptureMode);
 };
 
 /// Throws DeviceError if there is no driver.
@@ -65,13 +73,18 @@ const DriverApi& driver();
 /// Throws DeviceError, saying what failed, unless `result` is success.
 void check(CUresult result, std::string_view action);
 
-/// The first visible GPU. Throws DeviceError if there is none, or it is too old.
-Gpu find_gpu();
+/// The visible GPU of that number. Throws DeviceError if there is none, or it is too old.
+Gpu find_gpu(int index = 0);
 
-/// Makes that GPU's primary context, which PyTorch uses too, current for a while.
+/// That GPU's primary context, which PyTorch uses too.
+CUcontext primary_context(int index = 0);
+/// Null if this thread has none.
+CUcontext current_context();
+
+/// Makes a context current for a while.
 class ContextScope {
  public:
-  ContextScope();
+  explicit ContextScope(CUcontext context);
   ContextScope(const ContextScope&) = delete;
   ContextScope& operator=(const ContextScope&) = delete;
   ~ContextScope();
@@ -80,11 +93,23 @@ class ContextScope {
   bool pushed_;
 };
 
-/// Failures are ignored: at exit the driver may be gone already.
+/// The current context's own T, which is never destroyed.
+template <class T>
+T& one_for_each_gpu() {
+  static std::mutex mutex;
+  static auto& instances = *new std::map<CUcontext, T>();
+  const std::scoped_lock lock(mutex);
+  return instances[current_context()];
+}
+
+/// It is made while its handle's context is current. Failures are ignored: at exit the driver may
+/// be gone already.
 template <class Pointer, auto kDestroy>
 struct Destroyer {
+  CUcontext context = current_context();
+
   void operator()(Pointer handle) const {
-    const ContextScope scope;
+    const ContextScope scope(context);
     (driver().*kDestroy)(handle);
   }
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <iterator>
 
 namespace envoi::cuda {
 namespace {
@@ -33,7 +34,7 @@ class Allocator::PooledBuffer final : public runtime::Buffer {
 };
 
 void MemoryDeleter::operator()(std::byte* memory) const {
-  const ContextScope scope;
+  const ContextScope scope(context);
   driver().cuMemFree(address_of(memory));
 }
 
@@ -51,8 +52,15 @@ Memory Allocator::allocate(std::size_t bytes) {
   return Memory(pointer_to(address));
 }
 
+Memory Allocator::allocate_zeros(std::size_t bytes, CUstream stream) {
+  Memory memory = allocate(bytes);
+  check(driver().cuMemsetD8Async(address_of(memory.get()), 0, bytes, stream), "clear memory");
+  synchronize(stream);
+  return memory;
+}
+
 runtime::BufferPtr Allocator::allocate_buffer(std::size_t bytes, CUstream stream) {
-  const Key key{stream_id(stream), size_class(bytes)};
+  Key key{stream_id(stream), size_class(bytes)};
   Memory memory = take(key);
   if (memory == nullptr) {
     memory = allocate(key.second);
@@ -60,13 +68,16 @@ runtime::BufferPtr Allocator::allocate_buffer(std::size_t bytes, CUstream stream
   return std::make_shared<PooledBuffer>(shared_from_this(), key, std::move(memory), bytes);
 }
 
-Memory Allocator::take(const Key& key) {
+Memory Allocator::take(Key& key) {
   const std::scoped_lock lock(mutex_);
-  // The latest kept is the likeliest to be where a plan's last call had it.
-  auto entry = kept_.upper_bound(key);
-  if (entry == kept_.begin() || (--entry)->first != key) {
+  // Sizes that keep changing would otherwise leave a buffer in every class.
+  const auto smallest = kept_.lower_bound(key);
+  if (smallest == kept_.end() || smallest->first > Key{key.first, key.second / 2 * 3}) {
     return nullptr;
   }
+  key = smallest->first;
+  // The latest kept is the likeliest to be where a plan's last call had it.
+  const auto entry = std::prev(kept_.upper_bound(key));
   kept_bytes_ -= key.second;
   return std::move(kept_.extract(entry).mapped());
 }

@@ -29,6 +29,8 @@ inline std::byte* pointer_to(CUdeviceptr address) {
 }
 
 struct MemoryDeleter {
+  CUcontext context = current_context();
+
   void operator()(std::byte* memory) const;
 };
 /// Memory on the GPU. Freeing it waits for the GPU to be idle.
@@ -40,6 +42,8 @@ class Allocator : public std::enable_shared_from_this<Allocator> {
  public:
   /// These throw DeviceError if the GPU is out of memory.
   Memory allocate(std::size_t bytes);
+  /// The zeros are there on return.
+  Memory allocate_zeros(std::size_t bytes, CUstream stream);
   runtime::BufferPtr allocate_buffer(std::size_t bytes, CUstream stream);
 
  private:
@@ -47,7 +51,8 @@ class Allocator : public std::enable_shared_from_this<Allocator> {
   using Key = std::pair<std::uint64_t, std::size_t>;
   class PooledBuffer;
 
-  Memory take(const Key& key);
+  /// It may be of a somewhat larger size, which `key` then gets.
+  Memory take(Key& key);
   void keep(const Key& key, Memory memory);
 
   std::mutex mutex_;

@@ -6,7 +6,7 @@
 // Every block makes the vector for itself, by a norm if HAS_NORM. FOLLOWERS lists elementwise steps
 // that go on from the result.
 
-#include "matvec_operands.cuh"
+#include "gemv_operands.cuh"
 #include "team.cuh"
 
 constexpr int kTeams = kThreads / kTeam;

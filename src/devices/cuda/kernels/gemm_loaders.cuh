@@ -1,9 +1,9 @@
 #pragma once
 
-// Brings the operand tiles of product.cuh into shared memory, with every thread copying a share.
+// Brings the operand tiles of gemm.cuh into shared memory, with every thread copying a share.
 
+#include "gemm_tiles.cuh"
 #include "geometry.cuh"
-#include "product_tiles.cuh"
 #if IS_QUANTIZED
 #include "quantized.cuh"
 #endif
@@ -26,24 +26,26 @@ INLINE void gather_chunk(uint32 target, Find find) {
 /// Loads the windows of the input as rows.
 struct LeftLoader {
   static constexpr int kPasses = kTileRows / kRowsPerPass;
+  const Arguments& arguments;
   const Element* input;
   Point origins[kPasses];
   bool exists[kPasses];
 
-  INLINE LeftLoader(const Element* input, index_t first_row) : input(input) {
+  INLINE LeftLoader(const Arguments& arguments, index_t section, index_t first_row)
+      : arguments(arguments), input(arguments.left + section * kSectionInputs * kChannelPitch) {
     UNROLL for (int pass = 0; pass < kPasses; ++pass) {
       const index_t row = first_row + pass * kRowsPerPass + threadIdx.x / 8;
-      exists[pass] = kRows % kTileRows == 0 || row < kRows;
-      origins[pass] = window_origin(lesser<index_t>(row, kRows - 1));
+      exists[pass] = !kRaggedRows || row < kRows;
+      origins[pass] = window_origin(arguments, lesser<index_t>(row, kRows - 1));
     }
   }
 
   INLINE bool find(int pass, count_t depth, const Element*& source) const {
     const bool in_depth = kWholeDepth || depth < kDepth;
-    const Point tap = tap_distance(kTaps == 1 ? 0 : depth / kSectionInputs);
+    const Point tap = tap_distance(arguments, kTaps == 1 ? 0 : depth / kSectionInputs);
     const index_t channel = kTaps == 1 ? depth : depth % kSectionInputs;
     source = input + (origins[pass].offset + (tap.offset + channel * kChannelPitch));
-    return exists[pass] & in_depth & is_inside(origins[pass], tap);
+    return exists[pass] & in_depth & is_inside(arguments, origins[pass], tap);
   }
 
   INLINE void load(uint32 stage, index_t first_depth) const {

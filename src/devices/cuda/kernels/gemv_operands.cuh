@@ -1,6 +1,6 @@
 #pragma once
 
-// How the vector and the weights of matvec.cuh pass through shared memory. A chunk of 16 bytes
+// How the vector and the weights of gemv.cuh pass through shared memory. A chunk of 16 bytes
 // holds kChunkDepth weights of one column, and a piece of 16 bytes kPieceDepth of the vector.
 
 #include "shared_memory.cuh"

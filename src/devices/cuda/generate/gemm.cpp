@@ -12,6 +12,10 @@ namespace {
 constexpr std::int64_t kMinWorkToChoose = 1 << 20;
 /// A longer body needs too many registers for several of it to be in flight.
 constexpr std::size_t kMaxShortBody = 32;
+/// Limits of TMA: on the corners and steps of windows in two dimensions, and on a coordinate.
+constexpr std::int64_t kMaxIm2colReach = 127;
+constexpr std::int64_t kMaxIm2colStride = 8;
+constexpr std::int64_t kMaxStreamedRows = (1 << 30) - 1;
 
 /// The instruction names each of its sums, so its text depends on the width of the tile.
 void write_wgmma(KernelWriter& writer, DType dtype, int columns) {
@@ -30,17 +34,17 @@ void write_wgmma(KernelWriter& writer, DType dtype, int columns) {
 }
 
 /// The right operand as [columns, depth].
-fusion::View weight_matrix(const StepContext& context, const ProductSizes& sizes) {
+fusion::View weight_matrix(const StepContext& context, const GemmSizes& sizes) {
   fusion::View weights = context.step.operands[1];
   const bool is_matmul = std::holds_alternative<ir::Matmul>(context.anchor());
   weights.dims = {sizes.columns * sizes.sections, sizes.depth};
-  weights.strides = is_matmul ? ir::Dims{weights.strides[1], weights.strides[0]}
-                              : ir::Dims{weights.strides[0], 1};
+  weights.strides = is_matmul ? ir::Shape{weights.strides[1], weights.strides[0]}
+                              : ir::Shape{weights.strides[0], 1};
   return weights;
 }
 
-/// Defines what the RightLoader of kernels/product_loaders.cuh expects.
-void write_right(KernelWriter& writer, const StepContext& context, const ProductSizes& sizes) {
+/// Defines what the RightLoader of kernels/gemm_loaders.cuh expects.
+void write_right(KernelWriter& writer, const StepContext& context, const GemmSizes& sizes) {
   const fusion::Step& step = context.step;
   const bool are_constants =
       std::all_of(step.operands.begin() + 1, step.operands.end(),
@@ -59,12 +63,13 @@ void write_right(KernelWriter& writer, const StepContext& context, const Product
   writer.flag("kRightInChunks", is_in_chunks(weights));
 }
 
-/// Defines what kernels/product_tiles.cuh expects, after the operands.
-void write_tiles(KernelWriter& writer, const StepContext& context, const ProductSizes& sizes,
+/// Defines what kernels/gemm_tiles.cuh expects, after the operands.
+void write_tiles(KernelWriter& writer, const StepContext& context, const GemmSizes& sizes,
                  const Tiling& tiling, int width) {
   write_geometry(writer, context);
   writer.size("kColumns", sizes.columns);
   writer.size("kDepth", sizes.depth);
+  writer.flag("kRaggedRows", !is_multiple(sizes.rows, tiling.tile.rows));
   writer.number("kTileRows", tiling.tile.rows);
   writer.number("kTileColumns", tiling.tile.columns);
   writer.number("kTeamWarpgroups", tiling.tile.warpgroups);
@@ -78,7 +83,7 @@ void write_tiles(KernelWriter& writer, const StepContext& context, const Product
   write_code(writer, "Body", context.step.body, width);
 }
 
-Launch tile_kernel(const StepContext& context, const ProductSizes& sizes, const Tiling& tiling) {
+Launch tile_kernel(const StepContext& context, const GemmSizes& sizes, const Tiling& tiling) {
   const fusion::Step& step = context.step;
   const bool is_short = step.body.code.size() <= kMaxShortBody;
 
@@ -87,7 +92,7 @@ Launch tile_kernel(const StepContext& context, const ProductSizes& sizes, const 
   write_right(writer, context, sizes);
   write_tiles(writer, context, sizes, tiling,
               dividing_width(natural_width(step.body), sizes.columns));
-  const std::int64_t inputs = step.operands[0].dims.back() / sizes.sections;
+  const std::int64_t inputs = step.operands[0].dims.back().value() / sizes.sections;
   writer.size("kSections", sizes.sections);
   writer.size("kSectionInputs", inputs);
   writer.flag("kWholeDepth", tiling.steps * tiling.splits * kTileDepth == sizes.depth);
@@ -96,19 +101,19 @@ Launch tile_kernel(const StepContext& context, const ProductSizes& sizes, const 
   writer.number("kPendingProducts", context.gpu.has_wgmma() && tiling.stages > 3 ? 1 : 0);
   writer.number("kMaxBatch", is_short ? 8 : 2);
   writer.number("kMaxEarlyItems", is_short ? 4 : 1);
-  return writer.finish(ir::op_name(context.anchor()), "product.cuh",
-                       {.blocks = tiling.blocks,
+  return writer.finish(ir::op_name(context.anchor()), "gemm.cuh",
+                       {.blocks = count_blocks(sizes, tiling, context.gpu),
                         .threads = tiling.tile.warpgroups * 128,
                         .shared_bytes = tiling.shared_bytes(),
                         .resident_blocks = tiling.resident_blocks,
                         .cluster_blocks = tiling.splits});
 }
 
-TensorMap dense_map(const ir::Dims& dims, const ir::Dims& strides, std::vector<std::uint32_t> box) {
-  TensorMap map{.dims = {dims.begin(), dims.end()},
-                .box = std::move(box),
-                .steps = std::vector<std::uint32_t>(dims.size(), 1)};
-  for (const std::int64_t stride : strides) {
+TensorMap dense_map(const ir::Shape& dims, const ir::Shape& strides,
+                    std::vector<std::uint32_t> box) {
+  TensorMap map{
+      .dims = dims, .box = std::move(box), .steps = std::vector<std::uint32_t>(dims.size(), 1)};
+  for (const ir::Size& stride : strides) {
     map.strides.push_back(stride * 2);
   }
   return map;
@@ -116,7 +121,7 @@ TensorMap dense_map(const ir::Dims& dims, const ir::Dims& strides, std::vector<s
 
 /// The left operand as [rows, depth], if each window is one pixel of a dense image or it is that
 /// already.
-std::optional<std::int64_t> row_pitch(const StepContext& context) {
+std::optional<ir::Size> row_pitch(const StepContext& context) {
   const fusion::View& input = context.step.operands[0];
   const auto is_plain = [](const Axis& axis) {
     return axis.window == 1 && axis.before == 0 && axis.stride == 1 && axis.input == axis.output;
@@ -128,12 +133,15 @@ std::optional<std::int64_t> row_pitch(const StepContext& context) {
   return input.strides[input.dims.size() - 2];
 }
 
-/// How the copy engine fetches `rows` rows of the left operand, if it can.
+/// How TMA fetches `rows` rows of the left operand, if it can.
 std::optional<TensorMap> left_map(const StepContext& context, std::uint32_t rows) {
   const fusion::View& input = context.step.operands[0];
-  const std::int64_t channels = input.dims.back();
-  if (!is_in_chunks(input) || !std::ranges::is_sorted(input.strides, std::greater()) ||
-      std::ranges::count(input.strides, 0) > 0) {
+  const std::int64_t channels = input.dims.back().value();
+  const auto may_rise = [](const ir::Size& outer, const ir::Size& inner) {
+    return !surely_at_most(inner, outer);
+  };
+  if (!is_in_chunks(input) ||
+      std::ranges::adjacent_find(input.strides, may_rise) != input.strides.end()) {
     return std::nullopt;
   }
   if (const auto pitch = row_pitch(context)) {
@@ -147,30 +155,33 @@ std::optional<TensorMap> left_map(const StepContext& context, std::uint32_t rows
                 {input.strides[2], input.strides[1], input.strides[0]}, {kTileDepth, rows});
   const auto [depth, height, width] = axes_of(context);
   for (const Axis& axis : {width, height}) {
-    const std::int64_t upper = (axis.output - 1) * axis.stride - axis.before - (axis.input - 1);
-    if (std::max({axis.before, std::abs(upper), axis.window * axis.dilation}) > 127 ||
-        axis.stride > 8) {
+    const ir::Size upper = (axis.output - 1) * axis.stride - axis.before - (axis.input - 1);
+    const auto is_near = [](const ir::Size& distance) {
+      return surely_at_most(distance, kMaxIm2colReach);
+    };
+    const ir::Shape distances = {axis.before, upper, 0 - upper, axis.window * axis.dilation};
+    if (!std::ranges::all_of(distances, is_near) || axis.stride > kMaxIm2colStride) {
       return std::nullopt;
     }
-    map.lower.push_back(static_cast<int>(-axis.before));
-    map.upper.push_back(static_cast<int>(upper));
+    map.lower.push_back(0 - axis.before);
+    map.upper.push_back(upper);
     map.steps[map.lower.size()] = axis.stride;
   }
   return map;
 }
 
-bool can_stream(const StepContext& context, const ProductSizes& sizes) {
+bool can_stream(const StepContext& context, const GemmSizes& sizes) {
   const fusion::View weights = weight_matrix(context, sizes);
   return context.gpu.has_wgmma() && !is_quantized(context.step) && sizes.sections == 1 &&
-         sizes.columns % 32 == 0 && sizes.rows < (1 << 30) &&
-         context.step.body.code.size() <= kMaxShortBody && is_in_chunks(weights) &&
-         weights.strides[0] >= sizes.depth && left_map(context, 1);
+         sizes.columns % 32 == 0 && context.step.body.code.size() <= kMaxShortBody &&
+         is_in_chunks(weights) && surely_at_most(sizes.depth, weights.strides[0]) &&
+         left_map(context, 1) && context.conditions.assume_at_most(sizes.rows, kMaxStreamedRows);
 }
 
-Launch stream_kernel(const StepContext& context, const ProductSizes& sizes, const Tiling& tiling) {
+Launch stream_kernel(const StepContext& context, const GemmSizes& sizes, const Tiling& tiling) {
   const Tile& tile = tiling.tile;
   const fusion::View weights = weight_matrix(context, sizes);
-  const std::int64_t pitch = weights.strides[0];
+  const ir::Size& pitch = weights.strides[0];
   const TensorMap left = left_map(context, tile.rows).value_or(TensorMap());
 
   KernelWriter writer = context.writer();
@@ -182,28 +193,76 @@ Launch stream_kernel(const StepContext& context, const ProductSizes& sizes, cons
                        {pitch, 8 * pitch, 2 * pitch, 32 * pitch},
                        {kTileDepth, 2, 4, 4, static_cast<std::uint32_t>(tile.columns / 32)}));
   write_tiles(writer, context, sizes, tiling, 8);
+  writer.size("kTiles", divide_up(sizes.rows, tile.rows) * divide_up(sizes.columns, tile.columns));
   writer.flag("kFetchesWindows", !left.lower.empty());
-  return writer.finish(
-      ir::op_name(context.anchor()), "product_stream.cuh",
-      {.blocks = tiling.blocks, .threads = 384, .shared_bytes = tiling.shared_bytes()});
+  return writer.finish(ir::op_name(context.anchor()), "gemm_stream.cuh",
+                       {.blocks = count_blocks(sizes, tiling, context.gpu),
+                        .threads = 384,
+                        .shared_bytes = tiling.shared_bytes()});
+}
+
+/// A block of kernels/gemm_float.cuh is a square of so many threads.
+constexpr int kFloatSide = 16;
+constexpr int kMaxFloatShare = 4;
+
+ir::Size float_gemm_blocks(const fusion::Kernel& body, int share) {
+  return divide_up(body.rows, kFloatSide * share) * divide_up(body.columns, kFloatSide * share);
+}
+
+/// The largest tile that fills the GPU, and that the rows fill more than half of.
+int float_gemm_share(std::int64_t rows, std::int64_t columns, const Gpu& gpu) {
+  int share = kMaxFloatShare;
+  while (share > 1 && (float_gemm_blocks({rows, columns}, share).value() < gpu.multiprocessors ||
+                       2 * rows <= kFloatSide * share)) {
+    share /= 2;
+  }
+  return share;
+}
+
+Launch float_gemm_kernel(const StepContext& context, int share) {
+  const fusion::Kernel& body = context.step.body;
+  const fusion::View& left = context.step.operands[0];
+  KernelWriter writer = context.writer();
+  writer.operand("left", left);
+  write_quantization(writer, context.step);
+  writer.size("kRows", body.rows);
+  writer.size("kColumns", body.columns.value());
+  writer.size("kDepth", left.dims[1].value());
+  writer.size("kLeftRowPitch", left.strides[0]);
+  writer.size("kLeftDepthPitch", left.strides[1]);
+  writer.number("kShare", share);
+  write_code(writer, "Body", body, 1);
+  return writer.finish(ir::op_name(context.anchor()), "gemm_float.cuh",
+                       {.blocks = float_gemm_blocks(body, share),
+                        .threads = kFloatSide * kFloatSide,
+                        .resident_blocks = 2});
 }
 
 }  // namespace
 
-Choices product_kernels(const StepContext& context) {
+Choices gemm_kernels(const StepContext& context) {
   const fusion::Step& step = context.step;
   const std::int64_t groups = count_groups(context);
-  const ProductSizes sizes{.rows = step.body.rows,
-                           .columns = step.body.columns / groups,
-                           .depth = is_quantized(step)
-                                        ? step.operands[0].dims.back()
-                                        : ir::product(step.operands[1].dims) / step.body.columns,
-                           .sections = groups};
-  const bool is_trivial = sizes.rows * step.body.columns * sizes.depth < kMinWorkToChoose;
+  const std::int64_t columns = step.body.columns.value();
+  const GemmSizes sizes{.rows = step.body.rows,
+                        .columns = columns / groups,
+                        .depth = is_quantized(step)
+                                     ? step.operands[0].dims.back().value()
+                                     : ir::product(step.operands[1].dims).value() / columns,
+                        .sections = groups};
+  const bool is_trivial =
+      surely_less(sizes.rows, divide_up(kMinWorkToChoose, columns * sizes.depth));
   Choices choices;
   for (const Tiling& tiling : ranked_tilings(sizes, can_stream(context, sizes), context.gpu)) {
     choices.push_back((tiling.streams ? stream_kernel : tile_kernel)(context, sizes, tiling));
     choices.back().variant = ir::text("depth ", sizes.depth, ", ", to_string(tiling));
+    if (!sizes.rows.is_literal()) {
+      choices.back().cost = [sizes, tiling, gpu = context.gpu](const ir::Bindings& bindings) {
+        const GemmSizes bound{sizes.rows.evaluate(bindings), sizes.columns, sizes.depth,
+                              sizes.sections};
+        return estimate_nanoseconds(bound, tiling, gpu);
+      };
+    }
     if (is_trivial || choices.size() == context.max_choices) {
       break;
     }
@@ -211,29 +270,21 @@ Choices product_kernels(const StepContext& context) {
   return choices;
 }
 
-Launch float_product_kernel(const StepContext& context) {
-  const fusion::Kernel& body = context.step.body;
-  const fusion::View& left = context.step.operands[0];
-  const auto blocks = [&](int share) {
-    return divide_up(body.rows, 16 * share) * divide_up(body.columns, 16 * share);
-  };
-  int share = 4;
-  while (share > 1 && (blocks(share) < context.gpu.multiprocessors || body.rows <= 8 * share)) {
-    share /= 2;
+Choices float_gemm_kernels(const StepContext& context) {
+  const ir::Size& rows = context.step.body.rows;
+  const std::int64_t columns = context.step.body.columns.value();
+  if (rows.is_literal()) {
+    return {float_gemm_kernel(context, float_gemm_share(rows.value(), columns, context.gpu))};
   }
-
-  KernelWriter writer = context.writer();
-  writer.operand("left", left);
-  write_quantization(writer, context.step);
-  writer.size("kRows", body.rows);
-  writer.size("kColumns", body.columns);
-  writer.size("kDepth", left.dims[1]);
-  writer.size("kLeftRowPitch", left.strides[0]);
-  writer.size("kLeftDepthPitch", left.strides[1]);
-  writer.number("kShare", share);
-  write_code(writer, "Body", body, 1);
-  return writer.finish(ir::op_name(context.anchor()), "product_float.cuh",
-                       {.blocks = blocks(share), .threads = 256, .resident_blocks = 2});
+  Choices choices;
+  for (const int share : {2, kMaxFloatShare, 1}) {
+    choices.push_back(float_gemm_kernel(context, share));
+    choices.back().variant = ir::text("tile ", kFloatSide * share);
+    choices.back().cost = [=, gpu = context.gpu](const ir::Bindings& bindings) {
+      return octaves_between(share, float_gemm_share(rows.evaluate(bindings), columns, gpu));
+    };
+  }
+  return choices;
 }
 
 }  // namespace envoi::cuda

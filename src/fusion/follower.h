@@ -5,9 +5,9 @@
 
 #include "fusion/schedule.h"
 
-namespace envoi::cuda {
+namespace envoi::fusion {
 
-/// An elementwise step as it runs inside the kernel of the Matvec whose result it reads. Each of
+/// An elementwise step as it runs inside the kernel of the GEMV whose result it reads. Each of
 /// its elements needs one column of that result, and perhaps the column's partner: a rotation needs
 /// the other half of the head, and a gate the other projection.
 struct Follower {
@@ -17,10 +17,10 @@ struct Follower {
   /// pair. It is 0 if no partner is needed.
   std::int64_t partner_distance = 0;
   /// Anchor 0 stands for the column, and anchor 1 for its partner.
-  fusion::Kernel body;
+  Kernel body;
 };
 
 /// Nothing if the step reads the result in any other way.
-std::optional<Follower> as_follower(const fusion::Step& step, const fusion::Step& matvec);
+std::optional<Follower> as_follower(const Step& step, const Step& gemv);
 
-}  // namespace envoi::cuda
+}  // namespace envoi::fusion

@@ -2,20 +2,18 @@
 
 #include <cstddef>
 #include <functional>
-#include <map>
 #include <memory>
-#include <tuple>
+#include <vector>
 
 #include "devices/cpu/memory.h"
-#include "ir/weight.h"
+#include "runtime/weight_cache.h"
 
 namespace envoi::cpu {
 
 /// The weights that a device's plans share, each in the forms that kernels want.
-class WeightCache {
+class WeightForms {
  public:
   enum class Form : std::uint8_t {
-    Stored,
     Float,
     Panels,
     Depthwise,
@@ -31,22 +29,16 @@ class WeightCache {
 
   /// `bytes` that `fill` makes of the weight, once for each form and `details`.
   const std::byte* derived(const ir::WeightPtr& weight, Form form, ir::Dims details,
-                           std::size_t bytes, const Fill& fill);
+                           std::size_t bytes, const Fill& fill,
+                           std::vector<ir::WeightPtr> other_sources = {});
 
   /// Frees what was made of weights that no longer exist.
-  void sweep();
+  void sweep() { cache_.sweep(); }
 
  private:
-  struct Entry {
-    std::weak_ptr<const ir::Weight> weight;
-    ir::Bytes bytes;
-  };
-  using Key = std::tuple<const ir::Weight*, Form, ir::Dims>;
-
-  [[nodiscard]] ir::Bytes find(const Key& key) const;
   std::shared_ptr<std::byte> allocate(std::size_t bytes);
 
-  std::map<Key, Entry> entries_;
+  runtime::WeightCache<ir::Bytes> cache_;
   std::weak_ptr<Memory> slab_;
   Layout slab_parts_;
 };

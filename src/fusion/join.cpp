@@ -1,4 +1,4 @@
-#include "devices/cuda/join.h"
+#include "fusion/join.h"
 
 #include <algorithm>
 #include <iterator>
@@ -6,18 +6,14 @@
 #include <utility>
 #include <vector>
 
-#include "devices/cuda/generate/follower.h"
-#include "devices/cuda/route.h"
+#include "fusion/follower.h"
 
-namespace envoi::cuda {
+namespace envoi::fusion {
 namespace {
 
-using fusion::Buffer;
-using fusion::BufferId;
-using fusion::Step;
 using Steps = std::vector<Step>;
 
-/// How many steps away from a Matvec one that joins it may be.
+/// How many steps away from a GEMV one that joins it may be.
 constexpr std::ptrdiff_t kReach = 16;
 
 bool reads(const Step& step, BufferId buffer) {
@@ -30,7 +26,7 @@ bool holds_floats(const Buffer& buffer) {
 
 class Joiner {
  public:
-  explicit Joiner(fusion::Schedule& schedule)
+  explicit Joiner(Schedule& schedule)
       : schedule_(schedule), steps_(schedule.steps), touches_(schedule.buffers.size()) {
     for (const Step& step : steps_) {
       ++touches_[step.target()];
@@ -40,9 +36,9 @@ class Joiner {
     }
   }
 
-  void run() {
+  void run(const Target& target) {
     for (auto step = steps_.begin(); step != steps_.end(); ++step) {
-      if (route_of(schedule_, *step) == Route::Matvec) {
+      if (target.takes_in_neighbors(*step)) {
         const auto first = join_norm(step);
         step = join_followers(first, step);
       }
@@ -65,42 +61,42 @@ class Joiner {
     return std::ranges::any_of(steps, [&](const Step& earlier) { return depends(later, earlier); });
   }
 
-  /// Whether the step is a norm that only makes the vector of the Matvec.
-  [[nodiscard]] bool feeds(const Step& step, const Step& matvec) const {
-    const fusion::View& vector = matvec.operands[0];
+  /// Whether the step is a norm that only makes the vector of the GEMV.
+  [[nodiscard]] bool feeds(const Step& step, const Step& gemv) const {
+    const View& vector = gemv.operands[0];
     const Buffer& buffer = schedule_.buffers[vector.buffer];
     const bool is_norm = step.anchor && (std::holds_alternative<ir::RmsNorm>(*step.anchor) ||
                                          std::holds_alternative<ir::LayerNorm>(*step.anchor));
     const bool is_loaded_too =
-        std::ranges::count(matvec.body.code, vector.buffer, &fusion::Instruction::buffer) > 0;
+        std::ranges::count(gemv.body.code, vector.buffer, &Instruction::buffer) > 0;
     return is_norm && step.result.dtype != DType::Float64 && step.body.rows == 1 &&
-           step.stores_densely() && !step.can_fail() && buffer.kind == Buffer::Kind::Temporary &&
-           touches_[vector.buffer] == 2 && !is_loaded_too && vector.is_dense() &&
-           buffer.count == vector.dims[1] && !depends(matvec, step, vector.buffer);
+           step.body.columns == vector.dims[1] && step.stores_densely() && !step.can_fail() &&
+           buffer.kind == Buffer::Kind::Temporary && touches_[vector.buffer] == 2 &&
+           !is_loaded_too && vector.is_dense() && buffer.count == vector.dims[1] &&
+           !depends(gemv, step, vector.buffer);
   }
 
-  /// Gives the first step of the Matvec's kernel.
-  Place join_norm(Place matvec) {
-    const auto start = matvec - std::min(kReach, matvec - steps_.begin());
-    const auto norm = std::ranges::find(start, matvec, matvec->operands[0].buffer, &Step::target);
+  /// Gives the first step of the GEMV's kernel.
+  Place join_norm(Place gemv) {
+    const auto start = gemv - std::min(kReach, gemv - steps_.begin());
+    const auto norm = std::ranges::find(start, gemv, gemv->operands[0].buffer, &Step::target);
     const auto must_stay_after = [&](const Step& step) { return depends(step, *norm); };
-    if (norm == matvec || !feeds(*norm, *matvec) ||
-        std::any_of(norm + 1, matvec, must_stay_after)) {
-      return matvec;
+    if (norm == gemv || !feeds(*norm, *gemv) || std::any_of(norm + 1, gemv, must_stay_after)) {
+      return gemv;
     }
-    std::rotate(norm, norm + 1, matvec);
-    matvec->joins_previous = true;
-    return matvec - 1;
+    std::rotate(norm, norm + 1, gemv);
+    gemv->joins_previous = true;
+    return gemv - 1;
   }
 
   /// The blocks of a kernel do not wait for each other, so its steps share nothing but the result.
-  bool can_follow(const Step& step, const Step& matvec, std::span<const Step> kernel,
+  bool can_follow(const Step& step, const Step& gemv, std::span<const Step> kernel,
                   std::int64_t& partner_distance) const {
-    const auto collides = [&](const Step& other) { return depends(step, other, matvec.target()); };
+    const auto collides = [&](const Step& other) { return depends(step, other, gemv.target()); };
     if (step.can_fail() || std::ranges::any_of(kernel, collides)) {
       return false;
     }
-    const std::optional<Follower> follower = as_follower(step, matvec);
+    const std::optional<Follower> follower = as_follower(step, gemv);
     const std::int64_t distance = follower ? follower->partner_distance : 0;
     if (!follower || (distance != 0 && partner_distance != 0 && distance != partner_distance)) {
       return false;
@@ -111,22 +107,21 @@ class Joiner {
 
   /// Sorts the steps up to the result's last reader into those that can go before the kernel, those
   /// that join it, and the rest. Gives the kernel's last step.
-  Place join_followers(Place first, Place matvec) {
-    const Buffer& result = schedule_.buffers[matvec->target()];
-    if (!holds_floats(result) || result.count != matvec->body.columns ||
-        !matvec->stores_densely()) {
-      return matvec;
+  Place join_followers(Place first, Place gemv) {
+    const Buffer& result = schedule_.buffers[gemv->target()];
+    if (!holds_floats(result) || result.count != gemv->body.columns || !gemv->stores_densely()) {
+      return gemv;
     }
-    auto end = matvec + std::min(kReach, steps_.end() - matvec);
-    while (end != matvec + 1 && !reads(end[-1], matvec->target())) {
+    auto end = gemv + std::min(kReach, steps_.end() - gemv);
+    while (end != gemv + 1 && !reads(end[-1], gemv->target())) {
       --end;
     }
 
     // Reordering moves it.
-    const Step product = *matvec;
-    auto last = matvec;
+    const Step product = *gemv;
+    auto last = gemv;
     std::int64_t partner_distance = 0;
-    for (auto step = matvec + 1; step != end; ++step) {
+    for (auto step = gemv + 1; step != end; ++step) {
       const std::span kernel(first, last + 1);
       if (depends_on_any(*step, {last + 1, step})) {
         continue;
@@ -142,7 +137,7 @@ class Joiner {
     return last;
   }
 
-  const fusion::Schedule& schedule_;
+  const Schedule& schedule_;
   Steps& steps_;
   /// For each buffer, how many steps read it, plus how many write it.
   std::vector<int> touches_;
@@ -150,9 +145,8 @@ class Joiner {
 
 }  // namespace
 
-fusion::Schedule join_steps(fusion::Schedule schedule) {
-  Joiner(schedule).run();
-  return schedule;
+void join_steps(Schedule& schedule, const Target& target) {
+  Joiner(schedule).run(target);
 }
 
-}  // namespace envoi::cuda
+}  // namespace envoi::fusion

@@ -1,36 +1,33 @@
-#include "devices/cuda/generate/follower.h"
+#include "fusion/follower.h"
 
 #include <algorithm>
 #include <cstdlib>
 
-namespace envoi::cuda {
+namespace envoi::fusion {
 namespace {
 
-using fusion::Atom;
-using fusion::Index;
-using fusion::Instruction;
-
-/// The index at an element of a grid with rows of `columns`. Nothing if it depends on data.
+/// The index at an element of a grid with rows of `columns`. Nothing if it depends on data or on a
+/// dynamic size.
 std::optional<std::int64_t> evaluate(const Index& index, std::int64_t element,
                                      std::int64_t columns) {
-  std::int64_t sum = index.constant();
-  for (const fusion::Term& term : index.terms()) {
+  ir::Size sum = index.constant();
+  for (const Term& term : index.terms()) {
     const Atom& atom = *term.atom;
     const std::optional<std::int64_t> operand = evaluate(atom.operand, element, columns);
     if (!operand || atom.kind == Atom::Kind::Computed) {
       return std::nullopt;
     }
-    std::int64_t value = *operand / atom.divisor;
+    ir::Size value = ir::floor_divide(*operand, atom.divisor);
     if (atom.kind == Atom::Kind::Variable) {
-      value = atom.id == fusion::kRow ? element / columns : element % columns;
+      value = atom.id == kRow ? element / columns : element % columns;
     } else if (atom.kind == Atom::Kind::Clamp) {
-      value = std::clamp(value, atom.min, atom.max);
+      value = minimum(maximum(value, atom.min), atom.max);
     } else if (atom.modulus != 0) {
-      value %= atom.modulus;
+      value = ir::modulo(value, atom.modulus);
     }
-    sum += term.factor * value;
+    sum = sum + term.factor * value;
   }
-  return sum;
+  return sum.is_literal() ? std::optional(sum.value()) : std::nullopt;
 }
 
 std::int64_t partner_of(std::int64_t column, std::int64_t distance) {
@@ -39,11 +36,11 @@ std::int64_t partner_of(std::int64_t column, std::int64_t distance) {
 
 /// How far from each element's own column the load lies: 0 or a partner's distance.
 std::optional<std::int64_t> distance_of(const Instruction& load, const Follower& follower) {
-  const fusion::Kernel& body = follower.body;
-  const std::int64_t first = evaluate(load.index, 0, body.columns).value_or(0);
+  const std::int64_t columns = follower.body.columns.value();
+  const std::int64_t first = evaluate(load.index, 0, columns).value_or(0);
   const std::int64_t distance = std::abs(first - follower.first_column);
-  for (std::int64_t element = 0; element < body.rows * body.columns; ++element) {
-    if (evaluate(load.index, element, body.columns) !=
+  for (std::int64_t element = 0; element < follower.body.rows.value() * columns; ++element) {
+    if (evaluate(load.index, element, columns) !=
         partner_of(follower.first_column + element, distance)) {
       return std::nullopt;
     }
@@ -53,19 +50,23 @@ std::optional<std::int64_t> distance_of(const Instruction& load, const Follower&
 
 }  // namespace
 
-std::optional<Follower> as_follower(const fusion::Step& step, const fusion::Step& matvec) {
-  const std::int64_t columns = matvec.body.columns;
+std::optional<Follower> as_follower(const Step& step, const Step& gemv) {
+  const ir::Size count = step.body.rows * step.body.columns;
+  if (step.anchor || !count.is_literal()) {
+    return std::nullopt;
+  }
+  const std::int64_t columns = gemv.body.columns.value();
   const auto loads_result = [&](const Instruction& instruction) {
-    return instruction.kind == Instruction::Kind::Load && instruction.buffer == matvec.target();
+    return instruction.kind == Instruction::Kind::Load && instruction.buffer == gemv.target();
   };
   Follower follower{.first_column = columns, .body = step.body};
   for (const Instruction& instruction : step.body.code) {
     if (loads_result(instruction)) {
-      const auto first = evaluate(instruction.index, 0, step.body.columns);
+      const auto first = evaluate(instruction.index, 0, step.body.columns.value());
       follower.first_column = std::min(follower.first_column, first.value_or(columns));
     }
   }
-  if (step.anchor || follower.first_column + step.body.rows * step.body.columns > columns) {
+  if (follower.first_column + count.value() > columns) {
     return std::nullopt;
   }
 
@@ -92,4 +93,4 @@ std::optional<Follower> as_follower(const fusion::Step& step, const fusion::Step
   return follower;
 }
 
-}  // namespace envoi::cuda
+}  // namespace envoi::fusion

@@ -2,18 +2,20 @@
 #include <limits>
 
 #include "devices/cuda/generate/element_code.h"
-#include "devices/cuda/generate/follower.h"
 #include "devices/cuda/generate/kernels.h"
 #include "devices/cuda/generate/weights.h"
+#include "fusion/follower.h"
 
 namespace envoi::cuda {
 namespace {
+
+using fusion::Follower;
 
 constexpr int kWarp = 32;
 constexpr int kThreads = 256;
 constexpr int kMaxBatch = 4;
 
-/// How kernels/matvec.cuh divides its work, under the names that it explains.
+/// How kernels/gemv.cuh divides its work, under the names that it explains.
 struct Division {
   int team = kWarp;
   int batch = 1;
@@ -39,7 +41,7 @@ std::int64_t exclusive_shared_bytes(const Gpu& gpu) {
 }
 
 /// A kernel that starts while another runs may get two blocks on one multiprocessor, and then takes
-/// twice as long. Asking for over half of the shared memory prevents that, and the next Matvec then
+/// twice as long. Asking for over half of the shared memory prevents that, and the next GEMV then
 /// finds room for just one block beside each.
 std::int64_t reserved_shared_bytes(const StepContext& context, const Division& division) {
   const Gpu& gpu = context.gpu;
@@ -56,10 +58,10 @@ Division completed(const StepContext& context, Division division) {
   const fusion::Step& step = context.step;
   const std::int64_t processors = context.gpu.multiprocessors;
   const fusion::View& vector = step.operands[0];
-  const std::int64_t chunks = vector.dims[1] / chunk_depth(step);
+  const std::int64_t chunks = vector.dims[1].value() / chunk_depth(step);
   // A thread finishes each column of a block, so very many columns take several waves of blocks.
-  const std::int64_t waves = divide_up(step.body.columns, processors * kThreads);
-  const std::int64_t units = step.body.columns / division.unit;
+  const std::int64_t waves = divide_up(step.body.columns.value(), processors * kThreads);
+  const std::int64_t units = step.body.columns.value() / division.unit;
   division.blocks = std::min(units, waves * processors);
   division.block_slots = divide_up(units, division.blocks) * division.unit;
   const std::int64_t teams = kThreads / division.team;
@@ -91,7 +93,7 @@ Division best_division(const StepContext& context, std::int64_t partner_distance
   Division best = completed(context, {.unit = pair});
   for (int batch = 1; batch <= kMaxBatch; batch *= 2) {
     // Each batch must have its columns in the same pattern.
-    const bool is_even = step.body.columns % batch == 0 &&
+    const bool is_even = step.body.columns.value() % batch == 0 &&
                          (partner_distance <= 1 || 2 * partner_distance % batch == 0);
     for (int team = kWarp; is_even && team <= kThreads; team *= 2) {
       const Division division = completed(context, {team, batch, std::max(batch, pair)});
@@ -112,7 +114,7 @@ void write_input(KernelWriter& writer, const StepContext& context) {
   fusion::Step norm = *context.norm;
   norm.body = without_store(norm.body);
   writer.line("#include \"team.cuh\"\nnamespace feeding {");
-  write_normalization(writer, norm, kThreads);
+  write_normalization(writer, norm, kThreads, held_items(norm, kThreads));
   writer.line("#include \"normalization.cuh\"\n}");
 }
 
@@ -152,7 +154,7 @@ void write_bodies(KernelWriter& writer, const fusion::Kernel& body,
 
 }  // namespace
 
-Launch matvec_kernel(const StepContext& context) {
+Launch gemv_kernel(const StepContext& context) {
   const fusion::Step& step = context.step;
   const std::vector<Follower> followers = followers_of(context);
   std::int64_t partner_distance = 0;
@@ -162,10 +164,7 @@ Launch matvec_kernel(const StepContext& context) {
   const Division division = best_division(context, partner_distance);
   const std::int64_t shared_bytes = reserved_shared_bytes(context, division);
 
-  // The kernel's arrays take sizes that the compiler knows.
-  Gpu fixed = context.gpu;
-  fixed.any_size = false;
-  KernelWriter writer(context.schedule, fixed);
+  KernelWriter writer = context.writer();
   writer.alias("Element", step.result.dtype);
   writer.size("kDepth", step.operands[0].dims[1]);
   writer.size("kOutputs", step.body.columns);
@@ -186,7 +185,7 @@ Launch matvec_kernel(const StepContext& context) {
   }
   write_input(writer, context);
   write_bodies(writer, step.body, followers);
-  Launch launch = writer.finish(ir::op_name(context.anchor()), "matvec.cuh",
+  Launch launch = writer.finish(ir::op_name(context.anchor()), "gemv.cuh",
                                 {.blocks = division.blocks,
                                  .threads = kThreads,
                                  .shared_bytes = shared_bytes,

@@ -1,10 +1,11 @@
-// A matmul or convolution in a half type, on the tensor cores: [kRows, kDepth] by [kDepth,
-// kColumns], where a row on the left is a window of the input. A block computes one tile of the
-// result over kSteps tiles of depth, which pass through kStages buffers. With kSplits > 1, a
-// cluster of blocks shares the depth of a tile, and then its rows for the body. A grouped
-// convolution is kSections such products, each on kSectionInputs of the input's channels.
+// GEMM in a half type on the tensor cores, with a cp.async pipeline: [kRows, kDepth] by [kDepth,
+// kColumns]. For a convolution it is an implicit GEMM, where a row on the left is a window of the
+// input. A block computes one tile of the result over kSteps tiles of depth, which pass through
+// kStages buffers. With split-K, a cluster of kSplits blocks shares the depth of a tile, and then
+// its rows for the body. A grouped convolution is kSections such products, each on kSectionInputs
+// of the input's channels.
 
-#include "product_loaders.cuh"
+#include "gemm_loaders.cuh"
 
 /// Tiles that are loaded ahead of the one being multiplied.
 constexpr int kAhead = kStages >= kSteps ? kSteps : kStages - 1 - kPendingProducts;
@@ -83,7 +84,7 @@ struct Epilogue {
                                   : position / kTileGroups;
     const int tile_group = (kAligned ? threadIdx.x : position) % kTileGroups;
     Place result{tile_row, tile_group, first_row + tile_row, first_group + tile_group, true};
-    if constexpr (kRows % kTileRows != 0 || kOwnRows * kTileGroups % (kThreads * kBatch) != 0) {
+    if constexpr (kRaggedRows || kOwnRows * kTileGroups % (kThreads * kBatch) != 0) {
       result.exists = tile_row < kOwnRows && result.row < kRows;
       result.row = lesser<index_t>(result.row, kRows - 1);
     }
@@ -135,7 +136,7 @@ INLINE void run(const Arguments& arguments) {
   const auto stage_of = [](uint32 step) {
     return shared_address(shared_memory) + step % kStages * kStageBytes;
   };
-  const LeftLoader left(arguments.left + section * kSectionInputs * kChannelPitch, first_row);
+  const LeftLoader left(arguments, section, first_row);
   const RightLoader right{arguments, first_column, section};
   Epilogue epilogue{arguments, first_row + split * kOwnRows, first_column / kWidth, section};
 

@@ -1,10 +1,11 @@
-// A large matmul or convolution on Hopper. Each block stays on its multiprocessor and takes tile
-// after tile. One thread has the copy engine fill a ring of kStages buffers, and two warpgroups
-// multiply. They either share each tile, or take turns, so that one runs the body while the other
-// multiplies.
+// A persistent, warp-specialized GEMM for large products on Hopper. Each block stays on its
+// multiprocessor and takes tile after tile. One thread has TMA fill a ring of kStages buffers, in
+// im2col mode for a convolution, and two warpgroups multiply with wgmma. They either share each
+// tile (cooperative), or take turns, so that one runs the body while the other multiplies
+// (ping-pong).
 
+#include "gemm_tiles.cuh"
 #include "geometry.cuh"
-#include "product_tiles.cuh"
 
 struct alignas(64) TensorMap {
   uint8 opaque[128];
@@ -17,19 +18,19 @@ struct Maps {
 
 constexpr int kTeams = 2 / kTeamWarpgroups;
 constexpr uint32 kColumnTiles = divide_up(kColumns, kTileColumns);
-constexpr uint32 kTiles = divide_up(kRows, kTileRows) * kColumnTiles;
 
 /// A place in the ring. Each buffer has two barriers: one says that it is full, the other free.
 struct Slot {
   uint32 index;
-  uint32 lap;
+  uint32 phase;
 
-  INLINE explicit Slot(uint32 position) : index(position % kStages), lap(position / kStages % 2) {}
+  INLINE explicit Slot(uint32 position)
+      : index(position % kStages), phase(position / kStages % 2) {}
 
   INLINE void advance() {
     if (++index == kStages) {
       index = 0;
-      lap ^= 1;
+      phase ^= 1;
     }
   }
 
@@ -44,12 +45,12 @@ INLINE void start_barrier(uint32 barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
-INLINE void await_barrier(uint32 barrier, uint32 lap) {
+INLINE void await_barrier(uint32 barrier, uint32 phase) {
   asm volatile(
       "{\n .reg .pred done;\n again:\n"
       " mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n @!done bra again;\n}" ::"r"(
           barrier),
-      "r"(lap)
+      "r"(phase)
       : "memory");
 }
 
@@ -61,12 +62,13 @@ INLINE void release(uint32 barrier) {
 
 #define COPY_TENSOR(kind) "cp.async.bulk.tensor." kind ".mbarrier::complete_tx::bytes [%0], [%1, "
 
-INLINE void copy_left(const Slot& slot, const TensorMap& map, int row, int step) {
+INLINE void copy_left(const Arguments& arguments, const Slot& slot, const TensorMap& map, int row,
+                      int step) {
   if constexpr (kFetchesWindows) {
     constexpr uint32 kStepsPerTap = divide_up(kChannels, kTileDepth);
-    const Point origin = window_origin(row);
-    const Point tap = tap_distance(step / kStepsPerTap);
-    const int image = row / uint32(HeightAxis::kOutput * WidthAxis::kOutput);
+    const Point origin = window_origin(arguments, row);
+    const Point tap = tap_distance(arguments, step / kStepsPerTap);
+    const int image = count_t(row) / WidthAxis::outputs(arguments) / HeightAxis::outputs(arguments);
     asm volatile(
         COPY_TENSOR("4d.shared::cluster.global.im2col") "{%3, %4, %5, %6}], [%2], {%7, %8};" ::"r"(
             slot.buffer()),
@@ -87,15 +89,15 @@ INLINE void copy_right(const Slot& slot, const TensorMap& map, int column, int s
                : "memory");
 }
 
-INLINE void produce(const Maps& maps) {
+INLINE void produce(const Arguments& arguments, const Maps& maps) {
   Slot slot(0);
   NO_UNROLL for (uint32 tile = blockIdx.x; tile < kTiles; tile += gridDim.x) {
     NO_UNROLL for (int step = 0; step < kSteps; ++step, slot.advance()) {
-      await_barrier(slot.free(), slot.lap ^ 1);
+      await_barrier(slot.free(), slot.phase ^ 1);
       asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(slot.full()),
                    "n"(kStageBytes)
                    : "memory");
-      copy_left(slot, maps.left, tile / kColumnTiles * kTileRows, step);
+      copy_left(arguments, slot, maps.left, tile / kColumnTiles * kTileRows, step);
       copy_right(slot, maps.right, tile % kColumnTiles * kTileColumns, step);
     }
   }
@@ -128,7 +130,7 @@ struct Epilogue {
 
   INLINE void fetch(int strip) {
     UNROLL for (int part = 0; part < kParts; ++part) {
-      const index_t inside = kRows % kTileRows == 0 ? row(part) : lesser(row(part), kRows - 1);
+      const index_t inside = !kRaggedRows ? row(part) : lesser(row(part), kRows - 1);
       bodies[strip][part].prefetch(arguments, inside, group(strip));
       bodies[strip][part].fetch(arguments, inside, group(strip));
     }
@@ -147,7 +149,7 @@ struct Epilogue {
         UNROLL for (int lane = 0; lane < 8; ++lane) {
           values[lane] = sums[part / 2][strip * 16 + lane / 2 * 4 + part % 2 * 2 + lane % 2];
         }
-        if (has_strip(strip) && (kRows % kTileRows == 0 || row(part) < kRows)) {
+        if (has_strip(strip) && (!kRaggedRows || row(part) < kRows)) {
           bodies[strip][part].finish(arguments, row(part), group(strip), values);
         }
       }
@@ -168,14 +170,14 @@ INLINE void consume(const Arguments& arguments) {
 
     Sums sums = {};
     pin(sums);
-    // A barrier tells apart only two laps, so a team must not wait on one before its turn.
+    // A barrier tells apart only two phases, so a team must not wait on one before its turn.
     if (kTeams > 1 && turn > 0) {
       asm volatile("bar.sync %0, 256;" ::"r"(1 + team) : "memory");
     }
     Slot slot(turn % (2 * kStages) * kSteps);
     uint32 previous = 0;
     NO_UNROLL for (int step = 0; step < kSteps; ++step, slot.advance()) {
-      await_barrier(slot.full(), slot.lap);
+      await_barrier(slot.full(), slot.phase);
       start_multiplying(sums, slot.buffer());
       await_products<1>();
       if (step > 0) {
@@ -208,7 +210,7 @@ INLINE void run(const Arguments& arguments, const Maps& maps) {
   if (threadIdx.x >= 256) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     if (threadIdx.x == 256) {
-      produce(maps);
+      produce(arguments, maps);
     }
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");

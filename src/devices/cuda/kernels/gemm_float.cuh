@@ -28,11 +28,11 @@ INLINE float weight_at(const Arguments& arguments, index_t column, index_t depth
 }
 
 INLINE void run(const Arguments& arguments) {
-  constexpr uint32 kRowTiles = divide_up(kRows, kTile);
+  const uint32 row_tiles = divide_up(kRows, kTile);
   __shared__ __align__(16) Tile left;
   __shared__ __align__(16) Tile right;
-  const index_t first_row = index_t(blockIdx.x % kRowTiles) * kTile;
-  const index_t first_column = index_t(blockIdx.x / kRowTiles) * kTile;
+  const index_t first_row = index_t(blockIdx.x % row_tiles) * kTile;
+  const index_t first_column = index_t(blockIdx.x / row_tiles) * kTile;
   const int own_row = threadIdx.x / 16;
   const int own_column = threadIdx.x % 16;
 

@@ -1,0 +1,118 @@
+#include "devices/cuda/target.h"
+
+#include "devices/cuda/generate/kernels.h"
+#include "devices/cuda/libraries/matrix_layout.h"
+#include "devices/cuda/route.h"
+#include "fusion/target.h"
+#include "recipes/composites.h"
+#include "recipes/fourier.h"
+
+namespace envoi::cuda {
+namespace {
+
+/// Up to so many operands are cheaper to evaluate for each element than to give a kernel each.
+constexpr std::size_t kMaxInlinedParts = 4;
+
+bool reads_weights(const ir::Graph& graph, const ir::Node& product, std::size_t position,
+                   const fusion::View& view) {
+  if (is_weight(graph, product, position)) {
+    return true;
+  }
+  if (product.is<ir::QuantizedMatmul>()) {
+    return view.is_dense() && view.offset == 0;
+  }
+  // A Matmul has its route only if that reads the operand.
+  return product.is<ir::Matmul>() || has_dense_rows(view);
+}
+
+class CudaTarget final : public fusion::Target {
+ public:
+  explicit CudaTarget(ir::Conditions& conditions) : conditions_(conditions) {}
+
+  [[nodiscard]] int route(const ir::Graph& graph, const ir::Node& anchor) const override {
+    return static_cast<int>(route_for(graph, anchor));
+  }
+
+  [[nodiscard]] fusion::Epilogue epilogue(const ir::Graph& graph,
+                                          const ir::Node& anchor) const override {
+    return is_library(route_for(graph, anchor)) ? fusion::Epilogue::Separate
+                                                : fusion::Epilogue::Fused;
+  }
+
+  [[nodiscard]] bool reads(const ir::Graph& graph, const ir::Node& anchor, std::size_t position,
+                           const fusion::View& view) const override {
+    switch (route_for(graph, anchor)) {
+      case Route::Window:
+      case Route::NarrowGroups:
+        return position > 0 || view.strides.back() == 1;
+      case Route::Gemm:
+      case Route::Gemv:
+        return position == 0
+                   ? is_in_chunks(view) || !is_multiple(view.dims.back(), chunk_width(view))
+                   : reads_weights(graph, anchor, position, view);
+      case Route::FloatGemm:
+        return position == 0 || reads_weights(graph, anchor, position, view);
+      case Route::HalfAttention:
+      case Route::QueryAttention:
+        return position == 3 || is_in_chunks(view);
+      case Route::Cublas:
+        return matrix_layout(view).has_value();
+      case Route::Cudnn:
+      case Route::Cufft:
+        return view.is_dense() && is_multiple(view.offset, chunk_width(view));
+      case Route::Pointwise:
+      case Route::Normalize:
+      case Route::Reduce:
+      case Route::Scan:
+      case Route::Sort:
+      case Route::Eliminate:
+      case Route::Distance:
+      case Route::FloatAttention:
+        break;
+    }
+    return true;
+  }
+
+  [[nodiscard]] bool writes_in_parts(const ir::Node& node, bool /*is_stored*/) const override {
+    return node.inputs.size() > kMaxInlinedParts;
+  }
+
+  [[nodiscard]] bool gathers_from_formulas() const override { return true; }
+
+  [[nodiscard]] bool takes_in_neighbors(const fusion::Step& step) const override {
+    return route_of(step) == Route::Gemv;
+  }
+
+  [[nodiscard]] bool heeds_checks(const fusion::Step& step) const override {
+    return !is_library(route_of(step));
+  }
+
+ private:
+  [[nodiscard]] Route route_for(const ir::Graph& graph, const ir::Node& anchor) const {
+    if (const std::optional<Route> route = find_route(graph, anchor, conditions_)) {
+      return *route;
+    }
+    throw UnsupportedError(
+        ir::text("The cuda device has no kernel for ", op_name(anchor.op), " ", anchor.type));
+  }
+
+  ir::Conditions& conditions_;
+};
+
+}  // namespace
+
+ir::Graph optimize(const ir::Graph& graph, const passes::Evaluator& evaluate) {
+  return passes::optimize(passes::widen_scatters(graph), evaluate);
+}
+
+fusion::Schedule make_schedule(const ir::Graph& graph, std::span<const fusion::Reuse> reuses,
+                               ir::Conditions& conditions) {
+  const auto has_kernel = [&](const ir::Graph& owner, const ir::Node& node) {
+    return find_route(owner, node, conditions).has_value();
+  };
+  const ir::Graph expanded =
+      recipes::symmetrize_spectra(recipes::expand_composites(graph, has_kernel));
+  return fusion::make_schedule(expanded, CudaTarget(conditions), reuses);
+}
+
+}  // namespace envoi::cuda

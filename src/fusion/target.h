@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "fusion/schedule.h"
+
+namespace envoi::fusion {
+
+/// What becomes of the elementwise work on an anchor's result.
+enum class Epilogue : std::uint8_t {
+  /// The anchor stores its result as the graph types it.
+  None,
+  /// The anchor's kernel does it.
+  Fused,
+  /// A library runs the anchor, and a step of its own does the rest. A result that a sum follows
+  /// reaches that step unrounded.
+  Separate,
+};
+
+/// What a device's kernels can do. A schedule asks for nothing else.
+class Target {
+ public:
+  virtual ~Target() = default;
+
+  /// Which of the device's kernels runs the anchor, for a device that chooses by the graph.
+  [[nodiscard]] virtual int route(const ir::Graph& /*graph*/, const ir::Node& /*anchor*/) const {
+    return 0;
+  }
+
+  [[nodiscard]] virtual Epilogue epilogue(const ir::Graph& graph, const ir::Node& anchor) const = 0;
+
+  /// Whether the anchor can read its operand `position` as `view`. If not, it gets a dense copy.
+  [[nodiscard]] virtual bool reads(const ir::Graph& graph, const ir::Node& anchor,
+                                   std::size_t position, const View& view) const = 0;
+
+  /// Whether a Concat or Pad takes a step for each operand. Else it is computed inside its
+  /// consumer, which evaluates every operand for each element. `is_stored` says that it goes to
+  /// memory anyway.
+  [[nodiscard]] virtual bool writes_in_parts(const ir::Node& node, bool is_stored) const = 0;
+
+  /// Whether a Gather of short slices can compute its data, where strides do not describe that.
+  [[nodiscard]] virtual bool gathers_from_formulas() const = 0;
+
+  /// Whether the step is a GEMV whose kernel can also run the steps around it, as join.h says.
+  [[nodiscard]] virtual bool takes_in_neighbors(const Step& /*step*/) const { return false; }
+
+  /// Whether the step writes nothing to an input once a check has failed.
+  [[nodiscard]] virtual bool heeds_checks(const Step& /*step*/) const { return true; }
+};
+
+}  // namespace envoi::fusion

@@ -1,0 +1,114 @@
+#include "runtime/stage.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "recipes/elementwise.h"
+#include "runtime/drivers.h"
+
+namespace envoi::runtime {
+namespace {
+
+/// Folds constants for every device. A device of its own for each graph keeps no weight alive.
+ir::Bytes evaluate_on_cpu(const ir::Graph& graph) {
+  const std::unique_ptr<Device> cpu = open_device("cpu", {.threads = 1});
+  const BufferPtr result = cpu->plan(passes::specialize(graph, {}, {}), {})->run({}, nullptr).at(0);
+  return {result, static_cast<const std::byte*>(result->data())};
+}
+
+/// A device sees a complex array as a real one with a last axis of 2.
+passes::Layout real_layout(const Array& array) {
+  passes::Layout layout = array.layout;
+  if (ir::is_complex(array.dtype)) {
+    for (std::int64_t& stride : layout.strides) {
+      stride *= 2;
+    }
+    if (!layout.is_dense()) {
+      layout.strides.push_back(1);
+    }
+    layout.dims.push_back(2);
+  }
+  return layout;
+}
+
+}  // namespace
+
+Stage make_stage(const ir::Graph& graph, std::vector<Donation> donations, Device& device) {
+  Stage stage;
+  for (ir::ValueId input = 0; input < graph.input_count(); ++input) {
+    stage.input_types.push_back(graph[input].type);
+  }
+  for (const ir::ValueId output : graph.outputs()) {
+    stage.output_dtypes.push_back(graph[output].type.dtype);
+  }
+  stage.graph = device.optimize(recipes::expand_elementwise(graph), evaluate_on_cpu);
+  for (const ir::Node& node : stage.graph) {
+    collect_symbols(node.op, stage.symbols);
+  }
+  stage.donations = std::move(donations);
+  return stage;
+}
+
+passes::CallSizes sizes_of(const Stage& stage, std::span<const Array> inputs,
+                           const ir::Bindings& bindings) {
+  passes::CallSizes call;
+  for (const ir::SymbolId symbol : stage.symbols) {
+    call.bindings.resize(std::max<std::size_t>(call.bindings.size(), symbol + 1));
+    call.bindings[symbol] = ir::Size::symbol(symbol).evaluate(bindings);
+  }
+  call.inputs.resize(inputs.size());
+  std::ranges::transform(inputs, call.inputs.begin(), real_layout);
+  return call;
+}
+
+ir::Graph specialize(const Stage& stage, const passes::CallSizes& call) {
+  ir::Graph graph = passes::specialize(stage.graph, call.bindings, call.inputs);
+  return stage.symbols.empty() ? graph : passes::fold_scalars(graph, evaluate_on_cpu);
+}
+
+ir::Graph fold_for_sizes(const ir::Graph& specialized) {
+  // The passes would not leave empty values in the one form that devices expect.
+  const auto is_empty = [](const ir::Node& node) { return node.type.count() == 0; };
+  if (std::ranges::any_of(specialized, is_empty)) {
+    return specialized;
+  }
+  return passes::simplify(passes::fold_constants(passes::simplify(specialized), evaluate_on_cpu));
+}
+
+std::shared_ptr<PlannedRange> plan_range(const Stage& stage, const passes::CallSizes& call,
+                                         std::span<const ir::Symbol> declared,
+                                         passes::SizeRange::Fit fit, Device& device) {
+  // Literal sizes give the clearest message for a rule that is broken.
+  passes::specialize(stage.graph, call.bindings, call.inputs);
+  try {
+    passes::SizeRange range(stage.graph, call, declared, fit);
+    while (true) {
+      const ir::Graph graph = range.specialize(stage.graph);
+      if (range.is_one_call()) {
+        return nullptr;
+      }
+      try {
+        std::unique_ptr<RangePlan> plan =
+            device.plan_range(graph, stage.donations, range.conditions());
+        return std::make_shared<PlannedRange>(
+            PlannedRange{std::move(range), std::move(plan), output_shapes(graph)});
+      } catch (const ir::NotLiteral& error) {
+        range.fix(error.symbols);
+      }
+    }
+  } catch (const ir::SizeOverflow&) {
+    // An expression outgrew 64 bits or the limit on terms, which the numbers themselves did not.
+    return nullptr;
+  }
+}
+
+std::vector<ir::Shape> output_shapes(const ir::Graph& graph) {
+  std::vector<ir::Shape> shapes;
+  shapes.reserve(graph.outputs().size());
+  for (const ir::ValueId output : graph.outputs()) {
+    shapes.push_back(graph[output].type.shape);
+  }
+  return shapes;
+}
+
+}  // namespace envoi::runtime
