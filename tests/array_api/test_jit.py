@@ -45,7 +45,7 @@ def test_an_array_from_outside_is_a_constant(device):
 
 @pytest.mark.parametrize(
     "function",
-    [lambda x: x if x[0] > 0 else -x, lambda x: x[x > 0], float, np.asarray, xp.linalg.det],
+    [lambda x: x if x[0] > 0 else -x, lambda x: x[x > 0], float, np.asarray, xp.linalg.svdvals],
     ids=["branch", "mask", "float", "numpy", "lapack"],
 )
 def test_needing_a_value_is_a_clear_error(device, function):
