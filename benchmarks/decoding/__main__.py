@@ -88,6 +88,16 @@ def measure(
     return rates, memory, logits
 
 
+def fault_of(name: str, error: float, eager_error: float) -> list[str]:
+    """Both errors must be on the same stored weights: quantized ones round in more places.
+
+    The peer is no yardstick. It has no quantized weights, and its error varies with its tuning.
+    """
+    if error <= 2 * eager_error:
+        return []
+    return [f"Wrong: {name} has an error of {error:.1e}, over twice eager's {eager_error:.1e}"]
+
+
 def print_table(header: str, rows: list[list[str]]) -> None:
     lines = [header, " | ".join(["---"] * len(rows[0])), *map(" | ".join, rows)]
     print("", *(f"| {line} |" for line in lines), sep="\n")
@@ -109,7 +119,14 @@ def main() -> int:
         peer_logits = {key: future.result() for key, future in compiling.items()}
 
         bandwidth = costs.measure_rates().bytes
-        speeds, sizes, all_right = [], [], True
+        speeds, sizes, faults = [], [], []
+        peer_errors = {}
+        for shape in arguments.shapes:
+            exact, eager_error = expected[shape, "bfloat16"]
+            peer_errors[shape] = max(
+                models.relative_error(peer_logits[shape, kind], exact) for kind in peer.LAYERS
+            )
+            faults += fault_of(f"the peer of {shape}", peer_errors[shape], eager_error)
         for shape, weights in cases:
             peers = {
                 key[1]: lambda key=key: workers[key].submit(peer.decoding_rate, *key).result()
@@ -127,19 +144,16 @@ def main() -> int:
 
             exact, eager_error = expected[shape, weights]
             error = models.relative_error(logits, exact)
-            unquantized = expected[shape, "bfloat16"].logits
-            peer_error = max(
-                models.relative_error(peer_logits[shape, kind], unquantized) for kind in peers
-            )
-            all_right &= error <= 2 * peer_error and max(error, peer_error) <= 2 * eager_error
-            errors = " / ".join(f"{x:.1e}" for x in (error, eager_error, peer_error))
+            faults += fault_of(f"{shape} in {weights}", error, eager_error)
+            errors = [error, eager_error, *([peer_errors[shape]] if weights == "bfloat16" else [])]
             held = [f"{x / MIB:,.0f}" for x in (path.stat().st_size + cache_bytes, *memory)]
-            sizes.append([shape, weights, *held, errors])
+            sizes.append([shape, weights, *held, " / ".join(f"{x:.1e}" for x in errors)])
 
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {bandwidth / 1e12:.2f} TB/s")
     print_table(HEADER, speeds)
     print_table(MEMORY_HEADER, sizes)
-    return 0 if all_right else 1
+    print("", *faults, sep="\n")
+    return 1 if faults else 0
 
 
 if __name__ == "__main__":
