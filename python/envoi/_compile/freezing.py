@@ -112,7 +112,7 @@ class _Variant:
 
 
 class Freezer:
-    """Runs one graph. It freezes the inputs at `positions`, of which `statistics` are batch norm's."""
+    """Runs one graph. It freezes the inputs at `positions`; `statistics` are batch norm's."""
 
     def __init__(
         self, compiler: Compiler, positions: Collection[int], statistics: Collection[int]

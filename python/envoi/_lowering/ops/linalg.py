@@ -1,4 +1,4 @@
-"""Linear algebra. Inverses, systems, determinants and Cholesky factors go by Gaussian elimination."""
+"""Linear algebra. Inverses, systems, determinants and Cholesky go by Gaussian elimination."""
 
 import torch
 
