@@ -36,3 +36,18 @@ def test_pytorch_samples(draw, device):
     counts, failures = opinfo.check(samples[:SAMPLES], [device])
     assert failures == []
     assert counts.total() > 0
+
+
+@pytest.mark.parametrize("name", ["fmod", "remainder"])
+def test_a_remainder_whose_quotient_overflows_is_no_failure(name, device):
+    pytest.importorskip("expecttest")
+    from torch.testing._internal.opinfo.core import SampleInput
+
+    from support import opinfo
+
+    x, y = torch.full((64,), -8.4375), torch.full((64,), 1.2e-38)
+    counts, failures = opinfo.check(
+        [opinfo.Sample(opinfo.entries()[name], SampleInput(x, y))], [device]
+    )
+    assert failures == []
+    assert set(counts) <= {"MATCHES", "MATCHES_FLOAT64"}

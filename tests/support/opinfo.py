@@ -38,6 +38,7 @@ class Outcome(enum.StrEnum):
     MATCHES = "matches eager PyTorch"
     MATCHES_FLOAT32 = "is in bfloat16, and matches eager PyTorch run in float32"
     MATCHES_ACROSS_DEVICES = "is in float32, and matches within PyTorch's tolerance between devices"
+    MATCHES_FLOAT64 = "is a remainder that overflows in eager PyTorch, and matches it in float64"
     UNSPECIFIED = "has the right types, and PyTorch leaves the values open"
     REFUSED = "is refused at export"
     NOT_EXPORTED = "fails in eager PyTorch, or torch.export fails or changes its result"
@@ -240,6 +241,18 @@ def _breaks_ties_differently(sample, actual, expected):
     return False
 
 
+def _is_exact_where_eager_overflows(sample, actual, expected):
+    """Eager's vector code gives NaN for a remainder whose quotient is too large for float32.
+
+    A remainder needs no rounding, so float64 gives the right one, as does eager's scalar code.
+    """
+    if sample.entry.name not in ("fmod", "remainder") or not expected[0].is_floating_point():
+        return False
+    (exact,) = sample.in_float64()
+    mended = torch.where(expected[0].isnan(), exact.to(expected[0].dtype), expected[0])
+    return _mismatch(actual, [mended]) is None
+
+
 def _compare(sample, actual, nodes):
     expected = sample(*copies(sample.tensors))
     if _types(actual) != _types(expected):
@@ -248,6 +261,8 @@ def _compare(sample, actual, nodes):
         return Verdict(Outcome.MATCHES)
     if _is_unspecified(sample, nodes) or _breaks_ties_differently(sample, actual, expected):
         return Verdict(Outcome.UNSPECIFIED)
+    if _is_exact_where_eager_overflows(sample, actual, expected):
+        return Verdict(Outcome.MATCHES_FLOAT64)
     try:
         return Verdict(_near_miss(sample, actual, expected), problem)
     except RuntimeError:
