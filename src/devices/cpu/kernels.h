@@ -44,7 +44,7 @@ struct Strides {
 using Copy = void (*)(void* to, Strides to_strides, const void* from, Strides from_strides,
                       std::int64_t rows, std::int64_t columns);
 
-/// Combines `count` neighbouring elements of `target` with as many values.
+/// Combines `count` neighbouring elements of `target` with as many values of its compute type.
 using CombineRow = void (*)(void* target, const void* values, std::int64_t count);
 
 /// One kind of reduction in one dtype. Values are dense [rows, columns]; `first` is the position

@@ -77,8 +77,7 @@ class CpuTarget : public fusion::Target {
     constexpr std::int64_t kFewestElements = 4096;
     const std::int64_t count = node.type.count();
     const bool is_large = count >= kFewestElements && count < runtime::Map::kNominalLength;
-    const bool has_short_pieces = fusion::interleaves(node) || (node.is<ir::Pad>() && is_stored);
-    return node.inputs.size() > 2 || (is_large && has_short_pieces);
+    return node.inputs.size() > 2 || (is_large && (is_stored || fusion::interleaves(node)));
   }
 
   /// A looked-up place inside a division or a clamp makes a tile go element by element.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <type_traits>
 
@@ -51,6 +52,28 @@ struct Larger {
   T operator()(T a, T b) const {
     const T ordered = b > a ? b : a;
     return is_nan(b) ? b : ordered;
+  }
+};
+
+struct FromBFloat16 {
+  float operator()(std::uint16_t x) const { return std::bit_cast<float>(std::uint32_t{x} << 16U); }
+};
+
+struct ToBFloat16 {
+  static std::uint32_t in_upper_half(float x) {
+    const auto bits = std::bit_cast<std::uint32_t>(x);
+    return is_nan(x) ? bits | 0x400000U : bits + 0x7fffU + ((bits >> 16U) & 1U);
+  }
+  std::uint16_t operator()(float x) const {
+    return static_cast<std::uint16_t>(in_upper_half(x) >> 16U);
+  }
+};
+
+/// Combines a float into a stored bfloat16.
+template <class Combine>
+struct InBFloat16 {
+  std::uint16_t operator()(std::uint16_t a, float b) const {
+    return ToBFloat16{}(Combine{}(FromBFloat16{}(a), b));
   }
 };
 

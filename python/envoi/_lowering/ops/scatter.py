@@ -150,6 +150,14 @@ def index_put(
     return _scatter(x, values.squeeze(*range(excess)), ordered, "add" if accumulate else None)
 
 
+def _averaged(sums: Value, indices: Sequence[Value], own_count: int) -> Value:
+    """Divides by the number of terms, which is the same along the axes that have no index."""
+    shape = [size if axis < len(indices) else 1 for axis, size in enumerate(sums.shape)]
+    counts = sums.builder.full(shape, own_count, torch.int64)
+    counts = _scatter(counts, sums.builder.literal(1, torch.int64), indices, "add").maximum(1)
+    return sums // counts if is_integral(sums.dtype) else sums.widened() / counts
+
+
 def _reduce_into(
     x: Value, updates: Value, indices: Sequence[Value], reduce: str | None, include_self: bool
 ) -> Value:
@@ -159,9 +167,21 @@ def _reduce_into(
     result = _scatter(x, updates, indices, reduce)
     if reduce != "mean":
         return result
-    counts = x.builder.full(x.shape, int(include_self), torch.int64)
-    counts = _scatter(counts, x.builder.literal(1, torch.int64), indices, "add").maximum(1)
-    return result // counts if is_integral(x.dtype) else result.widened() / counts
+    return _averaged(result, indices, int(include_self))
+
+
+def _for_whole_rows(index: Value, x: Value, axis: int) -> Value:
+    """Drops the last axes of an index that was expanded across them, as graph networks do."""
+    if index.op != "broadcast":
+        return index
+    source, rank = index.inputs[0], index.rank
+    while (
+        rank > axis + 1
+        and source.shape[rank - 1] == 1
+        and index.shape[rank - 1] == x.shape[rank - 1]
+    ):
+        rank -= 1
+    return source.reshape(source.shape[:rank]).broadcast(index.shape[:rank])
 
 
 @lowers("scatter", "scatter_reduce")
@@ -179,16 +199,16 @@ def scatter(
         return x
     data = x.with_rank(max(x.rank, 1))
     axis = axis_of(dim, data.rank)
-    index = checked_indices(index.with_rank(data.rank), data.shape[axis], "scatter")
+    index = index.with_rank(data.rank)
     if src is None:
         updates = site.builder.lift(value, x.dtype)
     else:
         updates = src.with_rank(data.rank)
         for at, size in enumerate(index.shape):
             updates = updates.slice(at, 0, size)
-    return _reduce_into(data, updates, along_axis(index, axis), reduce, include_self).reshape(
-        x.shape
-    )
+    places = checked_indices(_for_whole_rows(index, data, axis), data.shape[axis], "scatter")
+    result = _reduce_into(data, updates, along_axis(places, axis), reduce, include_self)
+    return result.reshape(x.shape)
 
 
 @lowers("scatter_add")
@@ -274,5 +294,11 @@ def embedding_bag(
         rows = rows * per_sample_weights.unsqueeze(1)
     # What belongs to no bag goes to an extra one.
     empty = builder.full([count + 1, width], 0, rows.dtype)
-    reduced = _reduce_into(empty, rows, [bags], ("sum", "mean", "amax")[mode], mode == 0)
+    kind = ("sum", "mean", "amax")[mode]
+    if kind == "amax":
+        reduced = _reduce_into(empty, rows, [bags], kind, include_self=False)
+    else:
+        reduced = _scatter(empty, rows, [bags], "sum")
+    if kind == "mean":
+        reduced = _averaged(reduced, [bags], 0)
     return [reduced.slice(0, 0, count), None, None, None]

@@ -10,14 +10,6 @@ HWY_BEFORE_NAMESPACE();
 namespace envoi::cpu::ENVOI_ISA {
 namespace {
 
-struct ToBFloat16 {
-  static std::uint32_t in_upper_half(float x) {
-    const auto bits = std::bit_cast<std::uint32_t>(x);
-    return is_nan(x) ? bits | 0x400000U : bits + 0x7fffU + ((bits >> 16U) & 1U);
-  }
-  Half operator()(float x) const { return static_cast<Half>(in_upper_half(x) >> 16U); }
-};
-
 #if ENVOI_CONVERTS_FLOAT16
 
 constexpr hn::Rebind<hwy::float16_t, FloatTag> kHalves;

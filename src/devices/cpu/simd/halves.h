@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "devices/cpu/scalar.h"
 #include "devices/cpu/simd/simd.h"
 
 // Elsewhere Highway emulates the conversions, but truncates, and loses infinities and NaN.
@@ -11,10 +12,6 @@ HWY_BEFORE_NAMESPACE();
 namespace envoi::cpu::ENVOI_ISA {
 
 using Half = std::uint16_t;
-
-struct FromBFloat16 {
-  float operator()(Half x) const { return std::bit_cast<float>(std::uint32_t{x} << 16U); }
-};
 
 struct FromFloat16 {
   float operator()(Half x) const {

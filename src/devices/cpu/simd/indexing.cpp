@@ -8,33 +8,38 @@ HWY_BEFORE_NAMESPACE();
 namespace envoi::cpu::ENVOI_ISA {
 namespace {
 
-template <class T, class Combine>
+template <class Target, class Value, class Combine>
 void combine_row(void* target, const void* values, std::int64_t count) {
-  T* HWY_RESTRICT out = static_cast<T*>(target);
-  const T* HWY_RESTRICT in = static_cast<const T*>(values);
+  auto* HWY_RESTRICT out = static_cast<Target*>(target);
+  const auto* HWY_RESTRICT in = static_cast<const Value*>(values);
   for (std::int64_t i = 0; i < count; ++i) {
     out[i] = Combine{}(out[i], in[i]);
   }
 }
 
+template <class Combine>
+CombineRow combine_row_of(DType dtype) {
+  if (ir::is_half(dtype)) {
+    return dtype == DType::BFloat16 ? combine_row<std::uint16_t, float, InBFloat16<Combine>>
+                                    : nullptr;
+  }
+  return visit_dtype(dtype,
+                     []<class T>(T /*zero*/) -> CombineRow { return combine_row<T, T, Combine>; });
+}
+
 }  // namespace
 
 CombineRow find_combine_row(ir::Combine combine, DType dtype) {
-  if (ir::is_half(dtype)) {
-    return nullptr;
+  switch (combine) {
+    case ir::Combine::Add:
+      return combine_row_of<Plus>(dtype);
+    case ir::Combine::Minimum:
+      return combine_row_of<Smaller>(dtype);
+    case ir::Combine::Maximum:
+      return combine_row_of<Larger>(dtype);
+    default:
+      return nullptr;
   }
-  return visit_dtype(dtype, [combine]<class T>(T /*zero*/) -> CombineRow {
-    switch (combine) {
-      case ir::Combine::Add:
-        return combine_row<T, Plus>;
-      case ir::Combine::Minimum:
-        return combine_row<T, Smaller>;
-      case ir::Combine::Maximum:
-        return combine_row<T, Larger>;
-      default:
-        return nullptr;
-    }
-  });
 }
 
 void count_from(std::int64_t* out, std::int64_t start, std::int64_t step, std::int64_t count) {
@@ -57,7 +62,8 @@ void add_lookups(std::int64_t* HWY_RESTRICT addresses, const std::int64_t* HWY_R
   // AVX2 and NEON multiply only 32 bits by 32.
   const std::uint64_t narrow_factor = static_cast<std::uint32_t>(factor);
   for (std::int64_t i = 0; i < count; ++i) {
-    addresses[i] += static_cast<std::int64_t>(narrow_factor * static_cast<std::uint32_t>(clamped(i)));
+    addresses[i] +=
+        static_cast<std::int64_t>(narrow_factor * static_cast<std::uint32_t>(clamped(i)));
   }
 }
 

@@ -11,6 +11,8 @@ namespace {
 /// sizes alone, so the number of threads never changes a sum.
 constexpr std::int64_t kWantedTasks = 64;
 constexpr std::int64_t kSmallestPart = 16384;
+/// With many results, a task takes up to so many rows, which share the cost of storing them.
+constexpr std::int64_t kRowsInTask = kBlock;
 
 /// A task reduces one part of the axis for a stretch of neighbouring results.
 class ReduceStep : public Step {
@@ -23,7 +25,9 @@ class ReduceStep : public Step {
         body_(step.body, planner) {
     const auto [outer, length, inner] = extents_;
     tile_ = prologue_.tile_for(inner == 1 ? length : inner);
-    results_ = inner == 1 ? Grid(1, outer, {.columns = tile_.rows})
+    const std::int64_t tiles_in_task =
+        std::max<std::int64_t>(std::min(outer / kWantedTasks, kRowsInTask) / tile_.rows, 1);
+    results_ = inner == 1 ? Grid(1, outer, {.columns = tiles_in_task * tile_.rows})
                           : Grid(outer, inner, {.columns = tile_.columns});
     const std::int64_t width = results_.block().columns;
     const std::int64_t parts = std::clamp<std::int64_t>(kWantedTasks / results_.size(), 1,
@@ -66,9 +70,13 @@ class ReduceStep : public Step {
     const std::int64_t end = std::min(first + part_length_, extents_.length);
     reducer_.start(states, results.columns);
     if (extents_.inner == 1) {
-      for (std::int64_t i = first; i < end; i += tile_.columns) {
-        const Box tile{results.column, i, results.columns, std::min(tile_.columns, end - i)};
-        reducer_.update_each_row(states, prologue.evaluate(tile), tile.rows, tile.columns, i);
+      for (std::int64_t row = 0; row < results.columns; row += tile_.rows) {
+        std::byte* of_tile = static_cast<std::byte*>(states) + row * reducer_.state_bytes;
+        for (std::int64_t i = first; i < end; i += tile_.columns) {
+          const Box tile{results.column + row, i, std::min(tile_.rows, results.columns - row),
+                         std::min(tile_.columns, end - i)};
+          reducer_.update_each_row(of_tile, prologue.evaluate(tile), tile.rows, tile.columns, i);
+        }
       }
     } else {
       for (std::int64_t i = first; i < end; i += tile_.rows) {

@@ -56,7 +56,14 @@ void combine_halves(const Kernels& kernels, DType dtype, std::uint16_t* target,
 template <class Combine>
 void combine_as(const Kernels& kernels, DType dtype, void* target, const std::int64_t* addresses,
                 const void* values, std::int64_t count) {
-  if (ir::is_half(dtype)) {
+  if (dtype == DType::BFloat16) {
+    for (std::int64_t i = 0; i < count; ++i) {
+      std::uint16_t& element = static_cast<std::uint16_t*>(target)[addresses[i]];
+      element = InBFloat16<Combine>{}(element, static_cast<const float*>(values)[i]);
+    }
+    return;
+  }
+  if (dtype == DType::Float16) {
     combine_halves<Combine>(kernels, dtype, static_cast<std::uint16_t*>(target), addresses,
                             static_cast<const float*>(values), count);
     return;

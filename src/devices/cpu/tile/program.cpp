@@ -16,6 +16,8 @@ using fusion::Instruction;
 using Kind = Operation::Kind;
 
 constexpr std::size_t kTileBytes = 4096;
+/// A step that only moves data has one register at most, and too little work for a small tile.
+constexpr std::size_t kMovedTileBytes = 16384;
 constexpr std::int64_t kStreamedElements = 1 << 20;
 constexpr std::size_t kUncachedBytes = 32 << 20;
 
@@ -92,19 +94,22 @@ class Translator {
     set_address(access, instruction);
     store_operands_ = access.operands;
     program_.store = {std::move(access.address), instruction.storage, instruction.combine};
-    if (combines_whole_rows(program_.store->address)) {
-      program_.store->combine_row =
-          planner_.kernels.combine_row(instruction.combine, instruction.storage);
+    TileProgram::Store& store = *program_.store;
+    constexpr std::int64_t kShortestRow = 8;
+    if (stride_along_rows(store.address) == 1 && kernel_.columns >= kShortestRow) {
+      store.combine_row = planner_.kernels.combine_row(instruction.combine, instruction.storage);
+    }
+    const bool combines = instruction.combine != ir::Combine::Replace;
+    if (!combines || store.combine_row != nullptr) {
+      separate_row_lookups(store.address);
     }
     // Combining is done in the compute type.
-    const bool combines = instruction.combine != ir::Combine::Replace;
     return combines ? cast(to_storage(instruction), instruction.storage,
                            ir::compute_type(instruction.storage))
                     : to_storage(instruction);
   }
 
-  [[nodiscard]] bool combines_whole_rows(const Address& address) const {
-    constexpr std::int64_t kShortestRow = 8;
+  static std::optional<std::int64_t> stride_along_rows(const Address& address) {
     // Without lookups, what is computed is the same all along a row.
     fusion::Index known = address.index;
     for (const fusion::Term& term : address.index.terms()) {
@@ -112,8 +117,24 @@ class Translator {
         known = known + fusion::Index(term.atom) * -term.factor;
       }
     }
-    return address.lookups.empty() && known.stride(fusion::kColumn) == 1 &&
-           kernel_.columns >= kShortestRow;
+    return address.lookups.empty() ? known.stride(fusion::kColumn) : std::nullopt;
+  }
+
+  void separate_row_lookups(Address& address) const {
+    const std::optional<std::int64_t> stride = stride_along_rows(address);
+    if (!stride) {
+      return;
+    }
+    address.column_stride = *stride;
+    const fusion::Index whole = address.index;
+    for (const fusion::Term& term : whole.terms()) {
+      const fusion::Atom& atom = *term.atom;
+      if (atom.kind == fusion::Atom::Kind::Computed &&
+          level_of(program_.values[atom.id]) == kByRow) {
+        address.row_lookups.push_back({program_.values[atom.id], term.factor, atom.max});
+        address.index = address.index + fusion::Index(term.atom) * -term.factor;
+      }
+    }
   }
 
   [[nodiscard]] int operand(const Instruction& instruction, std::size_t position) const {
@@ -186,6 +207,9 @@ class Translator {
     operation.extent = kind == Kind::Load ? planner_.schedule.buffers[instruction.buffer].count
                                           : instruction.extent;
     set_address(operation, instruction);
+    if (kind == Kind::Load) {
+      separate_row_lookups(operation.address);
+    }
     return add(std::move(operation));
   }
 
@@ -259,11 +283,39 @@ std::vector<int> find_last_uses(const TileProgram& program, const std::vector<in
   return last_uses;
 }
 
+/// At least a half type's, so that no tile has too many addresses for the cache.
+std::size_t widest_element(const TileProgram& program, Level level) {
+  std::size_t widest = sizeof(std::uint16_t);
+  for (const int id : program.sections[level]) {
+    widest = std::max(widest, program.operations[id].element_bytes);
+  }
+  return widest;
+}
+
+bool only_moves(const TileProgram& program) {
+  const auto is_move = [&](int id) {
+    const Operation& operation = program.operations[id];
+    return operation.kind == Kind::Spread ||
+           (operation.kind == Kind::Load && operation.address.lookups.empty());
+  };
+  return program.store && program.store->address.lookups.empty() && !program.transposes &&
+         std::ranges::all_of(program.sections[kVarying], is_move);
+}
+
+std::int64_t capacity_of(const TileProgram& program) {
+  const std::size_t widest =
+      std::max(widest_element(program, kByColumn), widest_element(program, kVarying));
+  return static_cast<std::int64_t>(only_moves(program)
+                                       ? kMovedTileBytes / widest
+                                       : kTileBytes / std::max(widest, sizeof(float)));
+}
+
 void assign_registers(TileProgram& program, Level level, std::vector<int>& last_uses,
                       Layout& scratch) {
   // The odd line keeps registers out of each other's cache sets.
   const std::size_t bytes =
-      level == kUniform ? kBlock * sizeof(double) : kTileBytes + 5 * kAlignment;
+      level == kUniform ? kBlock * sizeof(double)
+                        : program.capacity * widest_element(program, level) + 5 * kAlignment;
   std::vector<std::size_t> free;
   for (const int id : program.sections[level]) {
     Operation& operation = program.operations[id];
@@ -353,7 +405,6 @@ TileProgram::TileProgram(const fusion::Kernel& kernel, Planner& planner)
   roots.push_back(result);
   std::vector<int> last_uses = find_last_uses(*this, roots);
 
-  std::size_t widest = sizeof(float);
   if (store) {
     transposes = walks_across_rows(store->address);
     tabulate_rows(store->address, kernel);
@@ -364,9 +415,6 @@ TileProgram::TileProgram(const fusion::Kernel& kernel, Planner& planner)
       continue;
     }
     sections[operation.level].push_back(id);
-    if (operation.level != kUniform) {
-      widest = std::max(widest, operation.element_bytes);
-    }
     if (operation.kind == Kind::Load) {
       planner.use(operation.address.buffer);
       tabulate_columns(operation.address, kernel);
@@ -376,7 +424,7 @@ TileProgram::TileProgram(const fusion::Kernel& kernel, Planner& planner)
     }
   }
   expect_elements(kernel.rows * kernel.columns);
-  capacity = static_cast<std::int64_t>(kTileBytes / widest);
+  capacity = capacity_of(*this);
 
   for (const Level level : {kUniform, kByRow, kByColumn, kVarying}) {
     assign_registers(*this, level, last_uses, planner.each_thread);

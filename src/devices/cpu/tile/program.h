@@ -20,7 +20,7 @@ enum Level : std::uint8_t {
   kVarying = 3,   ///< On every tile.
 };
 
-/// Where in a buffer a tile's elements are: `index`, plus the lookups.
+/// Where in a buffer a tile's elements are: `index`, plus the lookups of either kind.
 struct Address {
   /// factor * clamp(value, 0, max), for a value that differs along a row.
   struct Lookup {
@@ -32,6 +32,9 @@ struct Address {
   fusion::BufferId buffer = -1;
   fusion::Index index;
   std::vector<Lookup> lookups;
+  /// The same for values that differ only from row to row, as an embedding's tokens do. Each row is
+  /// then one copy with `column_stride`.
+  std::vector<Lookup> row_lookups;
   /// An index that takes many divisions to find a row has its start in each row worked out once.
   std::vector<std::int64_t> row_starts;
   std::int64_t column_stride = 0;

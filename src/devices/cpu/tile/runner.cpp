@@ -55,6 +55,24 @@ void for_each_tile(const TileProgram& program, const Box& area, const Visit& vis
   }
 }
 
+/// Visits rows that lie anywhere. Each may miss the cache, so the next few are kept on their way.
+template <class Visit>
+void for_each_row(const std::byte* source, std::span<const std::int64_t> starts,
+                  std::int64_t element_bytes, std::int64_t dense_bytes, const Visit& visit) {
+  constexpr std::int64_t kRowsAhead = 8;
+  // The processor follows a longer row by itself.
+  const std::int64_t fetched = std::min<std::int64_t>(dense_bytes, 512);
+  const std::int64_t rows = std::ssize(starts);
+  for (std::int64_t row = 0, ahead = 1; row < rows; ++row) {
+    for (; ahead < std::min(row + kRowsAhead, rows); ++ahead) {
+      for (std::int64_t offset = 0; offset < fetched; offset += kAlignment) {
+        __builtin_prefetch(source + starts[ahead] * element_bytes + offset, 0, 2);
+      }
+    }
+    visit(row, source + starts[row] * element_bytes);
+  }
+}
+
 }  // namespace
 
 TileRunner::TileRunner(const TileProgram& program, Call& call, int thread)
@@ -89,20 +107,48 @@ const void* TileRunner::evaluate(const Box& area, void* spare) {
   return spare;
 }
 
+void TileRunner::store_rows(const TileProgram::Store& store, const Box& tile) {
+  const Operation& result = program_.operations[program_.result];
+  const auto value_bytes = static_cast<std::int64_t>(result.element_bytes);
+  const std::int64_t row_bytes = tile.columns * value_bytes;
+  std::byte* target = call_.buffer(store.address.buffer);
+  const auto bytes = static_cast<std::int64_t>(dtype_size(store.dtype));
+  const auto store_row = [&](std::int64_t row, const std::byte* from) {
+    std::byte* to = target + addresses_[row] * bytes;
+    if (store.combine_row != nullptr) {
+      store.combine_row(to, from, tile.columns);
+    } else {
+      result.copy(to, {0, store.address.column_stride}, from, {0, 1}, 1, tile.columns);
+    }
+  };
+
+  // Rows that are only looked up, as an embedding bag's are, go straight to the target. Their
+  // register then has room for their starts.
+  const bool is_lookup = program_.sections[kVarying].size() == 1 && result.level == kVarying &&
+                         !result.address.row_lookups.empty() && result.address.column_stride == 1;
+  if (is_lookup && row_bytes >= static_cast<std::int64_t>(sizeof(std::int64_t))) {
+    begin_tile(tile);
+    auto* starts = reinterpret_cast<std::int64_t*>(scratch_ + result.offset);
+    locate_rows(store.address, tile, addresses_);
+    for_each_row(call_.buffer(result.address.buffer), locate_rows(result.address, tile, starts),
+                 value_bytes, row_bytes, store_row);
+    return;
+  }
+  const auto* values = static_cast<const std::byte*>(evaluate(tile));
+  locate_rows(store.address, tile, addresses_);
+  for (std::int64_t row = 0; row < tile.rows; ++row) {
+    store_row(row, values + row * row_bytes);
+  }
+}
+
 void TileRunner::store_tile(const Box& tile) {
   // NOLINTNEXTLINE(bugprone-unchecked-optional-access): every body has a store.
   const TileProgram::Store& store = *program_.store;
   const Operation& result = program_.operations[program_.result];
   const auto bytes = static_cast<std::int64_t>(result.element_bytes);
   std::byte* target = call_.buffer(store.address.buffer);
-  if (store.combine_row != nullptr) {
-    const auto* values = static_cast<const std::byte*>(evaluate(tile));
-    cover(tile, [&](Box& piece) {
-      piece.rows = 1;
-      const Linear at = store.address.linearize(*this, piece);
-      store.combine_row(target + at.start * bytes,
-                        values + position_in(tile, piece, tile.columns) * bytes, piece.columns);
-    });
+  if (store.combine_row != nullptr || !store.address.row_lookups.empty()) {
+    store_rows(store, tile);
     return;
   }
   if (store.combine != ir::Combine::Replace || !store.address.lookups.empty()) {
@@ -134,13 +180,9 @@ void TileRunner::store_tile(const Box& tile) {
   });
 }
 
-const void* TileRunner::compute(const Box& tile, void* place) {
+void TileRunner::begin_tile(const Box& tile) {
   tile_ = tile;
   stream_count_ = 0;
-  if (place != nullptr) {
-    const std::size_t bytes = program_.operations[program_.result].element_bytes;
-    expect_sequel(static_cast<const std::byte*>(place), tile.count() * bytes);
-  }
   if (!started_) {
     run_section(kUniform, {.columns = kBlock});
     started_ = true;
@@ -151,6 +193,14 @@ const void* TileRunner::compute(const Box& tile, void* place) {
     columns_tile_ = tile;
   }
   run_section(kByRow, {tile.row, tile.column, tile.rows, 1});
+}
+
+const void* TileRunner::compute(const Box& tile, void* place) {
+  begin_tile(tile);
+  if (place != nullptr) {
+    const std::size_t bytes = program_.operations[program_.result].element_bytes;
+    expect_sequel(static_cast<const std::byte*>(place), tile.count() * bytes);
+  }
   run_section(kVarying, tile, place);
   return operands_[program_.result].data;
 }
@@ -219,6 +269,9 @@ const void* TileRunner::load(const Operation& operation, const Box& box, std::by
     gather(bytes, out, source, locate(address, box, addresses_), box.count());
     return out;
   }
+  if (!address.row_lookups.empty()) {
+    return load_rows(operation, box, out);
+  }
   if (!address.column_offsets.empty()) {
     cover(box, [&](Box& piece) {
       const Linear at = address.linearize(*this, piece);
@@ -243,6 +296,23 @@ const void* TileRunner::load(const Operation& operation, const Box& box, std::by
     }
   });
   return values;
+}
+
+const void* TileRunner::load_rows(const Operation& operation, const Box& box, std::byte* out) {
+  const std::byte* source = call_.buffer(operation.address.buffer);
+  const auto bytes = static_cast<std::int64_t>(operation.element_bytes);
+  const std::int64_t stride = operation.address.column_stride;
+  const std::span starts = locate_rows(operation.address, box, addresses_);
+  if (box.rows == 1 && stride == 1 &&
+      starts[0] + round_up(box.columns, kBlock) <= operation.extent) {
+    return source + starts[0] * bytes;
+  }
+  const std::int64_t row_bytes = box.columns * bytes;
+  for_each_row(source, starts, bytes, stride == 1 ? row_bytes : 0,
+               [&](std::int64_t row, const std::byte* from) {
+                 operation.copy(out + row * row_bytes, {0, 1}, from, {0, stride}, 1, box.columns);
+               });
+  return out;
 }
 
 Operand TileRunner::spread(const Operation& operation, const Box& box, std::byte* out) {
@@ -279,6 +349,20 @@ std::int64_t* TileRunner::locate(const Address& address, const Box& box, std::in
     kernels.add_lookups(out, indices, factor, max, box.count());
   }
   return out;
+}
+
+std::span<const std::int64_t> TileRunner::locate_rows(const Address& address, const Box& box,
+                                                      std::int64_t* out) const {
+  const Kernels& kernels = *program_.kernels;
+  cover({box.row, box.column, box.rows, 1}, [&](Box& piece) {
+    const Linear at = address.linearize(*this, piece);
+    kernels.count_from(out + (piece.row - box.row), at.start, at.strides.row, piece.rows);
+  });
+  for (const auto [value, factor, max] : address.row_lookups) {
+    const auto* indices = static_cast<const std::int64_t*>(operands_[value].data);
+    kernels.add_lookups(out, indices, factor, max, box.rows);
+  }
+  return {out, static_cast<std::size_t>(box.rows)};
 }
 
 void TileRunner::expect_sequel(const std::byte* start, std::int64_t bytes) {

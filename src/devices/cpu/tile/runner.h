@@ -3,6 +3,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "devices/cpu/tile/program.h"
 
@@ -25,6 +26,8 @@ class TileRunner final : private Computations {
   const void* evaluate(const Box& area, void* spare);
 
  private:
+  /// Computes the values of every level but kVarying.
+  void begin_tile(const Box& tile);
   /// The result is computed in `place`, if that is given and it can be.
   const void* compute(const Box& tile, void* place);
   void run_section(Level level, const Box& box, void* place = nullptr);
@@ -33,6 +36,11 @@ class TileRunner final : private Computations {
   Operand spread(const Operation& operation, const Box& box, std::byte* out);
   void mark_range(const Operation& operation, const Box& box, std::byte* out);
   std::int64_t* locate(const Address& address, const Box& box, std::int64_t* out) const;
+  /// Where each row starts, for an address with a `column_stride`.
+  std::span<const std::int64_t> locate_rows(const Address& address, const Box& box,
+                                            std::int64_t* out) const;
+  const void* load_rows(const Operation& operation, const Box& box, std::byte* out);
+  void store_rows(const TileProgram::Store& store, const Box& tile);
   void store_tile(const Box& tile);
   std::int64_t value(int instruction, Box& box) const override;
 
