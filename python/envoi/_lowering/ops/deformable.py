@@ -36,15 +36,17 @@ def _bilinear(pixels: Value, y: Value, x: Value) -> Value:
     # No pixel is read from here, not even with a weight of 0.
     is_outside = (y <= -1) | (y >= height) | (x <= -1) | (x >= width)
     corners = builder.iota(4)
-    index, weight, exists = builder.iota(batch).placed(0, 7), None, ~is_outside.unsqueeze(6)
+    index, exists = builder.iota(batch).placed(0, 7), ~is_outside.unsqueeze(6)
+    shares = []
     for position, side, size in ((y, corners // 2, height), (x, corners % 2, width)):
         position = is_outside.select(0, position).unsqueeze(6)
         low = position.apply("floor")
         pixel, fraction = low.to(torch.int64) + side, position - low
-        share = side.equal(1).select(fraction, 1 - fraction)
-        index, weight = index * size + pixel, share if weight is None else weight * share
+        shares.append(side.equal(1).select(fraction, 1 - fraction))
+        index = index * size + pixel
         exists = exists & (pixel >= 0) & (pixel < size)
     index = index * groups + builder.iota(groups).unsqueeze(1)
+    weight = shares[0] * shares[1]
     rows = pixels.reshape((batch * height * width * groups, channels))
     values = rows.then("gather", index.reshape((y.count, 4))).widened()
     terms = exists.reshape((y.count, 4, 1)).select(values, 0) * weight.reshape((y.count, 4, 1))

@@ -39,7 +39,8 @@ class _Call:
         examples = torch.fx.node.map_arg(node.args, lambda x: x.meta.get("val"))
         traced = score_mods.vectorize(
             mod,
-            *examples[:2],
+            examples[0],
+            examples[1],
             examples[8 if is_mask else 7],
             "none" if is_mask else "zero" if scores is None else "all",
         )

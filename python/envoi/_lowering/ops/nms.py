@@ -65,8 +65,8 @@ def _survivors(candidates: Value, overlaps: Value) -> Value:
     # Row i tells which boxes would suppress box i.
     threats = overlaps & (order < order.unsqueeze(1))
 
-    def advance(_: Builder, operands: list[Value]) -> list[Value]:
-        _, kept, candidates, threats = operands
+    def advance(builder: Builder, operands: list[Value]) -> list[Value]:
+        kept, candidates, threats = operands[1:]
         for _ in range(_ROUNDS):
             previous, kept = kept, candidates & ~_any(threats & kept, 1)
         return [_any(kept ^ previous), kept]

@@ -242,7 +242,8 @@ def roi_pool(
 
     def sample(features: Value, own: _Regions, row: Operand, column: Operand) -> Value:
         pixel, is_inside = _pixel(features, own, row, column)
-        return (is_inside & (pixel > lowest)).select(pixel, lowest)
+        is_candidate: Value = is_inside & (pixel > lowest)
+        return is_candidate.select(pixel, lowest)
 
     largest = _combine_ragged(_features(x, bins, False), regions, sample, "maximum", lowest)
     return _without_positions(site, (regions.height * regions.width > 0).select(largest, 0))
