@@ -74,6 +74,7 @@ std::vector<Term> offsets_of(const Array& array, std::int64_t width) {
     return {{width, layout.span() - 1}};
   }
   std::vector<Term> terms;
+  terms.reserve(layout.dims.size());
   for (std::size_t axis = 0; axis < layout.dims.size(); ++axis) {
     terms.push_back({std::abs(layout.strides[axis]) * width, layout.dims[axis] - 1});
   }
