@@ -84,3 +84,45 @@ def test_a_pte_keeps_its_checks(device):
     assert_matches(run(x), positive_root(x))
     with pytest.raises(RuntimeError):
         run(-x)
+
+
+TINY = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+def vits(transformers):
+    """Without noise, since Envoi's random numbers are not torch's."""
+    config = transformers.VitsConfig(
+        **TINY,
+        ffn_dim=16,
+        flow_size=16,
+        upsample_initial_channel=32,
+        noise_scale=0.0,
+        noise_scale_duration=0.0,
+        prior_encoder_num_flows=1,
+        duration_predictor_num_flows=2,
+    )
+    return transformers.VitsModel(config), {"input_ids": torch.randint(30, (1, 7))}
+
+
+def smolvlm(transformers):
+    config = transformers.SmolVLMConfig(
+        text_config={**TINY, "model_type": "llama", "vocab_size": 50, "intermediate_size": 16},
+        vision_config={**TINY, "image_size": 32, "patch_size": 8, "intermediate_size": 16},
+        image_token_id=49,
+        pad_token_id=0,
+    )
+    inputs = {
+        "input_ids": torch.tensor([[1, 49, 49, 49, 49, 5, 6]]),
+        "pixel_values": torch.randn(1, 1, 3, 32, 32),
+        "use_cache": False,
+    }
+    return transformers.SmolVLMForConditionalGeneration(config), inputs
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("build", [vits, smolvlm])
+def test_models_that_check_their_tensors(build, device):
+    torch.manual_seed(0)
+    module, inputs = build(pytest.importorskip("transformers"))
+    model = load(envoi.export(module.eval().requires_grad_(False), (), inputs), device)
+    torch.testing.assert_close(model(**inputs)[0], module(**inputs)[0], rtol=1e-3, atol=1e-3)
