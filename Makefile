@@ -28,7 +28,8 @@ CPP_FILES = $(shell git ls-files '*.h' '*.cpp' '*.cuh')
 FLATC = $(shell sed -n 's/^FLATC:FILEPATH=//p' $(BUILD)/CMakeCache.txt)
 
 .PHONY: system-packages build test test-slow lint format demo bench opinfo architectures \
-  operator-docs conformance bench-array-api bench-language dist test-install check-macos fuzz tsan
+  operator-docs conformance bench-array-api bench-language bench-operators dist test-install \
+  check-macos fuzz tsan
 
 build: $(BUILD)/build.ninja
 	$(BIN)/cmake --build $(BUILD) -j $(JOBS)
@@ -142,3 +143,6 @@ bench-language: build $(VENV)/peers-installed
 
 bench-array-api: build
 	$(PYTHON) -m benchmarks.array_api $(ARGS)
+
+bench-operators: build
+	$(PYTHON) -m benchmarks.operators $(ARGS)
