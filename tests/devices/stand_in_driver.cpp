@@ -32,6 +32,11 @@ int cuDeviceGet(int* device, int /*number*/) {
   return 0;
 }
 
+int cuDeviceGetCount(int* count) {
+  *count = 1;
+  return 0;
+}
+
 int cuDeviceGetName(char* name, int size, int /*device*/) {
   std::strncpy(name, "Tesla T4", size);
   return 0;
