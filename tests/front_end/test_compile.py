@@ -1,6 +1,7 @@
 """torch.compile(model, backend="envoi"), against eager PyTorch."""
 
 import gc
+import weakref
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch._dynamo.exc import BackendCompilerFailed
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.attention.flex_attention import flex_attention
 
+import envoi
 from envoi import _compile
 from support.running import assert_matches
 from support.unlowerable import Unlowerable
@@ -65,13 +67,26 @@ def take_a_fused_step(module):
     torch.optim.Adam([module[0].weight], lr=0.5, fused=True).step()
 
 
+def take_a_step(module):
+    module[0].weight.grad = torch.randn(4, 3, 3, 3)
+    torch.optim.SGD([module[0].weight], lr=0.5, foreach=True).step()
+
+
+def share_the_memory_of_the_old_parameter(module):
+    module[4].bias = nn.Parameter(module[4].bias.data)
+    module[4].bias.add_(1)
+
+
 CHANGES = {
     "in_place": lambda module: module[0].weight.mul_(2),
     "through_a_view": lambda module: module[4].weight.detach()[0].add_(1),
     "new_data": lambda module: setattr(module[4].weight, "data", torch.randn(2, 16)),
     "new_parameter": lambda module: setattr(module[4], "bias", nn.Parameter(torch.randn(2))),
     "checkpoint": lambda module: module.load_state_dict(network().state_dict()),
+    "same_memory": share_the_memory_of_the_old_parameter,
+    "assigned": lambda module: module.load_state_dict(network().state_dict(), assign=True),
     "training": train,
+    "optimizer": take_a_step,
     "fused_optimizer": take_a_fused_step,
 }
 
@@ -86,7 +101,85 @@ def test_a_change_shows_and_soon_costs_no_compiling(models, change):
         CHANGES[change](module)
     assert len(models) == 3
     is_constant_left = len(models[-1]._parameters) < 9
-    assert is_constant_left == (change != "checkpoint")
+    assert is_constant_left == (change not in ("checkpoint", "assigned"))
+
+
+def by_hand(norm, x):
+    return x - norm.running_mean[:, None]
+
+
+def call(norm, x):
+    return norm(x)
+
+
+@pytest.mark.parametrize(
+    ("layer", "function"), [(nn.BatchNorm1d, by_hand), (nn.InstanceNorm1d, call)]
+)
+def test_training_shows_however_the_statistics_are_read(layer, function):
+    norm, x = layer(3, track_running_stats=True).eval(), torch.randn(2, 3, 4) + 5
+    fast = compiled(function)
+    for _ in range(2):
+        assert_matches(fast(norm, x), function(norm, x))
+        norm.train()(x)
+        norm.eval()
+
+
+def test_statistics_without_a_counter_stay_inputs():
+    mean, variance = nn.Parameter(torch.zeros(3), False), nn.Parameter(torch.ones(3), False)
+
+    def normalize(x, training=False):
+        return nn.functional.batch_norm(x, mean, variance, training=training)
+
+    fast, x = compiled(normalize), torch.randn(4, 3) + 5
+    for _ in range(2):
+        assert_matches(fast(x), normalize(x))
+        normalize(x, training=True)
+
+
+def test_old_values_cause_no_error():
+    module = nn.Module()
+    module.register_buffer("rows", torch.tensor([0, 4]))
+    fast, x = compiled(lambda x: x[module.rows], dynamic=True), torch.randn(5)
+    assert_matches(fast(x), x[[0, 4]])
+    with pytest.raises(envoi.InputError, match="out of"):
+        fast(x[:3].clone())
+    module.rows[1] = 2
+    assert_matches(fast(x[:3].clone()), x[[0, 2]])
+
+
+class Accumulator(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.tensor([2.0, 0.0, -1e30]))
+        self.register_buffer("total", torch.zeros(3))
+
+    def forward(self, x):
+        return self.total.add_(x * self.weight).clone()
+
+    def read(self, x):
+        return x + self.total
+
+
+def test_a_buffer_that_one_graph_writes_shows_in_another(models):
+    module, twin, x = Accumulator(), Accumulator(), torch.randn(3)
+    write, read = compiled(module), compiled(module.read)
+    for _ in range(4):
+        with torch.inference_mode():
+            assert_matches([write(x), read(x)], [twin(x), twin.read(x)])
+    # The graph that writes has the weight as a constant, and is loaded once.
+    assert [len(model._parameters) for model in models] == [2, 1, 1, 2]
+
+
+def test_changes_show_with_dynamic_sizes_and_without_guards_on_modules(models):
+    module = nn.Linear(3, 2)
+    options = {"guard_filter_fn": torch.compiler.skip_guard_on_all_nn_modules_unsafe}
+    fast = compiled(module, dynamic=True, options=options)
+    for _ in range(2):
+        for rows in (5, 7):
+            x = torch.randn(rows, 3)
+            assert_matches(fast(x), module(x))
+        module.weight.neg_()
+    assert len(models) == 2
 
 
 def test_inference_tensors_and_the_option_leave_parameters_inputs(models):
@@ -110,11 +203,11 @@ def test_a_dropped_module_frees_its_weights(models):
     compiled(module)(x)
     compiled(other := network())(x)
     memory = StorageWeakRef(other[4].weight.untyped_storage())
+    packed = weakref.ref(models.pop())
     del other
-    models.clear()
-    gc.collect()
     gc.collect()
     assert memory.expired()
+    assert packed() is None
 
 
 def test_flex_attention_with_a_learned_bias(device):
@@ -130,13 +223,34 @@ def test_flex_attention_with_a_learned_bias(device):
 
 
 def test_dynamic_sizes_share_one_program(models):
-    module = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
+    # With the batch first the layer takes its fast path, which torch 2.11 cannot trace.
+    module = nn.TransformerEncoderLayer(8, 2, 16, batch_first=torch.__version__ >= "2.14").eval()
     fast = compiled(module, dynamic=True)
     for shape in [(3, 5, 8), (4, 9, 8), (2, 2, 8)]:
         x = torch.randn(shape)
         assert_matches(fast(x), module(x))
     assert len(models) == 1
     assert "attention" in models[0]._core.describe_last_run()
+
+
+class Windows(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(8, 24), nn.Linear(8, 2)
+
+    def forward(self, x):
+        q, k, v = self.first(x).chunk(3, -1)
+        x = nn.functional.scaled_dot_product_attention(q, k, v)
+        return self.last((x @ k.mT).softmax(-1) @ v)[:, 0]
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_kernels_are_those_of_the_exported_model(models, mode):
+    module, x = Windows(), torch.randn(2, 5, 8)
+    exported = envoi.load(envoi.export(module, (x,)), device="cpu")
+    with mode():
+        assert_matches([compiled(module)(x), exported(x)], [module(x)] * 2)
+    assert models[0]._core.describe_last_run() == exported._core.describe_last_run()
 
 
 def test_the_fast_path_of_a_stock_encoder_with_masks():

@@ -10,6 +10,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, GraphModule, Node
 
+from envoi._compile.composites import keeping_composites
 from envoi._compile.freezing import Freezer, Runner
 from envoi._compile.fused import DECOMPOSITIONS, restore_attention
 from envoi._core import InputError, UnsupportedError
@@ -46,7 +47,8 @@ def backend(
         inference_compiler=compile_graph,
         decompositions=DECOMPOSITIONS,
     )
-    return compiler(module, example_inputs)
+    with keeping_composites(example_inputs):
+        return compiler(module, example_inputs)
 
 
 def _refuse_gradients(module: GraphModule, example_inputs: Sequence[Any]) -> NoReturn:
