@@ -36,107 +36,7 @@ mx::array angle(const mx::array& y, const mx::array& x) {
   return mx::where(x == zero && y == zero, copy_sign(at_origin, y), mx::arctan2(y, x));
 }
 
-/// x * sigmoid(gate).
-mx::array gated(const mx::array& x, const mx::array& gate) {
-  return x / (number(1, x) + mx::exp(-gate));
-}
-
-mx::array gelu(const mx::array& x) {
-  const mx::array erf = mx::erf(x * number(std::numbers::sqrt2 / 2, x));
-  return x * number(0.5, x) * (number(1, x) + erf);
-}
-
-mx::array gelu_tanh(const mx::array& x) {
-  return gated(x, x * (number(kGeluSlope, x) + number(kGeluSlope * kGeluCubic, x) * x * x));
-}
-
-/// The functions of one float that have no exact result.
-mx::array transcendental(ElementOp op, const mx::array& x) {
-  switch (op) {
-    case ElementOp::Sigmoid:
-      return gated(number(1, x), x);
-    case ElementOp::Silu:
-      return gated(x, x);
-    case ElementOp::Gelu:
-      return gelu(x);
-    case ElementOp::GeluTanh:
-      return gelu_tanh(x);
-    default:
-      return library_function(op, x, mx::default_device());
-  }
-}
-
-mx::array unary(ElementOp op, const mx::array& x) {
-  switch (op) {
-    case ElementOp::Negate:
-      return mx::negative(x);
-    case ElementOp::Abs:
-      return mx::abs(x);
-    case ElementOp::Invert:
-      return x.dtype() == mx::bool_ ? mx::logical_not(x) : mx::bitwise_invert(x);
-    case ElementOp::Sqrt:
-      return mx::sqrt(x);
-    case ElementOp::Floor:
-      return mx::floor(x);
-    case ElementOp::Ceil:
-      return mx::ceil(x);
-    case ElementOp::Trunc:
-      return mx::where(x < number(0, x), mx::ceil(x), mx::floor(x));
-    case ElementOp::Rint:
-      return mx::round(x);
-    default:
-      return transcendental(op, to_accurate_type(x));
-  }
-}
-
-mx::array binary(ElementOp op, const mx::array& a, const mx::array& b) {
-  switch (op) {
-    case ElementOp::Add:
-      return a + b;
-    case ElementOp::Subtract:
-      return a - b;
-    case ElementOp::Multiply:
-      return a * b;
-    case ElementOp::Divide:
-      return a / b;
-    case ElementOp::Pow:
-      return mx::power(a, b);
-    // MLX's remainder takes the sign of the divisor, and is exact only where the signs agree.
-    case ElementOp::Fmod:
-      return copy_sign(mx::remainder(mx::abs(a), mx::abs(b)), a);
-    case ElementOp::Atan2:
-      return angle(a, b);
-    case ElementOp::Minimum:
-      return mx::minimum(a, b);
-    case ElementOp::Maximum:
-      return mx::maximum(a, b);
-    case ElementOp::BitAnd:
-      return a & b;
-    case ElementOp::BitOr:
-      return a | b;
-    case ElementOp::BitXor:
-      return a ^ b;
-    case ElementOp::Equal:
-      return a == b;
-    case ElementOp::NotEqual:
-      return a != b;
-    case ElementOp::Less:
-      return a < b;
-    case ElementOp::LessEqual:
-      return a <= b;
-    case ElementOp::RawQuotient:
-      return truncated_quotient(a, b);
-    case ElementOp::RawShiftLeft:
-      return mx::left_shift(a, b);
-    case ElementOp::RawShiftRight:
-      return mx::right_shift(a, b);
-    default:
-      throw UnsupportedError(ir::text("the mlx device has no ", ir::info(op).name));
-  }
-}
-
-}  // namespace
-
+/// Such as exp or asin.
 mx::array library_function(ElementOp op, const mx::array& x, mx::Device device) {
   switch (op) {
     case ElementOp::Rsqrt:
@@ -184,18 +84,127 @@ mx::array library_function(ElementOp op, const mx::array& x, mx::Device device) 
   }
 }
 
-mx::array elementwise(ElementOp op, const Arrays& operands) {
+/// x * sigmoid(gate).
+mx::array gated(const mx::array& x, const mx::array& gate, mx::Device device) {
+  const mx::array power = mx::exp(mx::negative(gate, device), device);
+  return mx::divide(x, mx::add(number(1, x), power, device), device);
+}
+
+mx::array gelu(const mx::array& x, mx::Device device) {
+  const mx::array scaled = mx::multiply(x, number(std::numbers::sqrt2 / 2, x), device);
+  const mx::array gate = mx::add(number(1, x), mx::erf(scaled, device), device);
+  return mx::multiply(mx::multiply(x, number(0.5, x), device), gate, device);
+}
+
+/// The tanh form of GELU as x * sigmoid(slope * (x + cubic * x^3)), which does not cancel.
+mx::array gelu_tanh(const mx::array& x, mx::Device device) {
+  constexpr double kSlope = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+  constexpr double kCubic = 0.044715;
+  const mx::array linear = mx::multiply(number(kSlope * kCubic, x), x, device);
+  const mx::array factor = mx::add(number(kSlope, x), mx::multiply(linear, x, device), device);
+  return gated(x, mx::multiply(x, factor, device), device);
+}
+
+/// The functions of one float that have no exact result.
+mx::array transcendental(ElementOp op, const mx::array& x, mx::Device device) {
+  switch (op) {
+    case ElementOp::Sigmoid:
+      return gated(number(1, x), x, device);
+    case ElementOp::Silu:
+      return gated(x, x, device);
+    case ElementOp::Gelu:
+      return gelu(x, device);
+    case ElementOp::GeluTanh:
+      return gelu_tanh(x, device);
+    default:
+      return library_function(op, x, device);
+  }
+}
+
+mx::array unary(ElementOp op, const mx::array& x, mx::Device device) {
+  switch (op) {
+    case ElementOp::Negate:
+      return mx::negative(x, device);
+    case ElementOp::Abs:
+      return mx::abs(x, device);
+    case ElementOp::Invert:
+      return x.dtype() == mx::bool_ ? mx::logical_not(x) : mx::bitwise_invert(x);
+    case ElementOp::Sqrt:
+      return mx::sqrt(x, device);
+    case ElementOp::Floor:
+      return mx::floor(x, device);
+    case ElementOp::Ceil:
+      return mx::ceil(x, device);
+    case ElementOp::Trunc:
+      return mx::where(mx::less(x, number(0, x), device), mx::ceil(x, device), mx::floor(x, device),
+                       device);
+    case ElementOp::Rint:
+      return mx::round(x, device);
+    default:
+      return transcendental(op, x.dtype() == mx::float64 ? x : to_accurate_type(x), device);
+  }
+}
+
+mx::array binary(ElementOp op, const mx::array& a, const mx::array& b, mx::Device device) {
+  switch (op) {
+    case ElementOp::Add:
+      return mx::add(a, b, device);
+    case ElementOp::Subtract:
+      return mx::subtract(a, b, device);
+    case ElementOp::Multiply:
+      return mx::multiply(a, b, device);
+    case ElementOp::Divide:
+      return mx::divide(a, b, device);
+    case ElementOp::Pow:
+      return mx::power(a, b, device);
+    // MLX's remainder takes the sign of the divisor, and is exact only where the signs agree.
+    case ElementOp::Fmod:
+      return copy_sign(mx::remainder(mx::abs(a), mx::abs(b)), a);
+    case ElementOp::Atan2:
+      return angle(a, b);
+    case ElementOp::Minimum:
+      return mx::minimum(a, b, device);
+    case ElementOp::Maximum:
+      return mx::maximum(a, b, device);
+    case ElementOp::BitAnd:
+      return a & b;
+    case ElementOp::BitOr:
+      return a | b;
+    case ElementOp::BitXor:
+      return a ^ b;
+    case ElementOp::Equal:
+      return mx::equal(a, b, device);
+    case ElementOp::NotEqual:
+      return mx::not_equal(a, b, device);
+    case ElementOp::Less:
+      return mx::less(a, b, device);
+    case ElementOp::LessEqual:
+      return mx::less_equal(a, b, device);
+    case ElementOp::RawQuotient:
+      return truncated_quotient(a, b);
+    case ElementOp::RawShiftLeft:
+      return mx::left_shift(a, b);
+    case ElementOp::RawShiftRight:
+      return mx::right_shift(a, b);
+    default:
+      throw UnsupportedError(ir::text("the mlx device has no ", ir::info(op).name));
+  }
+}
+
+}  // namespace
+
+mx::array elementwise(ElementOp op, const Arrays& operands, mx::Device device) {
   if (op == ElementOp::Select) {
-    return mx::where(operands[0], operands[1], operands[2]);
+    return mx::where(operands[0], operands[1], operands[2], device);
   }
   const auto wide = [&](std::size_t position) { return to_compute_type(operands[position]); };
   if (op == ElementOp::Clip) {
-    return mx::minimum(mx::maximum(wide(0), wide(1)), wide(2));
+    return mx::minimum(mx::maximum(wide(0), wide(1), device), wide(2), device);
   }
   if (op == ElementOp::ScaleShift) {
-    return wide(0) * operands[1] + operands[2];
+    return mx::add(mx::multiply(wide(0), operands[1], device), operands[2], device);
   }
-  return operands.size() == 1 ? unary(op, wide(0)) : binary(op, wide(0), wide(1));
+  return operands.size() == 1 ? unary(op, wide(0), device) : binary(op, wide(0), wide(1), device);
 }
 
 mx::array cast(const mx::array& x, mx::Dtype dtype) {

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <numbers>
 
 #include "devices/mlx/operators.h"
 #include "ir/print.h"
@@ -37,82 +36,12 @@ mx::array truncated_remainder(const mx::array& a, const mx::array& b) {
   return mx::where(is_negative, mx::negative(magnitude, kCpu), magnitude, kCpu);
 }
 
-/// x * sigmoid(gate).
-mx::array gated(const mx::array& x, const mx::array& gate) {
-  const mx::array power = mx::exp(mx::negative(gate, kCpu), kCpu);
-  return mx::divide(x, mx::add(scalar(1), power, kCpu), kCpu);
-}
-
-mx::array gelu(const mx::array& x) {
-  const mx::array erf = mx::erf(mx::divide(x, scalar(std::numbers::sqrt2), kCpu), kCpu);
-  return mx::multiply(mx::divide(x, scalar(2), kCpu), mx::add(scalar(1), erf, kCpu), kCpu);
-}
-
-mx::array gelu_tanh(const mx::array& x) {
-  const mx::array cubic = mx::multiply(mx::square(x, kCpu), scalar(kGeluSlope * kGeluCubic), kCpu);
-  return gated(x, mx::multiply(x, mx::add(scalar(kGeluSlope), cubic, kCpu), kCpu));
-}
-
+/// For these two, `elementwise` reads the sign bit of a float32.
 mx::array arithmetic(ElementOp op, const Arrays& in) {
-  switch (op) {
-    case ElementOp::Negate:
-      return mx::negative(in[0], kCpu);
-    case ElementOp::Abs:
-      return mx::abs(in[0], kCpu);
-    case ElementOp::Sqrt:
-      return mx::sqrt(in[0], kCpu);
-    case ElementOp::Floor:
-      return mx::floor(in[0], kCpu);
-    case ElementOp::Ceil:
-      return mx::ceil(in[0], kCpu);
-    case ElementOp::Trunc:
-      return mx::where(mx::less(in[0], scalar(0), kCpu), mx::ceil(in[0], kCpu),
-                       mx::floor(in[0], kCpu), kCpu);
-    case ElementOp::Rint:
-      return mx::round(in[0], kCpu);
-    case ElementOp::Sigmoid:
-      return gated(scalar(1), in[0]);
-    case ElementOp::Silu:
-      return gated(in[0], in[0]);
-    case ElementOp::Gelu:
-      return gelu(in[0]);
-    case ElementOp::GeluTanh:
-      return gelu_tanh(in[0]);
-    case ElementOp::Add:
-      return mx::add(in[0], in[1], kCpu);
-    case ElementOp::Subtract:
-      return mx::subtract(in[0], in[1], kCpu);
-    case ElementOp::Multiply:
-      return mx::multiply(in[0], in[1], kCpu);
-    case ElementOp::Divide:
-      return mx::divide(in[0], in[1], kCpu);
-    case ElementOp::Pow:
-      return mx::power(in[0], in[1], kCpu);
-    case ElementOp::Fmod:
-      return truncated_remainder(in[0], in[1]);
-    case ElementOp::Atan2:
-      return mx::arctan2(in[0], in[1], kCpu);
-    case ElementOp::Minimum:
-      return mx::minimum(in[0], in[1], kCpu);
-    case ElementOp::Maximum:
-      return mx::maximum(in[0], in[1], kCpu);
-    case ElementOp::Equal:
-      return mx::equal(in[0], in[1], kCpu);
-    case ElementOp::NotEqual:
-      return mx::not_equal(in[0], in[1], kCpu);
-    case ElementOp::Less:
-      return mx::less(in[0], in[1], kCpu);
-    case ElementOp::LessEqual:
-      return mx::less_equal(in[0], in[1], kCpu);
-    case ElementOp::Select:
-      return mx::where(in[0], in[1], in[2], kCpu);
-    case ElementOp::Clip:
-      return mx::minimum(mx::maximum(in[0], in[1], kCpu), in[2], kCpu);
-    case ElementOp::ScaleShift:
-      return mx::add(mx::multiply(in[0], in[1], kCpu), in[2], kCpu);
-    default:
-      return library_function(op, in[0], kCpu);
+  if (op == ElementOp::Fmod) {
+    return truncated_remainder(in[0], in[1]);
   }
+  return op == ElementOp::Atan2 ? mx::arctan2(in[0], in[1], kCpu) : elementwise(op, in, kCpu);
 }
 
 mx::array reduce(const ir::Reduce& op, const mx::array& x) {

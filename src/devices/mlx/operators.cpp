@@ -152,7 +152,7 @@ mx::array dispatch(const ir::Node& node, const Arrays& in) {
   const mx::Shape shape = to_mlx(node.type.shape);
   const auto cases = ir::Overloaded{
       [&](const ir::Iota&) { return mx::arange(shape[0]); },
-      [&](const ir::Elementwise& op) { return elementwise(op.op, in); },
+      [&](const ir::Elementwise& op) { return elementwise(op.op, in, mx::default_device()); },
       [&](const ir::Cast& op) { return cast(in[0], to_mlx(op.dtype)); },
       [&](const ir::Bitcast& op) { return mx::view(in[0], to_mlx(op.dtype)); },
       [&](const ir::Reshape&) { return mx::reshape(in[0], shape); },

@@ -2,18 +2,12 @@
 
 #include <mlx/ops.h>
 
-#include <numbers>
-
 #include "devices/mlx/storage.h"
 #include "ir/graph.h"
 
 /// The IR's operators as lazy MLX arrays, with the IR's semantics wherever MLX's differ.
 /// Only a Worker calls these.
 namespace envoi::mlx_device {
-
-/// The tanh form of GELU is x * sigmoid(slope * (x + cubic * x^3)), which does not cancel.
-inline constexpr double kGeluSlope = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-inline constexpr double kGeluCubic = 0.044715;
 
 inline bool on_gpu() {
   return mx::default_device() == mx::Device::gpu;
@@ -41,9 +35,8 @@ inline mx::array number(double value, const mx::array& like) {
 }
 
 // elementwise.cpp
-/// Such as exp or asin.
-mx::array library_function(ir::ElementOp op, const mx::array& x, mx::Device device);
-mx::array elementwise(ir::ElementOp op, const Arrays& operands);
+/// Floats are computed on `device`, since only MLX's CPU has float64.
+mx::array elementwise(ir::ElementOp op, const Arrays& operands, mx::Device device);
 mx::array cast(const mx::array& x, mx::Dtype dtype);
 
 // float64.cpp
