@@ -5,6 +5,7 @@
 
 #include "ir/hash.h"
 #include "ir/rewrite.h"
+#include "passes/matching.h"
 #include "passes/optimize.h"
 
 namespace envoi::passes {
@@ -78,7 +79,7 @@ class Simplifier {
 
   std::optional<Value> simplify(Value value, const Values& inputs) {
     const ir::Node& node = value.node();
-    if (is_identity(node, inputs)) {
+    if (is_identity(value)) {
       return inputs[0];
     }
     if (node.is<ir::Reshape>()) {
@@ -100,25 +101,6 @@ class Simplifier {
       return compute_before_broadcasting(value, inputs);
     }
     return std::nullopt;
-  }
-
-  static bool is_identity(const ir::Node& node, const Values& inputs) {
-    if (node.is<ir::Reshape, ir::Broadcast, ir::Pad, ir::Cast, ir::Bitcast>()) {
-      return node.type == inputs[0].node().type;
-    }
-    if (const auto* permute = node.as<ir::Permute>()) {
-      return std::ranges::is_sorted(permute->axes);
-    }
-    if (const auto* slice = node.as<ir::Slice>()) {
-      return slice->start == 0 && slice->step == 1 && node.type == inputs[0].node().type;
-    }
-    if (const auto* roll = node.as<ir::Roll>()) {
-      return roll->shift == 0;
-    }
-    if (const auto* reduce = node.as<ir::Reduce>()) {
-      return reduce->axes.empty();
-    }
-    return node.is<ir::Concat>() && inputs.size() == 1;
   }
 
   std::optional<Value> simplify_reshape(Value x, const ir::Shape& shape) {

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "ir/rewrite.h"
+#include "passes/matching.h"
 #include "passes/optimize.h"
 
 namespace envoi::passes {
@@ -8,11 +9,6 @@ namespace {
 
 using ir::Value;
 using ir::Values;
-
-Value permute_once(Value x, const ir::Dims& axes) {
-  const auto* inner = x.node().as<ir::Permute>();
-  return inner == nullptr ? permute(x, axes) : permute(x.input(0), ir::permuted(inner->axes, axes));
-}
 
 /// A reshape of a permute as a permute of a reshape, if it only merges axes that were neighbours
 /// all along. That is how an image becomes a sequence of patches.

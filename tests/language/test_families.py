@@ -123,7 +123,7 @@ def test_a_step_neither_copies_its_cache_nor_takes_many_kernels(family):
     assert sum(kernel.startswith("scatter") for kernel in kernels) == 4
     sizes = [np.prod(json.loads(re.search(r"\[.*?\]", kernel)[0])) for kernel in kernels]
     assert max(sizes) < 320 * 16
-    assert not re.search(r"\b(rsqrt|reduce)\b", str(program))
+    assert not any(re.search(r"\b(rsqrt|reduce)\b", kernel) for kernel in kernels)
     assert str(program).count("cached_attention") == (0 if family == "gemma2" else 2)
     per_layer = {"gpt2": 9, "qwen3": 13, "gemma3_text": 15, "gemma2": 15}.get(family, 11)
     assert len(kernels) <= 2 * per_layer + 14

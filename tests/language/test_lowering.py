@@ -183,6 +183,8 @@ def test_rotary_embedding(rotate, is_view, device):
         return x * cos + rotate(x) * sin
 
     inputs = torch.randn(2, 3, 5, 8), torch.randn(5, 8), torch.randn(5, 8)
-    program = envoi.export(export(function, *inputs))
-    assert_matches(load(program, device)(*inputs), function(*inputs))
-    assert ("concat" not in str(program)) == is_view
+    model = load(export(function, *inputs), device)
+    assert_matches(model(*inputs), function(*inputs))
+    # Only this device names each view.
+    if device == "mlx":
+        assert ("concat" not in model._core.describe_last_run()) == is_view

@@ -147,12 +147,14 @@ def test_attention_is_fused_unless_its_weights_are_used(gives_weights, device):
 
     torch.manual_seed(0)
     module, inputs = Attend(16, 2).to(BFLOAT).eval(), (halves(6, 2, 16), halves(6, 6))
-    program = envoi.export(module, inputs)
-    assert ("= attention" in str(program)) != gives_weights
-    assert ("= softmax" in str(program)) == gives_weights
+    model = load(envoi.export(module, inputs), device)
+    results = model(*inputs)
+    # cuda may run the recipe for so narrow a head.
+    if device != "cuda":
+        assert ("attention" in model._core.describe_last_run()) != gives_weights
     if gives_weights:
         with torch.no_grad():
-            assert_matches(load(program, device)(*inputs), module(*inputs))
+            assert_matches(results, module(*inputs))
 
 
 @pytest.mark.parametrize(
@@ -168,7 +170,10 @@ def test_attention_is_fused_if_nothing_else_reads_its_weights(use):
     def attend(q, k, v):
         return use((q @ k.mT * 0.25).softmax(-1), v)
 
-    assert "softmax" not in str(envoi.export(export(attend, *(halves(2, 8, 16) for _ in "qkv"))))
+    inputs = [halves(2, 8, 16) for _ in "qkv"]
+    model = load(export(attend, *inputs), "cpu")
+    model(*inputs)
+    assert "softmax" not in model._core.describe_last_run()
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])

@@ -43,8 +43,6 @@ class Builder:
         self.effects: list[Value] = []
         # The generator's counter, in a graph that draws random numbers.
         self.random_state: Value | None = None
-        # The values of `uses.shared_nodes`.
-        self.shared: set[int] = set()
         self._literals: dict[tuple[torch.dtype, str], Value] = {}
         self._sizes_read: dict[int, Dim] = {}
 

@@ -21,7 +21,7 @@ from envoi._lowering.patterns import rewrite
 from envoi._lowering.registry import UNKNOWN, Site, aten_op, bind, find_handler, named_arguments
 from envoi._lowering.shapes import Dim
 from envoi._lowering.symbolic import Sizes, expression_of
-from envoi._lowering.uses import is_arithmetic, is_same_call, readers_of, shared_nodes
+from envoi._lowering.uses import is_arithmetic, is_same_call, readers_of
 from envoi._lowering.value import HALF_TYPES, Value, is_integral
 from envoi._lowering.weights import constant
 
@@ -52,7 +52,6 @@ class Interpreter:
         self._depth = depth
         self._is_decomposition = is_decomposition
         self._readers = readers_of(aliases.nodes)
-        self._shared = shared_nodes(self._readers)
         self._values: dict[Node, Any] = {}
         # When each view was taken and each root written, counted in writes.
         self._writes = 0
@@ -201,8 +200,6 @@ class Interpreter:
 
     def _run_node(self, node: Node) -> None:
         result = self.evaluate(node)
-        if node in self._shared and isinstance(result, Value):
-            self.builder.shared.add(result.id)
         if not is_in_place(node):
             self._values[node], self._times[node] = result, self._writes
             return

@@ -14,14 +14,6 @@ def beneath(value: Value, *ops: str) -> Value:
     return value
 
 
-def before_rounding(value: Value) -> Value:
-    """Undoes `Value.rounded`, for a kernel that reads its operand from memory anyway."""
-    if value.op != "cast" or (wide := value.inputs[0]).op != "cast":
-        return value
-    source = wide.inputs[0]
-    return source if source.dtype == value.dtype and holds(wide.dtype, value.dtype) else value
-
-
 def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
     """Whether a cast from `narrow` to `wide` is one between floats that loses nothing."""
     floats = wide.is_floating_point and narrow.is_floating_point
@@ -70,10 +62,3 @@ def split_scale(value: Value) -> tuple[Value, float] | None:
         if (number := number_in(factor)) is not None:
             return x, number
     return None
-
-
-def is_same(left: Value, right: Value) -> bool:
-    """A model may widen one tensor twice."""
-    if left.op == right.op == "cast" and left.dtype == right.dtype:
-        return is_same(left.inputs[0], right.inputs[0])
-    return left.id == right.id

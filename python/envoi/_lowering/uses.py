@@ -1,6 +1,6 @@
 """How the nodes of an fx graph use each other's tensors."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch.fx import Node
@@ -35,15 +35,6 @@ def readers_of(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
         gives_tensors = isinstance(node.meta.get("val"), torch.Tensor | list | tuple)
         is_needed[node] = gives_tensors and (bool(readers[node]) or is_in_place(node))
     return readers
-
-
-def shared_nodes(readers: Mapping[Node, list[Node]]) -> set[Node]:
-    """Those whose elements reach the outputs in several ways, not all of which are products."""
-    return {
-        node
-        for node, users in readers.items()
-        if len(users) > 1 and not all(_name_of(user) in ("matmul", "bmm") for user in users)
-    }
 
 
 def is_arithmetic(node: Node) -> bool:

@@ -131,7 +131,7 @@ def bilinear(site: Site, input1: Value, input2: Value, weight: Value, bias: Valu
     return result if bias is None else result + bias
 
 
-def unrepeated_heads(x: Value) -> Value:
+def _unrepeated_heads(x: Value) -> Value:
     """Undoes the expand and reshape with which models give each query head its own keys."""
     spread = x.inputs[0] if x.op == "reshape" else x
     if spread.op != "broadcast" or spread.rank != 5 or x.rank != 4:
@@ -151,7 +151,7 @@ def attend(
     rank = max(query.rank, key.rank, value.rank)
     query, key, value = (x.with_rank(max(rank, 4)) for x in (query, key, value))
     batch = broadcast_shapes(query.shape[:-3], key.shape[:-3], value.shape[:-3])
-    plain_key, plain_value = unrepeated_heads(key), unrepeated_heads(value)
+    plain_key, plain_value = _unrepeated_heads(key), _unrepeated_heads(value)
     if plain_key.shape[-3] == plain_value.shape[-3] and query.shape[-3] != 1:
         key, value = plain_key, plain_value
     (groups,) = broadcast_shapes(key.shape[-3:-2], value.shape[-3:-2])

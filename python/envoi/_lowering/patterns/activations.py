@@ -23,14 +23,19 @@ def silu(value: Value) -> Value | None:
     return None
 
 
-def _factors(value: Value, depth: int = 2) -> tuple[list[Value], float]:
-    if depth and (scaled := split_scale(value)):
-        factors, number = _factors(scaled[0], depth - 1)
-        return factors, number * scaled[1]
-    if depth and value.op == "multiply":
-        (left, a), (right, b) = (_factors(operand, depth - 1) for operand in value.inputs)
-        return left + right, a * b
-    return [value], 1.0
+def _unscaled(value: Value) -> tuple[Value, float]:
+    return split_scale(value) or (value, 1.0)
+
+
+def _factors(value: Value) -> tuple[list[Value], float]:
+    """The operands of a product, and the number that scales it or them."""
+    product, number = _unscaled(value)
+    if product.op != "multiply" or split_scale(product):
+        return [product], number
+    if product is not value:
+        return list(product.inputs), number
+    (left, a), (right, b) = map(_unscaled, product.inputs)
+    return [left, right], a * b
 
 
 def _polynomial(value: Value, x: Value, depth: int = _MAX_DEPTH) -> Polynomial | None:
