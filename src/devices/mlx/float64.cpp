@@ -66,7 +66,6 @@ mx::array scan(ir::Reduction kind, const mx::array& x) {
                                     : mx::cumprod(x, -1, kReverse, kInclusive, kCpu);
 }
 
-/// An operator that only moves elements can move their bits, as int64, on any device.
 mx::array move_bits(const ir::Node& node, Arrays operands) {
   for (mx::array& operand : operands) {
     if (operand.dtype() == mx::float64) {
@@ -98,6 +97,10 @@ bool touches_float64(const ir::Graph& graph, const ir::Node& node) {
   return node.type.dtype == DType::Float64 || std::ranges::any_of(node.inputs, is_float64);
 }
 
+bool only_moves_bits(const ir::Node& node) {
+  return node.is<ir::Permute, ir::Slice, ir::Strided, ir::Roll, ir::Pad, ir::Concat, ir::Gather>();
+}
+
 void require_float64_runs(const ir::Graph& graph) {
   for (const ir::Node& node : graph) {
     if (touches_float64(graph, node) && !runs_in_float64(node)) {
@@ -109,17 +112,22 @@ void require_float64_runs(const ir::Graph& graph) {
 }
 
 mx::array compute_in_float64(const ir::Node& node, const Arrays& in) {
+  if (only_moves_bits(node)) {
+    return move_bits(node, in);
+  }
   const mx::Shape shape = to_mlx(node.type.shape);
-  const auto cases =
-      ir::Overloaded{[&](const ir::Elementwise& op) { return arithmetic(op.op, in); },
-                     [&](const ir::Cast& op) { return convert(in[0], to_mlx(op.dtype)); },
-                     [&](const ir::Bitcast& op) { return mx::view(in[0], to_mlx(op.dtype), kCpu); },
-                     [&](const ir::Reshape&) { return mx::reshape(in[0], shape, kCpu); },
-                     [&](const ir::Broadcast&) { return mx::broadcast_to(in[0], shape, kCpu); },
-                     [&](const ir::Scatter& op) { return scatter(op.combine, in); },
-                     [&](const ir::Reduce& op) { return reduce(op, in[0]); },
-                     [&](const ir::Scan& op) { return scan(op.kind, in[0]); },
-                     [&](const auto&) { return move_bits(node, in); }};
+  const auto cases = ir::Overloaded{
+      [&](const ir::Elementwise& op) { return arithmetic(op.op, in); },
+      [&](const ir::Cast& op) { return convert(in[0], to_mlx(op.dtype)); },
+      [&](const ir::Bitcast& op) { return mx::view(in[0], to_mlx(op.dtype), kCpu); },
+      [&](const ir::Reshape&) { return mx::reshape(in[0], shape, kCpu); },
+      [&](const ir::Broadcast&) { return mx::broadcast_to(in[0], shape, kCpu); },
+      [&](const ir::Scatter& op) { return scatter(op.combine, in); },
+      [&](const ir::Reduce& op) { return reduce(op, in[0]); },
+      [&](const ir::Scan& op) { return scan(op.kind, in[0]); },
+      [&](const auto&) -> mx::array {
+        throw UnsupportedError(ir::text("the mlx device has no float64 ", ir::to_string(node.op)));
+      }};
   return std::visit(cases, node.op);
 }
 

@@ -41,6 +41,8 @@ mx::array cast(const mx::array& x, mx::Dtype dtype);
 
 // float64.cpp
 bool touches_float64(const ir::Graph& graph, const ir::Node& node);
+/// Such a node moves a float64 as an int64, on the default device. Others run on MLX's CPU.
+bool only_moves_bits(const ir::Node& node);
 /// Throws for the first float64 node that `compute_in_float64` and the recipes do not cover.
 void require_float64_runs(const ir::Graph& graph);
 mx::array compute_in_float64(const ir::Node& node, const Arrays& in);
