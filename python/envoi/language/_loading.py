@@ -1,15 +1,14 @@
 """Reads a model, and what generating with it needs, through transformers."""
 
-import contextlib
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import transformers
 
-from envoi._core import Error, InputError, UnsupportedError
+from envoi._core import InputError, UnsupportedError
 from envoi.language import _completeness
+from envoi.language._errors import reported_as
 from envoi.language._settings import (
     MEL_FILTERS,
     TOKENIZER,
@@ -53,19 +52,8 @@ def is_supported(config: Any) -> bool:
     return not config.architectures or causal.__name__ in config.architectures
 
 
-@contextlib.contextmanager
-def _reading(what: str) -> Iterator[None]:
-    """transformers and the libraries beneath it raise errors of many types for a bad file."""
-    try:
-        yield
-    except (Error, MemoryError):
-        raise
-    except Exception as error:
-        raise InputError(f"cannot load {what}: {error}") from error
-
-
 def load_config(name: str) -> Any:
-    with _reading(f"the model '{name}'"):
+    with reported_as(InputError, f"cannot load the model '{name}'"):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     if not is_supported(config):
         kind = (config.architectures or [config.model_type])[0]
@@ -75,7 +63,7 @@ def load_config(name: str) -> Any:
 
 def load_model(name: str, config: Any, dtype: Any) -> Any:
     loader = "AutoModelForSpeechSeq2Seq" if is_speech(config) else "AutoModelForCausalLM"
-    with _reading(f"the model '{name}'"):
+    with reported_as(InputError, f"cannot load the model '{name}'"):
         model, report = getattr(transformers, loader).from_pretrained(
             name, dtype=dtype, trust_remote_code=False, output_loading_info=True
         )
@@ -90,7 +78,7 @@ def load_model(name: str, config: Any, dtype: Any) -> Any:
 def load_processor(name: str, config: Any) -> Any:
     """A tokenizer, or for speech a processor that holds one."""
     loader = transformers.AutoProcessor if is_speech(config) else transformers.AutoTokenizer
-    with _reading(f"the tokenizer of '{name}'"):
+    with reported_as(InputError, f"cannot load the tokenizer of '{name}'"):
         processor = loader.from_pretrained(name, trust_remote_code=False)
     # For a folder without a tokenizer's files, transformers makes one that knows no text.
     tokenizer = getattr(processor, "tokenizer", processor)

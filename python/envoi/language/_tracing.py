@@ -9,7 +9,8 @@ import torch
 from torch.export import Dim, ExportedProgram
 from transformers import cache_utils
 
-from envoi._core import Error, UnsupportedError
+from envoi._core import UnsupportedError
+from envoi.language._errors import reported_as
 
 #: The heads and the width of a layer's keys, and of its values.
 LayerShape = tuple[tuple[int, int], tuple[int, int]]
@@ -120,18 +121,6 @@ class SpeechStep(LanguageStep):
         yield torch.zeros(2, config.num_mel_bins, frames), {0: Dim("clips", min=0, max=2)}
 
 
-@contextlib.contextmanager
-def _unsupported(problem: str) -> Iterator[None]:
-    """Around a model's own code, which may raise anything."""
-    try:
-        yield
-    except (Error, MemoryError):
-        raise
-    except Exception as error:
-        reason = str(error).partition("\n")[0]
-        raise UnsupportedError(f"{problem}: {reason}") from error
-
-
 def cache_shapes(model: Any, length: int) -> list[LayerShape]:
     """Runs a float32 model on a few tokens, since configurations name these sizes in many ways.
 
@@ -139,7 +128,8 @@ def cache_shapes(model: Any, length: int) -> list[LayerShape]:
     """
     name = type(model).__name__
     tokens = torch.arange(1, 4)[None]
-    with torch.no_grad(), _unsupported(f"{name} does not run with a cache of fixed length"):
+    problem = f"{name} does not run with a cache of fixed length"
+    with torch.no_grad(), reported_as(UnsupportedError, problem, briefly=True):
         output = model(input_ids=tokens, use_cache=True)
         layers = getattr(getattr(output, _cache_name(model), None), "layers", None)
         if not layers or any(type(x) not in _PLAIN_LAYERS or x.keys is None for x in layers):
@@ -168,5 +158,9 @@ def _without_stack_traces() -> Iterator[None]:
 def trace(step: LanguageStep) -> ExportedProgram:
     inputs, dynamic = zip(*step.examples(), strict=True)
     problem = f"torch cannot export {type(step.model).__name__} with a cache"
-    with torch.no_grad(), _without_stack_traces(), _unsupported(problem):
+    with (
+        torch.no_grad(),
+        _without_stack_traces(),
+        reported_as(UnsupportedError, problem, briefly=True),
+    ):
         return torch.export.export(step, inputs, dynamic_shapes=dynamic)
