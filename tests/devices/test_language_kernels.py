@@ -5,7 +5,7 @@ import torch
 
 import envoi
 from envoi import _core
-from envoi._lowering.builder import Builder
+from envoi._lowering.value import Builder
 from envoi._lowering.weights import constant
 from support.running import Stateful, export, load
 

@@ -15,10 +15,10 @@ from torch.utils import _pytree as pytree
 
 import envoi
 from envoi._lowering.aliasing import Aliases
-from envoi._lowering.builder import Unsupported
 from envoi._lowering.decompose import decompose
 from envoi._lowering.registry import named_arguments
 from envoi._lowering.support import why_unsupported
+from envoi._lowering.unsupported import Unsupported
 from support.running import copies, export, load
 
 DTYPES = (torch.float32, torch.bfloat16, torch.int64, torch.bool)

@@ -15,10 +15,10 @@ import torch
 from torch.fx import GraphModule, Node
 
 from envoi._lowering.block_lists import unread_block_lists
-from envoi._lowering.builder import Unsupported
 from envoi._lowering.ops.complex_numbers import as_pairs, from_pairs
 from envoi._lowering.ops.scatter import write_slice, write_strided
 from envoi._lowering.registry import aten_op, named_arguments
+from envoi._lowering.unsupported import Unsupported
 from envoi._lowering.value import Value
 
 # These update their running statistics, although their schemas do not say so.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from envoi._lowering.matching import beneath, number_in
+from envoi._lowering.matching import number_in
 from envoi._lowering.shapes import Dim
 from envoi._lowering.value import Value
 from envoi._lowering.weights import stored_tensor
@@ -93,7 +93,7 @@ def _rows_of_triangle(mask: Value, axes: Axes) -> Sum | None:
     table, rows = mask.inputs
     stored = stored_tensor(table)
     # The check keeps the rows in range, where gathering does not clamp them.
-    if stored is None or beneath(rows, "reshape", "broadcast").op != "check":
+    if stored is None or rows.beneath("reshape", "broadcast").op != "check":
         return None
     if stored.shape[1:] != (mask.shape[-1],) or mask.shape[-1] == 1:
         return None

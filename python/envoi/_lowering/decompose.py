@@ -21,13 +21,13 @@ from envoi._decompositions import REGISTERED
 from envoi._lowering import registered
 from envoi._lowering.aliasing import is_in_place
 from envoi._lowering.autocast import autocasting
-from envoi._lowering.builder import Unsupported
 from envoi._lowering.fake_tensors import forgetting_changed_values, tracing_data
 from envoi._lowering.guards import dynamic_sizes, only_excludes_tiny_sizes
 from envoi._lowering.registry import aten_op, functional_name
 from envoi._lowering.size_questions import Answers, SizeQuestions
 from envoi._lowering.symbolic import expression_of
 from envoi._lowering.trace_errors import PACKED_ADVICE, without_dumps
+from envoi._lowering.unsupported import Unsupported
 
 # Stands in, while tracing, for a size that depends on data.
 _TYPICAL_SIZE = 8

@@ -3,12 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from envoi._lowering.builder import Builder
 from envoi._lowering.guards import assume_answers, takes_one_of
 from envoi._lowering.ops.control_flow import branch
 from envoi._lowering.size_cases import SizeCases
 from envoi._lowering.symbolic import Sizes
-from envoi._lowering.value import Value
+from envoi._lowering.value import Builder, Value
 
 #: Lowers one case's graph, given its scope and the operands.
 Arm = Callable[[Sizes, list[Any]], list[Value]]

@@ -9,9 +9,9 @@ import sympy
 import torch
 from torch.utils import _pytree as pytree
 
-from envoi._lowering.builder import Unsupported
 from envoi._lowering.ops.numbers import apply_python
 from envoi._lowering.symbolic import Sizes, expression_of
+from envoi._lowering.unsupported import Unsupported
 from envoi._lowering.value import Operand, Value
 
 # The Python operator behind each of the functions in torch's expressions.

@@ -14,15 +14,16 @@ from envoi._core import GraphError, Size
 from envoi._decompositions import REGISTERED
 from envoi._lowering import ops  # noqa: F401  (registers the handlers)
 from envoi._lowering.aliasing import Aliases, is_in_place, sealed, write_through
-from envoi._lowering.builder import Builder, Unsupported, as_number, as_tensor
 from envoi._lowering.decompose import decompose
+from envoi._lowering.dtypes import HALF_TYPES, is_integral
 from envoi._lowering.guards import assume, assume_answers, expect
 from envoi._lowering.patterns import rewrite
 from envoi._lowering.registry import UNKNOWN, Site, aten_op, bind, find_handler, named_arguments
 from envoi._lowering.shapes import Dim
 from envoi._lowering.symbolic import Sizes, expression_of
+from envoi._lowering.unsupported import Unsupported
 from envoi._lowering.uses import is_arithmetic, is_same_call, readers_of
-from envoi._lowering.value import HALF_TYPES, Value, is_integral
+from envoi._lowering.value import Builder, Value, as_number, as_tensor
 from envoi._lowering.weights import constant
 
 _MAX_DECOMPOSITION_DEPTH = 12

@@ -7,13 +7,6 @@ import torch
 from envoi._lowering.value import Value
 
 
-def beneath(value: Value, *ops: str) -> Value:
-    """Skips operators of one operand."""
-    while value.op in ops:
-        value = value.inputs[0]
-    return value
-
-
 def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
     """Whether a cast from `narrow` to `wide` is one between floats that loses nothing."""
     floats = wide.is_floating_point and narrow.is_floating_point

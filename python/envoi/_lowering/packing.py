@@ -9,8 +9,8 @@ import numpy.typing as npt
 import torch
 
 from envoi._core import Weight
-from envoi._lowering.builder import Builder, dtype_name
-from envoi._lowering.value import HALF_TYPES, Value
+from envoi._lowering.dtypes import HALF_TYPES, dtype_name
+from envoi._lowering.value import Builder, Value
 
 FLOAT_TYPES = (torch.float32, *HALF_TYPES)
 

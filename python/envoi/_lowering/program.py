@@ -16,7 +16,6 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from envoi import _core
 from envoi._lowering.aliasing import Aliases
 from envoi._lowering.autocast import functionalized
-from envoi._lowering.builder import Builder, Unsupported, as_number
 from envoi._lowering.call_spec import call_spec
 from envoi._lowering.dispatch import lower_cases
 from envoi._lowering.inputs import check_inputs, require_distinct_examples
@@ -28,7 +27,8 @@ from envoi._lowering.registry import UNKNOWN
 from envoi._lowering.size_cases import size_cases
 from envoi._lowering.support import declare_input, describe, why_unsupported
 from envoi._lowering.symbolic import Sizes
-from envoi._lowering.value import Value
+from envoi._lowering.unsupported import Unsupported
+from envoi._lowering.value import Builder, Value, as_number
 from envoi._lowering.weights import constant, weight_of
 
 _STORED_KINDS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)

@@ -2,8 +2,8 @@
 
 import torch
 
-from envoi._lowering.builder import Builder
-from envoi._lowering.value import Operand, Value, is_integral
+from envoi._lowering.dtypes import is_integral
+from envoi._lowering.value import Builder, Operand, Value
 
 
 def _category(dtype: torch.dtype) -> int:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from envoi._lowering.builder import Unsupported
 from envoi._lowering.frames import models_frames, spell
+from envoi._lowering.unsupported import Unsupported
 
 
 def with_defaults(op: torch._ops.OpOverload, function: Callable[..., Any]) -> Callable[..., Any]:

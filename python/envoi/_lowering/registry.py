@@ -9,8 +9,8 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 
 import torch
 
-from envoi._lowering.builder import Builder, Unsupported
-from envoi._lowering.value import Value
+from envoi._lowering.unsupported import Unsupported
+from envoi._lowering.value import Builder, Value
 
 # An operator's `dtype` argument. `Site.dtype` has the same with the default worked out.
 DType: TypeAlias = torch.dtype | None

@@ -8,8 +8,8 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from envoi._lowering.builder import Unsupported
 from envoi._lowering.registry import aten_op
+from envoi._lowering.unsupported import Unsupported
 
 aten = torch.ops.aten
 

@@ -18,7 +18,6 @@ import torch
 from sympy.core.relational import Relational
 from torch.export import ExportedProgram
 
-from envoi._lowering.builder import Builder
 from envoi._lowering.guards import dynamic_sizes
 from envoi._lowering.inputs import assumed_guards, input_examples, shape_environment
 from envoi._lowering.patching import replacing
@@ -32,6 +31,7 @@ from envoi._lowering.size_questions import (
 )
 from envoi._lowering.size_ranges import SizeRanges
 from envoi._lowering.symbolic import Sizes
+from envoi._lowering.value import Builder
 
 # Paths multiply with the dynamic axes, and each takes as long as the first trace did.
 _MAX_TRACES = 12

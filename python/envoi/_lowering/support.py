@@ -9,11 +9,12 @@ from torch.fx import Node
 
 from envoi._core import GraphError
 from envoi._lowering.aliasing import Aliases
-from envoi._lowering.builder import Builder, Unsupported, as_number
 from envoi._lowering.interpreter import Interpreter
 from envoi._lowering.ops.random import declare_random_state
 from envoi._lowering.registry import aten_op
 from envoi._lowering.symbolic import Sizes
+from envoi._lowering.unsupported import Unsupported
+from envoi._lowering.value import Builder, as_number
 
 _NUMBER_TYPES = {
     torch.SymInt: torch.int64,

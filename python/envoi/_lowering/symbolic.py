@@ -9,9 +9,9 @@ from typing import Any
 import sympy
 
 from envoi._core import maximum, minimum
-from envoi._lowering.builder import Builder, Unsupported
 from envoi._lowering.shapes import Dim, ceil_divide
-from envoi._lowering.value import Value
+from envoi._lowering.unsupported import Unsupported
+from envoi._lowering.value import Builder, Value
 
 _FOLDS: dict[str, Callable[[Any, Any], Any]] = {
     "Add": operator.add,

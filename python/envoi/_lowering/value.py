@@ -1,36 +1,19 @@
-"""A node of the graph that is being built, with NumPy-style operators."""
+"""The graph that is being built, and its nodes, which have NumPy-style operators."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
 
 import torch
 
+from envoi import _core
 from envoi._core import Size
+from envoi._lowering.dtypes import DTYPES, compute_type, dtype_name, held_type, is_integral
 from envoi._lowering.shapes import Dim, Shape, broadcast_shapes, inverse, product, replaced
 
-if TYPE_CHECKING:
-    from envoi._lowering.builder import Builder
-
 Number: TypeAlias = bool | int | float | complex
-
-HALF_TYPES = (torch.float16, torch.bfloat16)
-
-
-def compute_type(dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype in HALF_TYPES else dtype
-
-
-def held_type(dtype: torch.dtype) -> torch.dtype:
-    """The graph has no complex32. It holds such values exactly, in complex64."""
-    return torch.complex64 if dtype == torch.complex32 else dtype
-
-
-def is_integral(dtype: torch.dtype) -> bool:
-    """Integers and bool."""
-    return not (dtype.is_floating_point or dtype.is_complex)
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -63,6 +46,13 @@ class Value:
         """Adds an operator whose first operand is this value."""
         return self.builder.emit(name, self, *others, **attributes)
 
+    def beneath(self, *ops: str) -> Value:
+        """Skips operators of one operand."""
+        value = self
+        while value.op in ops:
+            value = value.inputs[0]
+        return value
+
     def to(self, dtype: torch.dtype) -> Value:
         if dtype == torch.complex32:
             parts = (self.to(torch.complex64).apply(part) for part in ("real", "imag"))
@@ -74,9 +64,7 @@ class Value:
 
     def rounded(self) -> Value:
         """Keeps fusion from passing a half type on with more precision than it has."""
-        source = self
-        while source.op in ("broadcast", "permute", "reshape", "slice"):
-            source = source.inputs[0]
+        source = self.beneath("broadcast", "permute", "reshape", "slice")
         is_exact = source.op in ("cast", "constant", "input", "literal")
         return self if is_exact else self.widened().to(self.dtype)
 
@@ -263,6 +251,94 @@ class Value:
 
 
 Operand: TypeAlias = Value | Size | Number
+
+
+class Builder:
+    """Adds nodes to one graph of a method."""
+
+    def __init__(self, parent: Builder | None = None) -> None:
+        """A branch or a loop's body has a parent, whose symbols it shares."""
+        self.graph = _core.Graph()
+        self.symbols: list[tuple[str, int | None, int | None]] = parent.symbols if parent else []
+        self.is_nested = parent is not None
+        # Values that are computed only for the checks that they hold.
+        self.effects: list[Value] = []
+        # The generator's counter, in a graph that draws random numbers.
+        self.random_state: Value | None = None
+        self._literals: dict[tuple[torch.dtype, str], Value] = {}
+        self._sizes_read: dict[int, Dim] = {}
+
+    def emit(self, name: str, /, *inputs: Value, **attributes: Any) -> Value:
+        if "dtype" in attributes:
+            attributes["dtype"] = dtype_name(attributes["dtype"])
+        node = self.graph.add(name, [value.id for value in inputs], **attributes)
+        dtype, shape = DTYPES[self.graph.dtype(node)], self.graph.shape(node)
+        return Value(self, node, dtype, shape, name, inputs, attributes)
+
+    def input(self, dtype: torch.dtype, shape: Sequence[Dim]) -> Value:
+        return self.emit("input", dtype=held_type(dtype), shape=shape)
+
+    def literal(self, number: Number, dtype: torch.dtype) -> Value:
+        if dtype.is_complex:
+            parts = (self.literal(part, dtype.to_real()) for part in (number.real, number.imag))
+            return elementwise("complex", *(part.widened() for part in parts))
+        real: float = number.real
+        if dtype == torch.bool:
+            real = bool(number)
+        elif is_integral(dtype):
+            real = (int(real) + 2**63) % 2**64 - 2**63
+        # The text tells 0.0 from -0.0, and makes NaN equal to itself.
+        key = (dtype, repr(real))
+        if key not in self._literals:
+            node = self.graph.add_literal(dtype_name(dtype), real)
+            self._literals[key] = Value(self, node, dtype, (), "literal", (), {"number": real})
+        return self._literals[key]
+
+    def lift(self, operand: Operand, dtype: torch.dtype) -> Value:
+        """Any operand as a value of `dtype`."""
+        if isinstance(operand, Value):
+            return operand.to(dtype)
+        if isinstance(operand, Size):
+            return self.emit("size_value", size=operand).to(dtype)
+        return self.literal(operand, dtype)
+
+    def full(self, shape: Sequence[Dim], fill: Operand, dtype: torch.dtype) -> Value:
+        return self.lift(fill, dtype).broadcast(shape)
+
+    def iota(self, length: Dim) -> Value:
+        return self.emit("iota", length=length)
+
+    def coordinates(self, shape: Sequence[Dim], axis: int) -> Value:
+        """The position along `axis` of each element of `shape`."""
+        return self.iota(shape[axis]).placed(axis, len(shape)).broadcast(shape)
+
+    def new_symbol(self, name: str, low: int | None = None, high: int | None = None) -> Size:
+        self.symbols.append((name, low, high))
+        return _core.symbol(len(self.symbols) - 1)
+
+    def read_size(self, value: Value, low: int | None = None, high: int | None = None) -> Dim:
+        """Makes a size of a 0-d integer. The device has to finish its work so far to tell it."""
+        if value.id not in self._sizes_read:
+            position = len(self.symbols)
+            self._sizes_read[value.id] = self.new_symbol(f"u{position}", low, high)
+            self.emit("read_size", value.to(torch.int64), symbol=position)
+        return self._sizes_read[value.id]
+
+    def require(self, ok: Value, message: str) -> None:
+        """Makes the call fail unless every element of `ok` is true."""
+        if ok.rank == 0 and self.effects and self.effects[-1].rank == 0:
+            # A chain of checks needs only one output.
+            self.effects[-1] = self.effects[-1].checked(ok, message)
+        else:
+            self.effects.append(ok.checked(ok, message))
+
+
+def as_number(value: Value) -> Value:
+    return replace(value, is_number=True)
+
+
+def as_tensor(value: Value) -> Value:
+    return replace(value, is_number=False) if value.is_number else value
 
 
 def broadcast_together(*values: Value) -> list[Value]:

@@ -3,8 +3,8 @@
 import torch
 
 from envoi._core import Weight
-from envoi._lowering.builder import Builder, dtype_name
-from envoi._lowering.value import Value, held_type
+from envoi._lowering.dtypes import dtype_name, held_type
+from envoi._lowering.value import Builder, Value
 
 
 def weight_of(tensor: torch.Tensor) -> Weight:

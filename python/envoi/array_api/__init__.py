@@ -1,8 +1,9 @@
 """The Python Array API standard, 2025.12, on the cpu, cuda and mlx devices."""
 
+import sys as _sys
 from math import e, inf, nan, pi
 
-from envoi.array_api import fft, linalg
+from envoi.array_api import _binding, fft, linalg
 from envoi.array_api._array import Array
 from envoi.array_api._axes import broadcast_shapes
 from envoi.array_api._copying import astype
@@ -331,3 +332,5 @@ __all__ = [
     "zeros",
     "zeros_like",
 ]
+
+_binding.bind_methods(_sys.modules[__name__])

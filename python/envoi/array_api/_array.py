@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
-# The methods call the functions, which need this class, so they find them when they are called.
-import envoi.array_api as xp
 from envoi import _core
 from envoi.array_api import _dtypes
 from envoi.array_api._axes import Shape, replaced
@@ -20,6 +18,27 @@ READ_ONLY = "the array is read-only: it is broadcast, or shares read-only memory
 
 class OperandError(TypeError):
     """An operand that is neither one of our arrays nor a Python number."""
+
+
+class Implementation:
+    """What the methods call. Those functions need `Array`, so `_binding` fills this in later."""
+
+    namespace: ModuleType
+    get_item: Callable[[Array, Any], Array]
+    set_item: Callable[[Array, Any, Any], None]
+    copy: Callable[[Array], Array]
+    write: Callable[[Array, Array], None]
+    write_at: Callable[[Array, Sequence[Array], Array], None]
+    to_numpy: Callable[[Array, Any, bool | None], Any]
+    to_dlpack: Callable[..., Any]
+    dlpack_device: Callable[[Device], tuple[int, int]]
+    to_text: Callable[..., str]
+    to_pickle: Callable[[Array], tuple[Any, ...]]
+
+
+implementation = Implementation()
+#: The public functions, by name.
+functions: dict[str, Callable[..., Array]] = {}
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[[Array, Any], Array]:
@@ -35,13 +54,12 @@ def _operator(name: str, reflected: bool = False) -> Callable[[Array, Any], Arra
         except OperandError:
             return NotImplemented
 
-    functions = vars(xp)
     return backward if reflected else forward
 
 
 def _in_place(name: str) -> Callable[[Array, Any], Array]:
     def method(self: Array, other: Any, /) -> Array:
-        result = getattr(xp, name)(self, other)
+        result = functions[name](self, other)
         if result.shape != self.shape:
             raise ValueError(
                 f"{name} in place would change the shape {self.shape} to {result.shape}"
@@ -91,25 +109,25 @@ class Array(_core.Array):
     @property
     def mT(self) -> Array:
         """The array with its last two axes swapped."""
-        return xp.matrix_transpose(self)
+        return functions["matrix_transpose"](self)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
         if api_version not in _VERSIONS:
             raise ValueError(f"version {api_version!r} of the standard is not supported")
-        return xp
+        return implementation.namespace
 
     def to_device(self, device: DeviceLike, /, *, stream: int | Any | None = None) -> Array:
         """This array if it is on `device` already, else a copy there."""
         if stream is not None:
             raise ValueError("to_device takes no stream: CUDA work goes on the default stream")
-        return xp.asarray(self, device=device)
+        return functions["asarray"](self, device=device)
 
     def _index(self, key: Any) -> Array:
         """The base class's `__getitem__` takes ints and slices itself, and leaves the rest here."""
-        return xp._indexing.get_item(self, key)
+        return implementation.get_item(self, key)
 
     def __setitem__(self, key: Any, value: Any, /) -> None:
-        xp._indexing.set_item(self, key, value)
+        implementation.set_item(self, key, value)
 
     def __len__(self) -> int:
         if self.ndim == 0:
@@ -143,7 +161,7 @@ class Array(_core.Array):
         return self._item()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        return xp._exchange.to_numpy(self, dtype, copy)
+        return implementation.to_numpy(self, dtype, copy)
 
     def __dlpack__(
         self,
@@ -154,34 +172,34 @@ class Array(_core.Array):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        return xp._exchange.to_dlpack(self, stream, max_version, dl_device, copy)
+        return implementation.to_dlpack(self, stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self, /) -> tuple[int, int]:
-        return xp._exchange.dlpack_device(self.device)
+        return implementation.dlpack_device(self.device)
 
     def __repr__(self) -> str:
-        return xp._exchange.to_text(self, with_type=True)
+        return implementation.to_text(self, with_type=True)
 
     def __str__(self) -> str:
-        return xp._exchange.to_text(self, with_type=False)
+        return implementation.to_text(self, with_type=False)
 
     def __format__(self, specification: str) -> str:
         return format(self._number("a number"), specification) if specification else str(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return xp._exchange.to_pickle(self)
+        return implementation.to_pickle(self)
 
     def __abs__(self, /) -> Array:
-        return xp.abs(self)
+        return functions["abs"](self)
 
     def __neg__(self, /) -> Array:
-        return xp.negative(self)
+        return functions["negative"](self)
 
     def __pos__(self, /) -> Array:
-        return xp.positive(self)
+        return functions["positive"](self)
 
     def __invert__(self, /) -> Array:
-        return xp.bitwise_invert(self)
+        return functions["bitwise_invert"](self)
 
     __add__, __radd__, __iadd__ = _operators("add")
     __sub__, __rsub__, __isub__ = _operators("subtract")
@@ -230,15 +248,15 @@ class Array(_core.Array):
         return self._dense()._view(shape, (), 0) if view is None else view
 
     def _dense(self) -> Array:
-        return self if self._is_dense else xp._copying.copy(self)
+        return self if self._is_dense else implementation.copy(self)
 
     def _write(self, values: Array) -> None:
         """`values` has this array's shape and dtype."""
-        xp._copying.write(self, values)
+        implementation.write(self, values)
 
     def _write_at(self, indices: Sequence[Array], values: Array) -> None:
         """Sets the slices that the int64 indices, one for each leading axis, select."""
-        xp._copying.write_at(self, indices, values)
+        implementation.write_at(self, indices, values)
 
 
 def reshaped_strides(shape: Shape, strides: Shape, target: Shape) -> list[int] | None:

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from envoi.array_api._array import Array
-
 Scalar = bool | int | float | complex
+
+
+class Array(Protocol):
+    """What this module reads of an array, whose class needs the dtypes."""
+
+    @property
+    def dtype(self) -> DType: ...
+    @property
+    def device(self) -> Any: ...
 
 
 @dataclass(frozen=True, eq=False, slots=True)

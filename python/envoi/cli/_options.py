@@ -1,7 +1,10 @@
 """Flags that several commands share."""
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
+
+from envoi.cli._errors import UsageError
 
 
 def positive(text: str) -> int:
@@ -31,3 +34,9 @@ def add_device_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--threads", type=positive, metavar="N", help="threads of the cpu device (default: all)"
     )
+
+
+def refuse_flags(arguments: argparse.Namespace, names: Sequence[str], subject: str) -> None:
+    for name in names:
+        if getattr(arguments, name, None) is not None:
+            raise UsageError(f"--{name.replace('_', '-')} does not apply to {subject}")

@@ -6,14 +6,13 @@ import argparse
 import json
 import re
 import zipfile
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from envoi._extras import require
-from envoi.cli._errors import CommandError, UsageError, blame
-from envoi.cli._options import positive
+from envoi.cli._errors import CommandError, blame
+from envoi.cli._options import positive, refuse_flags
 from envoi.cli._task import Task
 
 if TYPE_CHECKING:
@@ -58,12 +57,6 @@ def add_source_options(parser: argparse.ArgumentParser) -> None:
     sizes.add_argument(
         "--dtype", choices=("float32", "float16", "bfloat16"), help="default: float32"
     )
-
-
-def refuse_flags(arguments: argparse.Namespace, names: Sequence[str], subject: str) -> None:
-    for name in names:
-        if getattr(arguments, name, None) is not None:
-            raise UsageError(f"--{name.replace('_', '-')} does not apply to {subject}")
 
 
 def find_source(name: str) -> Source:

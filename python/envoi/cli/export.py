@@ -9,10 +9,10 @@ from typing import Any
 from envoi._extras import require
 from envoi.cli._errors import SUCCESS, CommandError
 from envoi.cli._files import require_target
-from envoi.cli._options import positive
+from envoi.cli._options import positive, refuse_flags
 from envoi.cli._output import print_result, spell_bytes, warn, working
 from envoi.cli._pte import write_pte
-from envoi.cli._sources import Source, add_source_options, find_source, refuse_flags, trace
+from envoi.cli._sources import Source, add_source_options, find_source, trace
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -17,12 +17,12 @@ from torch.fx.passes.operator_support import create_op_support
 from envoi._core import DeviceError, UnsupportedError
 from envoi._decompositions import REGISTERED
 from envoi._lowering.autocast import functionalized, has_autocast
-from envoi._lowering.builder import Unsupported
 from envoi._lowering.decompose import decompose
 from envoi._lowering.inputs import require_distinct_examples
 from envoi._lowering.registry import find_handler
 from envoi._lowering.size_cases import size_cases
 from envoi._lowering.support import UnsupportedNode, why_unsupported
+from envoi._lowering.unsupported import Unsupported
 from envoi.executorch._assertions import respell_assertions
 from envoi.executorch._backend import EnvoiBackend
 from envoi.executorch._renaming import rename_operators

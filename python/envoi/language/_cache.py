@@ -13,10 +13,9 @@ import numpy.typing as npt
 
 from envoi._core import InputError
 from envoi._model import Model
-from envoi.language._sampling import Logits, Sampler, require_count
+from envoi.language._sampling import Ids, Logits, Sampler, require_count
 
 TokenIds = Sequence[int] | npt.NDArray[np.integer]
-Ids = npt.NDArray[np.int64]
 Result = TypeVar("Result")
 
 #: Each length of input costs a plan, so a chunk is padded to one of these.

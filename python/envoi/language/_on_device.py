@@ -16,8 +16,7 @@ from envoi._model import Model
 from envoi.array_api._array import Array
 from envoi.array_api._indexing import gather
 from envoi.array_api._jit import jit
-from envoi.language._cache import Ids
-from envoi.language._sampling import NOT_FINITE, Sampler
+from envoi.language._sampling import NOT_FINITE, Ids, Sampler
 
 #: The host reads the tokens after so many steps or seconds, whichever comes first.
 _MOST_UNREAD = 63

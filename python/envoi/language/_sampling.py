@@ -9,6 +9,7 @@ import numpy.typing as npt
 
 from envoi._core import Error, InputError
 
+Ids = npt.NDArray[np.int64]
 Logits = npt.NDArray[np.float32]
 
 #: A nucleus is looked for among so many of the likeliest tokens before more are sorted.

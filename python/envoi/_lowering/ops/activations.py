@@ -2,10 +2,11 @@
 
 import torch
 
-from envoi._lowering.builder import Unsupported
+from envoi._lowering.dtypes import is_integral
 from envoi._lowering.registry import Site, lowers
 from envoi._lowering.shapes import axis_of
-from envoi._lowering.value import Operand, Value, is_integral
+from envoi._lowering.unsupported import Unsupported
+from envoi._lowering.value import Operand, Value
 
 
 @lowers("relu")

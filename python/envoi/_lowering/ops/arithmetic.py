@@ -6,10 +6,11 @@ from collections.abc import Callable
 
 import torch
 
-from envoi._lowering.builder import Unsupported
+from envoi._lowering.dtypes import HALF_TYPES, compute_type, is_integral
 from envoi._lowering.promotion import float_type, promote, result_type
 from envoi._lowering.registry import Site, lowers
-from envoi._lowering.value import HALF_TYPES, Operand, Value, compute_type, is_integral
+from envoi._lowering.unsupported import Unsupported
+from envoi._lowering.value import Operand, Value
 
 _SMALL_POWERS: dict[float, Callable[[Value], Value]] = {
     0: lambda x: x.filled(1),

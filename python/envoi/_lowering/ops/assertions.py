@@ -5,10 +5,11 @@ import operator
 import torch
 from torch.fx import Node
 
-from envoi._lowering.builder import Unsupported
+from envoi._lowering.dtypes import held_type
 from envoi._lowering.registry import Site, aten_op, lowers
 from envoi._lowering.shapes import Dim
-from envoi._lowering.value import Operand, Value, held_type
+from envoi._lowering.unsupported import Unsupported
+from envoi._lowering.value import Operand, Value
 
 
 def any_true(x: Value) -> Value:

@@ -8,10 +8,11 @@ from collections.abc import Callable
 import torch
 from torch.fx.node import map_arg
 
+from envoi._lowering.dtypes import is_integral
 from envoi._lowering.ops.arithmetic import binary
 from envoi._lowering.promotion import promote
 from envoi._lowering.registry import Site, lowers
-from envoi._lowering.value import Operand, Value, is_integral
+from envoi._lowering.value import Operand, Value
 
 binary(operator.lt, "lt", "less")
 binary(operator.le, "le", "less_equal")

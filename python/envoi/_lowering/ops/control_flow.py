@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from envoi._lowering.builder import Builder, as_number
 from envoi._lowering.ops.scatter import write_row
 from envoi._lowering.promotion import result_type
 from envoi._lowering.registry import Site, lowers
 from envoi._lowering.shapes import Dim
-from envoi._lowering.value import Operand, Value
+from envoi._lowering.value import Builder, Operand, Value, as_number
 
 # Adds nodes to a nested graph, given that graph's copies of the operands.
 Body = Callable[[Builder, list[Any]], Sequence[Operand]]

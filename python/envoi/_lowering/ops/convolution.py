@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 
 from envoi._core import maximum
-from envoi._lowering.builder import Unsupported
 from envoi._lowering.ops.gather import along_axis
 from envoi._lowering.registry import Site, lowers
 from envoi._lowering.shapes import Dim, per_axis, product
+from envoi._lowering.unsupported import Unsupported
 from envoi._lowering.value import Value
 
 Ints = Sequence[int]

@@ -2,11 +2,11 @@
 
 import torch
 
-from envoi._lowering.builder import Builder, Unsupported
 from envoi._lowering.ops.matmul import matrix_product
 from envoi._lowering.registry import Site, lowers
 from envoi._lowering.shapes import Dim, Shape
-from envoi._lowering.value import Value
+from envoi._lowering.unsupported import Unsupported
+from envoi._lowering.value import Builder, Value
 
 
 def _require_shape(builder: Builder, name: str, actual: Shape, wanted: Shape) -> None:

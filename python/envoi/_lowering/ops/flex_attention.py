@@ -12,13 +12,13 @@ import torch
 from torch.fx import GraphModule
 
 from envoi._lowering import score_mods
-from envoi._lowering.builder import Builder, Unsupported
 from envoi._lowering.ops.assertions import any_true
 from envoi._lowering.ops.control_flow import branch
 from envoi._lowering.ops.matmul import attend, matrix_product
 from envoi._lowering.ops.reductions import logsumexp
 from envoi._lowering.registry import Site, lowers
-from envoi._lowering.value import Operand, Value
+from envoi._lowering.unsupported import Unsupported
+from envoi._lowering.value import Builder, Operand, Value
 
 
 class _Call:

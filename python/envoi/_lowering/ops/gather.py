@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import torch
 
-from envoi._lowering.builder import Unsupported
 from envoi._lowering.ops.views import repeat_along
 from envoi._lowering.registry import Site, lowers
 from envoi._lowering.shapes import Dim, axis_of, row_major_strides
+from envoi._lowering.unsupported import Unsupported
 from envoi._lowering.value import Value, broadcast_together, stack
 
 

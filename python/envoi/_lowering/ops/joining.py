@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from envoi._core import maximum
-from envoi._lowering.builder import Unsupported
 from envoi._lowering.registry import Handler, Site, lowers
 from envoi._lowering.shapes import Dim, replaced
+from envoi._lowering.unsupported import Unsupported
 from envoi._lowering.value import Operand, Value, concat, stack
 
 _MAX_ELEMENTWISE_DEPTH = 32

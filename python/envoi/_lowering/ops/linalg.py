@@ -2,9 +2,9 @@
 
 import torch
 
-from envoi._lowering.builder import Unsupported
 from envoi._lowering.registry import Site, lowers
 from envoi._lowering.shapes import broadcast_shapes
+from envoi._lowering.unsupported import Unsupported
 from envoi._lowering.value import Value, concat, stack
 
 Results = list[Value | None]

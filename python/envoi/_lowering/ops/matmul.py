@@ -5,6 +5,7 @@ import math
 import torch
 
 from envoi._lowering.causal_mask import causal_form
+from envoi._lowering.dtypes import HALF_TYPES
 from envoi._lowering.ops.activations import safe_softmax
 from envoi._lowering.ops.arithmetic import is_one
 from envoi._lowering.ops.random import native_dropout
@@ -13,7 +14,7 @@ from envoi._lowering.ops.views import repeat_along
 from envoi._lowering.quantized import quantized_product
 from envoi._lowering.registry import Site, lowers
 from envoi._lowering.shapes import Dim, broadcast_shapes, product
-from envoi._lowering.value import HALF_TYPES, Operand, Value
+from envoi._lowering.value import Operand, Value
 
 # Eager's baddbmm calls BLAS from this many multiplications for each matrix.
 _LEAST_BLAS_WORK = 400

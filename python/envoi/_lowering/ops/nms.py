@@ -13,12 +13,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from envoi._lowering.builder import Builder
 from envoi._lowering.ops.control_flow import loop
 from envoi._lowering.ops.gather import positions_of
 from envoi._lowering.registry import Site, lowers
 from envoi._lowering.shapes import Dim, ceil_divide
-from envoi._lowering.value import Value
+from envoi._lowering.value import Builder, Value
 
 # A larger block takes fewer decisions on the host. A smaller one wastes less work on boxes that
 # one of their own block suppresses.

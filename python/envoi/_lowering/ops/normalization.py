@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 import torch
 
-from envoi._lowering.builder import Unsupported
+from envoi._lowering.dtypes import compute_type
 from envoi._lowering.ops.reductions import moments, norm_over
 from envoi._lowering.registry import Site, lowers
 from envoi._lowering.shapes import Dim, product
-from envoi._lowering.value import Value, compute_type
+from envoi._lowering.unsupported import Unsupported
+from envoi._lowering.value import Value
 
 
 def _standardize(

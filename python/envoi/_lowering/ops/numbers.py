@@ -7,11 +7,12 @@ from typing import Any
 import torch
 
 from envoi._core import Size, maximum, minimum
-from envoi._lowering.builder import Builder, Unsupported, as_number
+from envoi._lowering.dtypes import is_integral
 from envoi._lowering.ops.arithmetic import nonzero_divisor
 from envoi._lowering.registry import UNKNOWN, Site, lowers
 from envoi._lowering.shapes import Dim
-from envoi._lowering.value import Operand, Value, is_integral
+from envoi._lowering.unsupported import Unsupported
+from envoi._lowering.value import Builder, Operand, Value, as_number
 
 _ON_SIZES: dict[str, Callable[..., Dim]] = {
     "add": operator.add,

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import torch
 
 from envoi._core import maximum, minimum
-from envoi._lowering.builder import Builder, Unsupported
+from envoi._lowering.dtypes import is_integral
 from envoi._lowering.ops.reductions import average
 from envoi._lowering.registry import Site, lowers
 from envoi._lowering.shapes import Dim, ceil_divide, per_axis, product
-from envoi._lowering.value import Value, is_integral
+from envoi._lowering.unsupported import Unsupported
+from envoi._lowering.value import Builder, Value
 
 Ints = Sequence[int]
 

@@ -9,11 +9,12 @@ from collections.abc import Sequence
 
 import torch
 
-from envoi._lowering.builder import Builder, Unsupported
+from envoi._lowering.dtypes import compute_type
 from envoi._lowering.ops.sorting import count_edges_before
 from envoi._lowering.registry import DType, Site, lowers
 from envoi._lowering.shapes import Dim, broadcast_shapes, product
-from envoi._lowering.value import Operand, Value, compute_type
+from envoi._lowering.unsupported import Unsupported
+from envoi._lowering.value import Builder, Operand, Value
 
 # The constants of SplitMix64 (Steele, Lea and Flood, 2014).
 _STEP = 0x9E3779B97F4A7C15

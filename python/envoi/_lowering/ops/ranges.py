@@ -3,9 +3,10 @@
 import torch
 
 from envoi._core import Size, maximum
+from envoi._lowering.dtypes import compute_type, is_integral
 from envoi._lowering.registry import DType, Site, lowers
 from envoi._lowering.shapes import Dim
-from envoi._lowering.value import Operand, Value, compute_type, is_integral
+from envoi._lowering.value import Operand, Value
 from envoi._lowering.weights import constant
 
 

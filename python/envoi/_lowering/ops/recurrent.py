@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from envoi._lowering.builder import Builder, Unsupported
 from envoi._lowering.ops.control_flow import scan_rows
 from envoi._lowering.ops.matmul import affine
 from envoi._lowering.registry import Site, lowers
-from envoi._lowering.value import Value, concat, stack
+from envoi._lowering.unsupported import Unsupported
+from envoi._lowering.value import Builder, Value, concat, stack
 
 # From the projections of the input and of the hidden state, and the state, to the next state.
 Cell = Callable[[Value, Value, Sequence[Value]], list[Value]]

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import torch
 
 from envoi._core import maximum, minimum
-from envoi._lowering.builder import Builder, Unsupported
 from envoi._lowering.ops.control_flow import loop
 from envoi._lowering.ops.gather import checked_indices, run_numbers
 from envoi._lowering.registry import Site, lowers
 from envoi._lowering.shapes import Dim, product
-from envoi._lowering.value import Operand, Value
+from envoi._lowering.unsupported import Unsupported
+from envoi._lowering.value import Builder, Operand, Value
 
 # The elements that one turn of the loop computes: enough to hide the host's decision on a GPU.
 _CHUNK_ELEMENTS = 2**21

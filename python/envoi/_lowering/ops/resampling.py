@@ -9,12 +9,13 @@ from fractions import Fraction
 import torch
 
 from envoi._core import maximum, minimum
-from envoi._lowering.builder import Builder, Unsupported
+from envoi._lowering.dtypes import compute_type
 from envoi._lowering.ops.views import repeat_along
 from envoi._lowering.registry import Site, lowers
 from envoi._lowering.shapes import Dim, ceil_divide
 from envoi._lowering.symbolic import EXACT_DENOMINATOR
-from envoi._lowering.value import Value, broadcast_together, compute_type
+from envoi._lowering.unsupported import Unsupported
+from envoi._lowering.value import Builder, Value, broadcast_together
 
 # Positions along one axis, each with the weight of the element there.
 Taps = list[tuple[Value, Value]]

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 import torch
 
-from envoi._lowering.builder import Unsupported
+from envoi._lowering.dtypes import is_integral
 from envoi._lowering.ops.gather import along_axis, checked_indices, run_numbers, subscript
 from envoi._lowering.ops.views import diagonal, slice_range
 from envoi._lowering.registry import Site, lowers
 from envoi._lowering.shapes import Dim, axis_of, from_end, replaced
-from envoi._lowering.value import Operand, Value, broadcast_together, concat, is_integral
+from envoi._lowering.unsupported import Unsupported
+from envoi._lowering.value import Operand, Value, broadcast_together, concat
 
 _COMBINES = {
     None: "replace",

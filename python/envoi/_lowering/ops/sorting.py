@@ -2,11 +2,11 @@
 
 import torch
 
-from envoi._lowering.builder import Unsupported
 from envoi._lowering.ops.gather import take_along
 from envoi._lowering.promotion import promote
 from envoi._lowering.registry import Site, lowers
 from envoi._lowering.shapes import Dim
+from envoi._lowering.unsupported import Unsupported
 from envoi._lowering.value import Operand, Value
 
 

@@ -4,9 +4,10 @@ import math
 
 import torch
 
+from envoi._lowering.dtypes import is_integral
 from envoi._lowering.promotion import float_type
 from envoi._lowering.registry import Site, lowers
-from envoi._lowering.value import Value, is_integral
+from envoi._lowering.value import Value
 
 
 def _float_function(name: str) -> None:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 
 from envoi._core import maximum, minimum
-from envoi._lowering.builder import Unsupported
 from envoi._lowering.registry import Site, lowers
 from envoi._lowering.shapes import (
     Dim,
@@ -17,6 +16,7 @@ from envoi._lowering.shapes import (
     replaced,
     row_major_strides,
 )
+from envoi._lowering.unsupported import Unsupported
 from envoi._lowering.value import Value
 
 
