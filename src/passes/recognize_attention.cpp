@@ -152,7 +152,7 @@ ir::Size group_heads(Value& keys, Value& values, const ir::Size& heads) {
   if (!of_keys || !of_values || of_keys->copies != of_values->copies) {
     return heads;
   }
-  const ir::Size groups = floor_divide(heads, of_keys->copies);
+  ir::Size groups = floor_divide(heads, of_keys->copies);
   if (groups * of_keys->copies != heads) {
     return heads;
   }
