@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <numbers>
 
 #include "devices/mlx/operators.h"
 #include "ir/print.h"
@@ -37,82 +36,12 @@ mx::array truncated_remainder(const mx::array& a, const mx::array& b) {
   return mx::where(is_negative, mx::negative(magnitude, kCpu), magnitude, kCpu);
 }
 
-/// x * sigmoid(gate).
-mx::array gated(const mx::array& x, const mx::array& gate) {
-  const mx::array power = mx::exp(mx::negative(gate, kCpu), kCpu);
-  return mx::divide(x, mx::add(scalar(1), power, kCpu), kCpu);
-}
-
-mx::array gelu(const mx::array& x) {
-  const mx::array erf = mx::erf(mx::divide(x, scalar(std::numbers::sqrt2), kCpu), kCpu);
-  return mx::multiply(mx::divide(x, scalar(2), kCpu), mx::add(scalar(1), erf, kCpu), kCpu);
-}
-
-mx::array gelu_tanh(const mx::array& x) {
-  const mx::array cubic = mx::multiply(mx::square(x, kCpu), scalar(kGeluSlope * kGeluCubic), kCpu);
-  return gated(x, mx::multiply(x, mx::add(scalar(kGeluSlope), cubic, kCpu), kCpu));
-}
-
+/// For these two, `elementwise` reads the sign bit of a float32.
 mx::array arithmetic(ElementOp op, const Arrays& in) {
-  switch (op) {
-    case ElementOp::Negate:
-      return mx::negative(in[0], kCpu);
-    case ElementOp::Abs:
-      return mx::abs(in[0], kCpu);
-    case ElementOp::Sqrt:
-      return mx::sqrt(in[0], kCpu);
-    case ElementOp::Floor:
-      return mx::floor(in[0], kCpu);
-    case ElementOp::Ceil:
-      return mx::ceil(in[0], kCpu);
-    case ElementOp::Trunc:
-      return mx::where(mx::less(in[0], scalar(0), kCpu), mx::ceil(in[0], kCpu),
-                       mx::floor(in[0], kCpu), kCpu);
-    case ElementOp::Rint:
-      return mx::round(in[0], kCpu);
-    case ElementOp::Sigmoid:
-      return gated(scalar(1), in[0]);
-    case ElementOp::Silu:
-      return gated(in[0], in[0]);
-    case ElementOp::Gelu:
-      return gelu(in[0]);
-    case ElementOp::GeluTanh:
-      return gelu_tanh(in[0]);
-    case ElementOp::Add:
-      return mx::add(in[0], in[1], kCpu);
-    case ElementOp::Subtract:
-      return mx::subtract(in[0], in[1], kCpu);
-    case ElementOp::Multiply:
-      return mx::multiply(in[0], in[1], kCpu);
-    case ElementOp::Divide:
-      return mx::divide(in[0], in[1], kCpu);
-    case ElementOp::Pow:
-      return mx::power(in[0], in[1], kCpu);
-    case ElementOp::Fmod:
-      return truncated_remainder(in[0], in[1]);
-    case ElementOp::Atan2:
-      return mx::arctan2(in[0], in[1], kCpu);
-    case ElementOp::Minimum:
-      return mx::minimum(in[0], in[1], kCpu);
-    case ElementOp::Maximum:
-      return mx::maximum(in[0], in[1], kCpu);
-    case ElementOp::Equal:
-      return mx::equal(in[0], in[1], kCpu);
-    case ElementOp::NotEqual:
-      return mx::not_equal(in[0], in[1], kCpu);
-    case ElementOp::Less:
-      return mx::less(in[0], in[1], kCpu);
-    case ElementOp::LessEqual:
-      return mx::less_equal(in[0], in[1], kCpu);
-    case ElementOp::Select:
-      return mx::where(in[0], in[1], in[2], kCpu);
-    case ElementOp::Clip:
-      return mx::minimum(mx::maximum(in[0], in[1], kCpu), in[2], kCpu);
-    case ElementOp::ScaleShift:
-      return mx::add(mx::multiply(in[0], in[1], kCpu), in[2], kCpu);
-    default:
-      return library_function(op, in[0], kCpu);
+  if (op == ElementOp::Fmod) {
+    return truncated_remainder(in[0], in[1]);
   }
+  return op == ElementOp::Atan2 ? mx::arctan2(in[0], in[1], kCpu) : elementwise(op, in, kCpu);
 }
 
 mx::array reduce(const ir::Reduce& op, const mx::array& x) {
@@ -137,7 +66,6 @@ mx::array scan(ir::Reduction kind, const mx::array& x) {
                                     : mx::cumprod(x, -1, kReverse, kInclusive, kCpu);
 }
 
-/// An operator that only moves elements can move their bits, as int64, on any device.
 mx::array move_bits(const ir::Node& node, Arrays operands) {
   for (mx::array& operand : operands) {
     if (operand.dtype() == mx::float64) {
@@ -169,6 +97,10 @@ bool touches_float64(const ir::Graph& graph, const ir::Node& node) {
   return node.type.dtype == DType::Float64 || std::ranges::any_of(node.inputs, is_float64);
 }
 
+bool only_moves_bits(const ir::Node& node) {
+  return node.is<ir::Permute, ir::Slice, ir::Strided, ir::Roll, ir::Pad, ir::Concat, ir::Gather>();
+}
+
 void require_float64_runs(const ir::Graph& graph) {
   for (const ir::Node& node : graph) {
     if (touches_float64(graph, node) && !runs_in_float64(node)) {
@@ -180,17 +112,22 @@ void require_float64_runs(const ir::Graph& graph) {
 }
 
 mx::array compute_in_float64(const ir::Node& node, const Arrays& in) {
+  if (only_moves_bits(node)) {
+    return move_bits(node, in);
+  }
   const mx::Shape shape = to_mlx(node.type.shape);
-  const auto cases =
-      ir::Overloaded{[&](const ir::Elementwise& op) { return arithmetic(op.op, in); },
-                     [&](const ir::Cast& op) { return convert(in[0], to_mlx(op.dtype)); },
-                     [&](const ir::Bitcast& op) { return mx::view(in[0], to_mlx(op.dtype), kCpu); },
-                     [&](const ir::Reshape&) { return mx::reshape(in[0], shape, kCpu); },
-                     [&](const ir::Broadcast&) { return mx::broadcast_to(in[0], shape, kCpu); },
-                     [&](const ir::Scatter& op) { return scatter(op.combine, in); },
-                     [&](const ir::Reduce& op) { return reduce(op, in[0]); },
-                     [&](const ir::Scan& op) { return scan(op.kind, in[0]); },
-                     [&](const auto&) { return move_bits(node, in); }};
+  const auto cases = ir::Overloaded{
+      [&](const ir::Elementwise& op) { return arithmetic(op.op, in); },
+      [&](const ir::Cast& op) { return convert(in[0], to_mlx(op.dtype)); },
+      [&](const ir::Bitcast& op) { return mx::view(in[0], to_mlx(op.dtype), kCpu); },
+      [&](const ir::Reshape&) { return mx::reshape(in[0], shape, kCpu); },
+      [&](const ir::Broadcast&) { return mx::broadcast_to(in[0], shape, kCpu); },
+      [&](const ir::Scatter& op) { return scatter(op.combine, in); },
+      [&](const ir::Reduce& op) { return reduce(op, in[0]); },
+      [&](const ir::Scan& op) { return scan(op.kind, in[0]); },
+      [&](const auto&) -> mx::array {
+        throw UnsupportedError(ir::text("the mlx device has no float64 ", ir::to_string(node.op)));
+      }};
   return std::visit(cases, node.op);
 }
 

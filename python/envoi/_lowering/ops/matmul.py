@@ -5,6 +5,7 @@ import math
 import torch
 
 from envoi._lowering.causal_mask import causal_form
+from envoi._lowering.dtypes import HALF_TYPES
 from envoi._lowering.ops.activations import safe_softmax
 from envoi._lowering.ops.arithmetic import is_one
 from envoi._lowering.ops.random import native_dropout
@@ -13,7 +14,7 @@ from envoi._lowering.ops.views import repeat_along
 from envoi._lowering.quantized import quantized_product
 from envoi._lowering.registry import Site, lowers
 from envoi._lowering.shapes import Dim, broadcast_shapes, product
-from envoi._lowering.value import HALF_TYPES, Operand, Value
+from envoi._lowering.value import Operand, Value
 
 # Eager's baddbmm calls BLAS from this many multiplications for each matrix.
 _LEAST_BLAS_WORK = 400
@@ -131,7 +132,7 @@ def bilinear(site: Site, input1: Value, input2: Value, weight: Value, bias: Valu
     return result if bias is None else result + bias
 
 
-def unrepeated_heads(x: Value) -> Value:
+def _unrepeated_heads(x: Value) -> Value:
     """Undoes the expand and reshape with which models give each query head its own keys."""
     spread = x.inputs[0] if x.op == "reshape" else x
     if spread.op != "broadcast" or spread.rank != 5 or x.rank != 4:
@@ -151,7 +152,7 @@ def attend(
     rank = max(query.rank, key.rank, value.rank)
     query, key, value = (x.with_rank(max(rank, 4)) for x in (query, key, value))
     batch = broadcast_shapes(query.shape[:-3], key.shape[:-3], value.shape[:-3])
-    plain_key, plain_value = unrepeated_heads(key), unrepeated_heads(value)
+    plain_key, plain_value = _unrepeated_heads(key), _unrepeated_heads(value)
     if plain_key.shape[-3] == plain_value.shape[-3] and query.shape[-3] != 1:
         key, value = plain_key, plain_value
     (groups,) = broadcast_shapes(key.shape[-3:-2], value.shape[-3:-2])
