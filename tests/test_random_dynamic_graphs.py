@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from test_random_graphs import DTYPES, any_axis, binary, broadcasts, cast, is_exact, unary
+from support.random_steps import DTYPES, any_axis, binary, broadcasts, cast, is_exact, unary
 from torch.export import Dim
 
 import envoi
