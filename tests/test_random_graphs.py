@@ -5,11 +5,15 @@ import random
 import pytest
 import torch
 
-from support.random_steps import DTYPES, any_axis, binary, broadcasts, cast, is_exact, unary
 from support.running import export, load
 
 SHAPES = [(), (7,), (1, 5), (4, 6), (3, 1, 8), (2, 3, 4), (2, 3, 2, 5), (33, 9)]
+DTYPES = [torch.float32, torch.float32, torch.int64, torch.int32, torch.int8, torch.bool]
 GRAPHS_PER_MODEL, STEPS = 8, 12
+
+
+def any_axis(choose, x):
+    return choose.randrange(x.dim())
 
 
 def view(choose, x):
@@ -35,6 +39,23 @@ def view(choose, x):
     )
 
 
+def cast(choose, x):
+    if x.is_floating_point() and choose.random() < 0.4:
+        narrow = choose.choice([torch.float16, torch.bfloat16])
+        return lambda x: x.to(narrow).float()
+    dtype = choose.choice(DTYPES)
+    return lambda x: (x.clamp(-100, 100) if x.is_floating_point() else x).to(dtype)
+
+
+def unary(choose, x):
+    if x.dtype == torch.bool:
+        return choose.choice([torch.logical_not, lambda x: x * 1.5, lambda x: x + 2])
+    shared = [torch.neg, torch.abs, torch.sign, torch.relu, lambda x: x - 3, lambda x: x > 0]
+    if x.is_floating_point():
+        return choose.choice([*shared, torch.floor, torch.round, lambda x: x.clamp(-2, 5) * 0.5])
+    return choose.choice([*shared, torch.bitwise_not, lambda x: x // 3, lambda x: x % -5])
+
+
 def reduction(choose, x):
     if x.dim() == 0:
         return torch.sum
@@ -42,6 +63,23 @@ def reduction(choose, x):
     options = [torch.sum, torch.amax, torch.amin, torch.any]
     function = choose.choice(options if x.dtype == torch.bool else [*options, torch.argmax])
     return choose.choice([lambda x: function(x, axis, keep)] * 4 + [lambda x: x.cumsum(axis)])
+
+
+def binary(choose, x, y):
+    functions = [torch.add, torch.mul, torch.maximum, torch.le, lambda x, y: x.where(y > 0, y)]
+    return choose.choice(functions)
+
+
+def is_exact(x):
+    """Small multiples of 1/16 add up without rounding in any order, so results must be equal."""
+    if x.numel() > 2000 or x.dim() > 5:
+        return False
+    return not x.is_floating_point() or bool((x.abs() < 400).all() and (x * 16 % 1 == 0).all())
+
+
+def broadcasts(x, y):
+    sizes = zip(reversed(x.shape), reversed(y.shape), strict=False)
+    return all(left == right or 1 in (left, right) for left, right in sizes)
 
 
 class RandomGraph:

@@ -35,6 +35,7 @@ class Chat:
         new = [answer(length) for length in lengths]
         stall = max(seconds - answer(length) for length, seconds in zip(lengths, new, strict=True))
         return (
-            f"Chat: the first reply began after {first:.2f} s. Of {PROMPTS} new lengths the slowest "
-            f"took {max(new) * 1e3:.1f} ms, and none over {stall * 1e3:.1f} ms more than its repeat."
+            f"Chat: the first reply began after {first:.2f} s. Of {PROMPTS} new lengths the "
+            f"slowest took {max(new) * 1e3:.1f} ms, and none over {stall * 1e3:.1f} ms more than "
+            "its repeat."
         )

@@ -90,7 +90,7 @@ class Network:
         self.compiled = None
         if with_compiled and isinstance(self.module, models.TextEncoder):
             self.compiled = torch.compile(self.module, dynamic=True)
-        for peer in filter(None, (self.module, self.compiled)):
+        for peer in [self.module] if self.compiled is None else [self.module, self.compiled]:
             for inputs in self.calls:
                 peer(*inputs)
         torch.cuda.synchronize()

@@ -19,9 +19,13 @@ class ExtraError(Error, ImportError):
 
 
 @functools.cache
-def require(extra: str) -> None:
-    """Raises ExtraError unless the packages of `envoi[extra]` are installed. Imports none."""
-    for package, releases in EXTRAS[extra].items():
+def require(extra: str, *packages: str) -> None:
+    """Raises ExtraError unless those packages of `envoi[extra]`, or all, are installed.
+
+    It imports none.
+    """
+    for package in packages or EXTRAS[extra]:
+        releases = EXTRAS[extra][package]
         try:
             found = importlib.metadata.version(package).partition("+")[0]
         except importlib.metadata.PackageNotFoundError:

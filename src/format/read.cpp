@@ -105,6 +105,9 @@ class MethodReader {
   }
 
  private:
+  /// As it is stored, before it is simplified.
+  static constexpr std::uint64_t kMaxTermsOfSize = 4096;
+
   struct CountedSize {
     ir::Size size;
     std::uint64_t terms = 1;
@@ -122,6 +125,7 @@ class MethodReader {
     }
     const CountedSize& left = entry(sizes_, stored.left(), "size");
     const CountedSize& right = entry(sizes_, stored.right(), "size");
+    require(left.terms + right.terms <= kMaxTermsOfSize, "a size has more than ", kMaxTermsOfSize, " terms");
     source_.size_terms.add(left.terms + right.terms);
     return {ir::Size::combine(kind, left.size, right.size), left.terms + right.terms};
   }

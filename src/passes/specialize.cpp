@@ -125,6 +125,18 @@ class Specializer {
     assume_rule_holds(value.graph(), value.node(), *conditions_);
   }
 
+  /// An axis that is empty in the example stays so, which fixes less than its symbols would.
+  [[nodiscard]] Value with_literal_zeros(Value result, const Values& inputs) const {
+    for (const ir::Size& length : result.shape()) {
+      if (!length.is_literal() && conditions_->assume_equal(length, 0)) {
+        ir::Op op = result.node().op;
+        for_each_size(op, [&](ir::Size& size) { size = size == length ? 0 : size; });
+        return emit(result.graph(), std::move(op), inputs);
+      }
+    }
+    return result;
+  }
+
   /// A check of sizes alone becomes a condition, and costs no kernel.
   [[nodiscard]] bool assume_passes(const ir::Check& check, Value condition) const {
     const std::optional<ir::Size> holds =
@@ -141,7 +153,7 @@ class Specializer {
     if (size != nullptr && size->size.is_literal()) {
       return emit(graph, ir::make_integer_literal(DType::Int64, size->size.value()));
     }
-    const Value result = emit(graph, std::move(op), inputs);
+    const Value result = with_literal_zeros(emit(graph, std::move(op), inputs), inputs);
     assume_valid(result);
     if (is_empty(result)) {
       return zeros(graph, result.dtype(), result.shape());

@@ -28,12 +28,12 @@ Value real_forward(const ir::Fft& op, Value x) {
   imaginary.back() = 1;
   const Value pairs = pad(reshape(x, single), none, imaginary, ir::Literal{x.dtype(), 0});
   const Value spectrum = emit(ir::Fft{FftKind::Forward, op.lengths}, {pairs});
-  return slice(spectrum, x.rank() - 1, 0, op.lengths.back().value() / 2 + 1);
+  return slice(spectrum, x.rank() - 1, 0, floor_divide(op.lengths.back(), 2) + 1);
 }
 
 Value real_inverse(const ir::Fft& op, Value spectrum) {
   const std::int64_t last = spectrum.rank() - 2;
-  if (const std::int64_t missing = (op.lengths.back().value() - 1) / 2; missing > 0) {
+  if (const ir::Size missing = floor_divide(op.lengths.back() - 1, 2); missing != 0) {
     const Value others = flip(slice(spectrum, last, 1, missing), last);
     spectrum = ir::concat({spectrum, mirrored(op, others)}, last);
   }

@@ -36,7 +36,7 @@ def triangular_solves(a, b):
 
 
 CAMERA = torch.tensor([[[500.0, 0, 320], [0, 480, 240], [0, 0, 1]]])
-SINGULAR = torch.tensor([[[1.0, 2, 3], [2, 4, 6], [0, 1, 1]], [[0, 0, 1], [0, 1, 0], [0, 0, 1]]])
+SINGULAR = torch.tensor([[[1.0, 2, 4], [2, 4, 8], [0, 1, 1]], [[0, 0, 1], [0, 1, 0], [0, 0, 1]]])
 
 test_small_matrices = table_test(
     Case("camera", lambda k, pixels: torch.inverse(k) @ pixels, CAMERA, floats(1, 3, 10) * 100),

@@ -9,6 +9,7 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Graph, GraphModule, Node
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from envoi._compile.composites import keeping_composites
 from envoi._compile.freezing import Freezer, Runner
@@ -22,6 +23,8 @@ from envoi._model import load
 from envoi._program import Program
 
 _OPTIONS = ("device", "threads", "freeze")
+#: The kinds of output that are no view of an input or of another output.
+_FRESH = ("non_alias", "unsafe_view_alias")
 
 #: Makes one of the graph's outputs from its inputs and the program's results.
 Finisher = Callable[[Sequence[Any], Sequence[Any]], Any]
@@ -41,14 +44,40 @@ def backend(
     if unknown := sorted(set(options or ()) - set(_OPTIONS)):
         raise InputError(f"Envoi's options are {', '.join(_OPTIONS)}, not {unknown[0]!r}")
     # AOTAutograd takes care of inputs that are changed or alias each other, and of views of them.
-    compile_graph = functools.partial(_compile, options=options or {})
+    direct: list[Callable[[Sequence[Any]], list[Any]]] = []
+
+    def compile_graph(graph: GraphModule, examples: Sequence[Any]) -> Any:
+        run = _compile(graph, options or {})
+        if _needs_no_wrapper(module.graph, graph.graph):
+            direct.append(run)
+        return run
+
     compiler = aot_autograd(
         fw_compiler=_refuse_gradients,
         inference_compiler=compile_graph,
         decompositions=DECOMPOSITIONS,
     )
     with keeping_composites(example_inputs):
-        return compiler(module, example_inputs)
+        wrapped = compiler(module, example_inputs)
+    # Its wrappers go over every input, which takes as long as a small model does on a GPU.
+    return (lambda *inputs: direct[0](inputs)) if direct else wrapped
+
+
+def _needs_no_wrapper(dynamos: Graph, functional: Graph) -> bool:
+    """Whether the two graphs take and give the same plain values, and change none."""
+    metadata = torch._guards.TracingContext.get().fw_metadata
+    counts = [
+        (len(graph.find_nodes(op="placeholder")), len(graph.output_node().args[0]))
+        for graph in (dynamos, functional)
+    ]
+    examples = (node.meta.get("example_value") for node in dynamos.nodes)
+    return (
+        counts[0] == counts[1] == (len(metadata.input_info), len(metadata.output_info))
+        and not any(map(is_traceable_wrapper_subclass, examples))
+        and not any(x.mutates_data or x.mutates_metadata for x in metadata.input_info)
+        and all(x.output_type.name in _FRESH and not x.dynamic_dims for x in metadata.output_info)
+        and metadata.grad_enabled_mutation is None
+    )
 
 
 def _refuse_gradients(module: GraphModule, example_inputs: Sequence[Any]) -> NoReturn:
@@ -59,8 +88,8 @@ def _refuse_gradients(module: GraphModule, example_inputs: Sequence[Any]) -> NoR
 
 
 def _compile(
-    module: GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any]
-) -> Callable[[list[Any]], list[Any]]:
+    module: GraphModule, options: Mapping[str, Any]
+) -> Callable[[Sequence[Any]], list[Any]]:
     graph, finishers = _rewrite(module.graph)
     examples = [node.meta.get("val") for node in graph.nodes]
     on_cuda = any(isinstance(value, torch.Tensor) and value.is_cuda for value in examples)
@@ -76,7 +105,7 @@ def _compile(
 
     evaluate = Freezer(compiler, positions, _statistics(graph)) if positions else compiler({})
 
-    def run(inputs: list[Any]) -> list[Any]:
+    def run(inputs: Sequence[Any]) -> list[Any]:
         results = evaluate(inputs)
         return [finish(inputs, results) for finish in finishers]
 

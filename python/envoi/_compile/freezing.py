@@ -105,8 +105,10 @@ class _Variant:
     def mark_changed(self, identities: Collection[int]) -> None:
         self._marked.update(at for at in self._frozen if id(self._references[at]()) in identities)
 
-    def try_running(self, inputs: Sequence[Any]) -> Sequence[Any] | None:
-        """The results, unless a tensor has changed.
+    def try_running(
+        self, inputs: Sequence[Any], is_for: Callable[[Sequence[Any]], bool] = lambda _: True
+    ) -> Sequence[Any] | None:
+        """The results, unless a tensor has changed or `is_for` finds that they are other tensors.
 
         The program changes no input, so it starts first, and a GPU works while the host checks.
         """
@@ -115,10 +117,10 @@ class _Variant:
         try:
             results = run(inputs)
         except InputError:
-            if self.is_current(inputs):
+            if is_for(inputs) and self.is_current(inputs):
                 raise
             return None
-        if not self.is_current(inputs):
+        if not (is_for(inputs) and self.is_current(inputs)):
             return None
         self.calls += 1
         return results
@@ -165,8 +167,7 @@ class Freezer:
         self._variants: dict[tuple[int, ...], _Variant] = {}
 
     def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        variant = self._variants.get(self._key(inputs))
-        if variant is not None and (results := variant.try_running(inputs)) is not None:
+        if (results := self._try_running(inputs)) is not None:
             return results
         with self._lock:
             # Another thread may have compiled meanwhile.
@@ -176,6 +177,14 @@ class Freezer:
                 self._count_changes(inputs)
                 run = self._freeze(inputs)
         return run(inputs)
+
+    def _try_running(self, inputs: Sequence[Any]) -> Sequence[Any] | None:
+        if len(known := list(self._variants.items())) == 1:
+            # It is nearly always the right one, so even that is checked while it runs.
+            key, only = known[0]
+            return only.try_running(inputs, lambda inputs: self._key(inputs) == key)
+        variant = self._variants.get(self._key(inputs))
+        return None if variant is None else variant.try_running(inputs)
 
     def _key(self, inputs: Sequence[Any]) -> tuple[int, ...]:
         return tuple(map(id, self._pick(inputs)))

@@ -15,8 +15,13 @@ from typing import Any
 import sympy
 import torch
 from sympy.core.relational import Relational
-from torch.fx.experimental.symbolic_shapes import statically_known_false, statically_known_true
+from torch.fx.experimental.symbolic_shapes import (
+    statically_known_false,
+    statically_known_true,
+    uninteresting_files,
+)
 
+from envoi._lowering import patching
 from envoi._lowering.frames import TORCH, current_frames, is_models, is_pythons
 from envoi._lowering.patching import intercepting
 
@@ -107,6 +112,8 @@ class SizeQuestions:
             "__sym_min__": functools.partial(self._choose, "__le__"),
             "__abs__": self._absolute,
         }
+        # torch notes who asked for each guard, which tells its own from the model's.
+        uninteresting_files().update([__file__, patching.__file__])
         with contextlib.ExitStack() as stack:
             for owner in _SYMBOLIC:
                 for name, interceptor in interceptors.items():

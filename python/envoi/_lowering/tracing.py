@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+import operator
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from torch import _meta_registrations
 from torch._decomp import decompositions
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
@@ -17,6 +19,7 @@ from envoi._lowering.attributes import held_tensors
 from envoi._lowering.check_messages import CheckMessages
 from envoi._lowering.fake_tensors import forgetting_changed_values, tracing_data
 from envoi._lowering.late_state import refuse_late_state
+from envoi._lowering.patching import replacing
 from envoi._lowering.size_cases import trace_each_path
 from envoi._lowering.size_questions import SizeQuestions
 from envoi._lowering.stand_ins import with_stand_ins
@@ -71,6 +74,8 @@ def _export(
     with (
         explaining_failures(module),
         _with_lstm_mended(),
+        # Before 2.14, torch would assume of a pooled size that it stays even, or odd.
+        replacing(_meta_registrations, "div_rtn", operator.floordiv),
         with_stand_ins(),
         forgetting_changed_values(),
         tracing_data(),

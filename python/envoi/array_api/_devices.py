@@ -16,7 +16,7 @@ MAX_DIMENSIONS = 32
 
 
 class Device:
-    """Where an array lives and is computed. It equals its name: "cpu", "cuda", "cuda:1" or "mlx"."""
+    """Where an array lives and is computed. It equals its name, such as "cpu" or "cuda:1"."""
 
     __slots__ = ("_default_float", "_engine", "_gpu", "_lacking", "name")
 

@@ -9,6 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from envoi._core import FormatError, InputError
+from envoi._extras import require
 from envoi._model import Model
 from envoi.language import _audio
 from envoi.language._audio import Floats
@@ -84,9 +85,11 @@ class SpeechModel:
                 f"language must be one of {', '.join(sorted(known))}, not {language!r}"
             )
         if not isinstance(audio, str | os.PathLike | io.IOBase):
+            require("language", "soxr")
             array = cast(npt.ArrayLike, audio)
             samples = _audio.from_array(array, sample_rate, settings.sample_rate)
         elif sample_rate is None:
+            require("language", "av", "soxr")
             from envoi.language._decoding import decode
 
             samples = decode(cast(str | BinaryIO, audio), settings.sample_rate)

@@ -20,7 +20,7 @@ class Tokenizer:
     def __init__(self, program: _core.Program) -> None:
         if (data := program.attachment(TOKENIZER)) is None:
             raise _core.InputError("the model was exported without a tokenizer")
-        require("language")
+        require("language", "jinja2", "tokenizers")
         import tokenizers
 
         try:

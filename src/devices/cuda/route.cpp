@@ -42,13 +42,27 @@ class Router {
   OptionalRoute operator()(const ir::LayerNorm& /*op*/) const { return Route::Normalize; }
   OptionalRoute operator()(const ir::RmsNorm& /*op*/) const { return Route::Normalize; }
   OptionalRoute operator()(const ir::Eliminate& /*op*/) const { return Route::Eliminate; }
-  OptionalRoute operator()(const ir::Fft& /*op*/) const { return Route::Cufft; }
   OptionalRoute operator()(const ir::Attention& /*op*/) const { return attention(false); }
   OptionalRoute operator()(const ir::CachedAttention& /*op*/) const { return attention(true); }
   OptionalRoute operator()(const ir::NotAnchor auto& /*op*/) const { return std::nullopt; }
 
   OptionalRoute operator()(const ir::Distance& /*op*/) const {
     return if_true(dtype_ == DType::Float32, Route::Distance);
+  }
+
+  /// cuFFT may transform two real signals as one complex one, and a NaN in either then reaches both.
+  OptionalRoute operator()(const ir::Fft& op) const {
+    const std::size_t own_axes = op.lengths.size() + (op.takes_pairs() ? 1 : 0);
+    const ir::Size signals = ir::product(std::span(operand(0)).first(operand(0).size() - own_axes));
+    if ((op.takes_pairs() && op.gives_pairs()) || signals == 1) {
+      return Route::Cufft;
+    }
+    // The recipe mirrors part of the spectrum, which must not be empty in only some calls.
+    if (const ir::Size& length = op.lengths.back();
+        !length.is_literal() && !conditions_.assume_at_most(3, length)) {
+      throw ir::NotLiteral(length);
+    }
+    return std::nullopt;
   }
 
   OptionalRoute operator()(const ir::Pool& op) const {

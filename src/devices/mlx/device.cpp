@@ -12,11 +12,18 @@
 namespace envoi::mlx_device {
 namespace {
 
+/// MLX keeps it for arrays of the same size, up to about all that the machine has.
+void return_freed_memory() {
+  if (is_original_process()) {
+    mx::clear_cache();
+  }
+}
+
 class Device final : public runtime::Device {
  public:
   ~Device() override {
     weights_ = nullptr;
-    mx::clear_cache();
+    return_freed_memory();
   }
 
   [[nodiscard]] Space space() const override { return Space::Host; }
@@ -34,9 +41,8 @@ class Device final : public runtime::Device {
   }
 
   void sweep() override {
-    // MLX keeps freed memory for arrays of the same size, up to about all that the machine has.
     if (weights_->sweep()) {
-      mx::clear_cache();
+      return_freed_memory();
     }
   }
 

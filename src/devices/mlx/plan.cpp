@@ -296,7 +296,7 @@ std::size_t Plan::held_bytes() const {
 }
 
 std::string Plan::name_of(const ir::Node& node) const {
-  const bool is_on_gpu = on_gpu_ && !touches_float64(graph_, node);
+  const bool is_on_gpu = on_gpu_ && (!touches_float64(graph_, node) || only_moves_bits(node));
   return ir::text(is_on_gpu ? "mlx gpu: " : "mlx cpu: ", takes_in_matmul(node) ? "matmul + " : "",
                   ir::to_string(node.op), " -> ", node.type);
 }

@@ -14,13 +14,17 @@ namespace {
 constexpr std::size_t kWorkerCount = 4;
 
 void require_original_process() {
-  static const pid_t original = getpid();
-  if (getpid() != original) {
+  if (!is_original_process()) {
     throw DeviceError("mlx: MLX's threads do not survive fork(); start this process with spawn");
   }
 }
 
 }  // namespace
+
+bool is_original_process() {
+  static const pid_t original = getpid();
+  return getpid() == original;
+}
 
 Worker& Worker::next() {
   require_original_process();

@@ -8,6 +8,9 @@
 
 namespace envoi::mlx_device {
 
+/// False in a forked process, which lacks MLX's threads.
+bool is_original_process();
+
 /// A thread that lives as long as the process and makes MLX calls for others.
 ///
 /// MLX ties streams, settings and compiled graphs to the thread that made them, and never frees a

@@ -41,6 +41,7 @@ _ON_VALUES: dict[str, Callable[..., Value]] = {
     "sym_not": operator.invert,
     "sym_float": lambda x: x.to(torch.float64),
     "sym_int": lambda x: x.to(torch.int64),
+    "cast_symbool_to_symint_guardless": lambda x: x.to(torch.int64),
     "trunc": lambda x: x.to(torch.int64),
     "floor": lambda x: x.to(torch.float64).apply("floor").to(torch.int64),
     "ceil": lambda x: x.to(torch.float64).apply("ceil").to(torch.int64),

@@ -48,7 +48,7 @@ def _is_written_often(x: Value) -> bool:
     """Whether x comes from a scatter, or from a chain of concatenations of which each keeps a slice
     of the one before."""
     for _ in range(_MAX_CONCATENATIONS):
-        while x.op in ("permute", "reshape", "slice"):
+        while x.op in ("permute", "reshape", "sealed", "slice"):
             x = x.inputs[0]
         if x.op != "concat":
             return x.op == "scatter"
