@@ -99,8 +99,9 @@ class Cache:
         for first in range(0, ids.size, _CHUNK):
             logits = call(*self._inputs(ids[first : first + _CHUNK], start + first))
         if not self._is_prepared:
-            # Decoding has kernels of its own, and a reply should not stop to wait for them.
-            self._model._core.prepare(self._step_shapes())
+            # These have kernels of their own, and no later reply should stop to wait for them.
+            for shapes in self._usual_calls():
+                self._model._core.prepare(shapes)
             self._is_prepared = True
         self._tokens += ids.tolist()
         return logits
@@ -142,9 +143,9 @@ class Cache:
     def _inputs(self, ids: Ids, start: int) -> tuple[Ids, Ids]:
         return np.ascontiguousarray(ids)[None], self._positions[:, start : start + ids.size]
 
-    def _step_shapes(self) -> list[tuple[int, ...]]:
-        """Of the inputs for one token."""
-        return [(1, 1), (1, 1)]
+    def _usual_calls(self) -> list[list[tuple[int, ...]]]:
+        """The shapes of the inputs for one token, and for a whole chunk."""
+        return [[(1, count), (1, count)] for count in (1, min(_CHUNK, self._length))]
 
     def _call(self, *inputs: npt.NDArray[np.generic]) -> Logits:
         logits: Logits = self._model._core.run_to_numpy(list(inputs), 0)[0][0]

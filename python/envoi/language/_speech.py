@@ -34,8 +34,8 @@ class _Listener(Cache):
         self._features = np.zeros((1, *self._features.shape[1:]), np.float32)
         self._features[0, :, : features.shape[1]] = features
 
-    def _step_shapes(self) -> list[tuple[int, ...]]:
-        return [*super()._step_shapes(), (0, *self._features.shape[1:])]
+    def _usual_calls(self) -> list[list[tuple[int, ...]]]:
+        return [[(1, 1), (1, 1), (0, *self._features.shape[1:])]]
 
     def _call(self, *inputs: npt.NDArray[np.generic]) -> Logits:
         features, self._features = self._features, self._features[:0]
