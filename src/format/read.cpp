@@ -125,7 +125,8 @@ class MethodReader {
     }
     const CountedSize& left = entry(sizes_, stored.left(), "size");
     const CountedSize& right = entry(sizes_, stored.right(), "size");
-    require(left.terms + right.terms <= kMaxTermsOfSize, "a size has more than ", kMaxTermsOfSize, " terms");
+    require(left.terms + right.terms <= kMaxTermsOfSize, "a size has more than ", kMaxTermsOfSize,
+            " terms");
     source_.size_terms.add(left.terms + right.terms);
     return {ir::Size::combine(kind, left.size, right.size), left.terms + right.terms};
   }

@@ -15,8 +15,8 @@
 namespace envoi::runtime {
 
 struct BackgroundPlan::State {
-  std::function<std::unique_ptr<Plan>()> make;
-  std::unique_ptr<Plan> plan;
+  std::function<OwnPlan()> make;
+  OwnPlan plan;
   std::atomic<bool> is_cancelled = false;
   std::atomic<bool> is_done = false;
   std::shared_future<void> thread_ended;
@@ -102,8 +102,7 @@ void Cancellation::check() const {
   }
 }
 
-BackgroundPlan::BackgroundPlan(std::function<std::unique_ptr<Plan>()> make)
-    : state_(std::make_shared<State>()) {
+BackgroundPlan::BackgroundPlan(std::function<OwnPlan()> make) : state_(std::make_shared<State>()) {
   std::promise<void> ended;
   state_->make = std::move(make);
   state_->thread_ended = ended.get_future();
@@ -113,7 +112,7 @@ BackgroundPlan::BackgroundPlan(std::function<std::unique_ptr<Plan>()> make)
     try {
       state->plan = state->make();
     } catch (const std::exception&) {
-      state->plan = nullptr;
+      state->plan = {};
     }
     state->is_done = true;
   }).detach();
@@ -122,14 +121,14 @@ BackgroundPlan::BackgroundPlan(std::function<std::unique_ptr<Plan>()> make)
 
 BackgroundPlan::~BackgroundPlan() {
   state_->cancel();
-  state_->plan = nullptr;
+  state_->plan = {};
 }
 
 bool BackgroundPlan::is_done() const {
   return state_->is_done;
 }
 
-std::unique_ptr<Plan> BackgroundPlan::take() {
+OwnPlan BackgroundPlan::take() {
   state_->wait();
   return std::move(state_->plan);
 }

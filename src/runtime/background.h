@@ -4,7 +4,7 @@
 #include <functional>
 #include <memory>
 
-#include "runtime/device.h"
+#include "runtime/stage.h"
 
 namespace envoi::runtime {
 
@@ -24,7 +24,7 @@ class Cancellation {
 /// A plan that is being made on a thread of its own. The process waits for it before it exits.
 class BackgroundPlan {
  public:
-  explicit BackgroundPlan(std::function<std::unique_ptr<Plan>()> make);
+  explicit BackgroundPlan(std::function<OwnPlan()> make);
   BackgroundPlan(const BackgroundPlan&) = delete;
   BackgroundPlan& operator=(const BackgroundPlan&) = delete;
   /// Cancels it, and waits.
@@ -32,8 +32,8 @@ class BackgroundPlan {
 
   [[nodiscard]] bool is_done() const;
 
-  /// Waits for the plan. Null if making it failed, as for want of memory.
-  std::unique_ptr<Plan> take();
+  /// Waits for the plan. It has none if making it failed, as for want of memory.
+  OwnPlan take();
 
   struct State;
 

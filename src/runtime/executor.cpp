@@ -44,20 +44,12 @@ std::vector<ir::Dims> output_dims(const Stage& stage, const std::vector<ir::Shap
   return dims;
 }
 
-/// Folding saves a few small kernels, which matters only where each is a launch.
-bool folds_for_sizes(const Device& device) {
-  return device.planning() == Planning::Compiling;
-}
-
-/// What a plan is taken to hold for that: the driver's least large allocation, and a mask or two.
-constexpr std::size_t kFoldedBytes = 8 << 20;
-
 /// The function needs nothing of the caller's, so it can run on another thread.
 auto own_plan_maker(const Stage& stage, std::span<const Array> inputs, const Symbols& symbols,
                     Device& device) {
   return [&device, donations = stage.donations,
           graph = specialize(stage, sizes_of(stage, inputs, symbols.values))] {
-    return device.plan(folds_for_sizes(device) ? fold_for_sizes(graph) : graph, donations);
+    return plan_own(graph, donations, device);
   };
 }
 
@@ -180,11 +172,11 @@ void Executor::count_run(Entry& entry, std::span<const Array> inputs, const Symb
   }
 }
 
-void Executor::replace_plan(Entry& entry, std::unique_ptr<Plan> plan) {
+void Executor::replace_plan(Entry& entry, OwnPlan own) {
   held_bytes_ -= entry.held_bytes;
-  entry.held_bytes = plan->held_bytes() + (folds_for_sizes(*device_) ? kFoldedBytes : 0);
+  entry.held_bytes = own.held_bytes;
   held_bytes_ += entry.held_bytes;
-  entry.plan = std::move(plan);
+  entry.plan = std::move(own.plan);
   entry.range = nullptr;
   --bound_plans_;
 }
@@ -195,10 +187,10 @@ void Executor::finish_specializing() {
   if (!finished) {
     return;
   }
-  std::unique_ptr<Plan> plan = finished->plan->take();
+  OwnPlan own = finished->plan->take();
   const auto found = index_.find(finished->key);
-  if (plan != nullptr && found != index_.end() && found->second->range != nullptr) {
-    replace_plan(*found->second, std::move(plan));
+  if (own.plan != nullptr && found != index_.end() && found->second->range != nullptr) {
+    replace_plan(*found->second, std::move(own));
   }
 }
 

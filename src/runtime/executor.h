@@ -89,7 +89,7 @@ class Executor {
   Entry& find_plan(const Stage& stage, std::span<const Array> inputs, const Symbols& symbols);
   Entry make_entry(const Stage& stage, const passes::CallSizes& call, const Symbols& symbols);
   void count_run(Entry& entry, std::span<const Array> inputs, const Symbols& symbols);
-  void replace_plan(Entry& entry, std::unique_ptr<Plan> plan);
+  void replace_plan(Entry& entry, OwnPlan own);
   void finish_specializing();
   void erase(std::list<Entry>::iterator entry);
   void evict_old_plans();

@@ -1,6 +1,7 @@
 #include "runtime/stage.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "recipes/elementwise.h"
@@ -29,6 +30,24 @@ passes::Layout real_layout(const Array& array) {
     layout.dims.push_back(2);
   }
   return layout;
+}
+
+ir::Graph fold_for_sizes(const ir::Graph& specialized) {
+  return passes::simplify(passes::fold_constants(passes::simplify(specialized), evaluate_on_cpu));
+}
+
+std::size_t bytes_of_new_weights(const ir::Graph& graph, const ir::Graph& before) {
+  std::set<ir::WeightPtr> seen;
+  const auto add_weights = [&](const ir::Graph& holder) {
+    std::size_t bytes = 0;
+    for (const ir::Node& node : holder) {
+      const auto* constant = node.as<ir::Constant>();
+      bytes += constant != nullptr && seen.insert(constant->weight).second ? node.type.bytes() : 0;
+    }
+    return bytes;
+  };
+  add_weights(before);
+  return add_weights(graph);
 }
 
 }  // namespace
@@ -66,13 +85,17 @@ ir::Graph specialize(const Stage& stage, const passes::CallSizes& call) {
   return stage.symbols.empty() ? graph : passes::fold_scalars(graph, evaluate_on_cpu);
 }
 
-ir::Graph fold_for_sizes(const ir::Graph& specialized) {
-  // The passes would not leave empty values in the one form that devices expect.
+OwnPlan plan_own(const ir::Graph& specialized, std::span<const Donation> donations,
+                 Device& device) {
+  // Folding saves a few small kernels, which matters only where each is a launch. Its passes would
+  // not leave empty values in the one form that devices expect.
   const auto is_empty = [](const ir::Node& node) { return node.type.count() == 0; };
-  if (std::ranges::any_of(specialized, is_empty)) {
-    return specialized;
-  }
-  return passes::simplify(passes::fold_constants(passes::simplify(specialized), evaluate_on_cpu));
+  const bool folds =
+      device.planning() == Planning::Compiling && std::ranges::none_of(specialized, is_empty);
+  const ir::Graph graph = folds ? fold_for_sizes(specialized) : specialized;
+  std::unique_ptr<Plan> plan = device.plan(graph, donations);
+  const std::size_t held_bytes = plan->held_bytes() + bytes_of_new_weights(graph, specialized);
+  return {std::move(plan), held_bytes};
 }
 
 std::shared_ptr<PlannedRange> plan_range(const Stage& stage, const passes::CallSizes& call,

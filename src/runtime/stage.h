@@ -35,9 +35,16 @@ passes::CallSizes sizes_of(const Stage& stage, std::span<const Array> inputs,
 /// The stage's graph with literal sizes. Throws GraphError if they break a shape rule.
 ir::Graph specialize(const Stage& stage, const passes::CallSizes& call);
 
-/// Folds, in such a graph, what became constant with its sizes, such as positions and masks. The
-/// plan then keeps those values, so it is for sizes that will keep coming.
-ir::Graph fold_for_sizes(const ir::Graph& specialized);
+/// A plan for one set of sizes, in place of a bound one.
+struct OwnPlan {
+  std::unique_ptr<Plan> plan;
+  /// With the constants that were folded for it.
+  std::size_t held_bytes = 0;
+};
+
+/// Plans such a graph for sizes that will keep coming. It may fold and keep what became constant
+/// with them, such as positions and masks.
+OwnPlan plan_own(const ir::Graph& specialized, std::span<const Donation> donations, Device& device);
 
 /// A device's plan for a range of calls.
 struct PlannedRange {

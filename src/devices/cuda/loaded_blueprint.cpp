@@ -1,6 +1,7 @@
 #include "devices/cuda/loaded_blueprint.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "devices/cuda/tuner.h"
@@ -73,36 +74,43 @@ void LoadedBlueprint::load_kernels(const ir::Bindings& example) {
   }
 }
 
-/// Trials have memory of their own, since the model may be running meanwhile.
+/// Trials have memory of their own, since the model may be running meanwhile. It holds the operands
+/// of one task at a time, so that it takes little from the model's calls.
 void LoadedBlueprint::run_trials(Tuner& tuner, Loader& loader, const ir::Bindings& example) {
-  const std::vector<fusion::Buffer>& buffers = blueprint.schedule.buffers;
-  fusion::Arena arena = memory.place(example);
-  const auto reserve = [&](std::size_t bytes) {
-    return std::exchange(arena.bytes, arena.bytes + aligned(bytes));
-  };
-  for (fusion::BufferId id = 0; id < std::ssize(buffers); ++id) {
-    arena.offsets[id] =
-        is_port(id) ? reserve(buffers[id].bytes().evaluate(example)) : arena.offsets[id];
-  }
-  std::int64_t workspace_bytes = 0;
-  for (const Task& task : blueprint.tasks) {
+  AddressBook book = start_book();
+  // Gives the task's operands addresses from `start` on, and tells the bytes that they take.
+  const auto place = [&](const Task& task, CUdeviceptr start) {
+    std::set<fusion::BufferId> operands;
+    std::int64_t workspace_bytes = 0;
     for (const Launch& launch : task.choices) {
       workspace_bytes = std::max(workspace_bytes, launch.workspace_bytes.evaluate(example));
+      for (const Address& argument : launch.arguments) {
+        if (argument.kind == Address::Kind::Buffer && constants_[argument.buffer] == nullptr) {
+          operands.insert(argument.buffer);
+        }
+      }
     }
-  }
-  const std::size_t workspace = reserve(workspace_bytes);
-  const std::size_t failed = reserve(sizeof(int));
-  const Memory zeros = session.allocator->allocate_zeros(arena.bytes, make_stream().get());
+    std::size_t bytes = 0;
+    const auto reserve = [&](std::size_t more) {
+      return start + std::exchange(bytes, bytes + aligned(more));
+    };
+    for (const fusion::BufferId id : operands) {
+      book.buffers[id] = reserve(blueprint.schedule.buffers[id].bytes().evaluate(example));
+    }
+    book.workspace = reserve(workspace_bytes);
+    book.failed = reserve(sizeof(int));
+    return bytes;
+  };
 
-  const CUdeviceptr start = address_of(zeros.get());
-  AddressBook book = start_book();
-  book.workspace = start + workspace;
-  book.failed = start + failed;
-  for (std::size_t id = 0; id < buffers.size(); ++id) {
-    book.buffers[id] = constants_[id] != nullptr ? book.buffers[id] : start + arena.offsets[id];
+  std::size_t most_bytes = 0;
+  for (const Task& task : blueprint.tasks) {
+    most_bytes = std::max(most_bytes, awaits_verdict(task) ? place(task, 0) : 0);
   }
+  const Memory scratch = session.allocator->allocate(most_bytes);
+  const OwnedStream stream = make_stream();
   for (Task& task : blueprint.tasks) {
     if (awaits_verdict(task)) {
+      clear(scratch, place(task, address_of(scratch.get())), stream.get());
       task.choices = {task.choices[tuner.choose(task.choices, loader, book, example)]};
     }
   }

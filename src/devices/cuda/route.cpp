@@ -50,7 +50,8 @@ class Router {
     return if_true(dtype_ == DType::Float32, Route::Distance);
   }
 
-  /// cuFFT may transform two real signals as one complex one, and a NaN in either then reaches both.
+  /// cuFFT may transform two real signals as one complex one, and a NaN in either then reaches
+  /// both.
   OptionalRoute operator()(const ir::Fft& op) const {
     const std::size_t own_axes = op.lengths.size() + (op.takes_pairs() ? 1 : 0);
     const ir::Size signals = ir::product(std::span(operand(0)).first(operand(0).size() - own_axes));

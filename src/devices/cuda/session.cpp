@@ -85,9 +85,15 @@ CUdeviceptr Session::reserve_arena(std::size_t bytes) {
   if (bytes > arena_bytes_ || small_calls_ == kCallsToShrink) {
     // Growing in strides keeps ever longer inputs from waiting for a new arena each time.
     const std::size_t stride = std::min(arena_bytes_ / 2, kMaxIdleArenaBytes);
-    const std::size_t wanted = is_small ? bytes : std::max(bytes, arena_bytes_ + stride);
+    std::size_t wanted = is_small ? bytes : std::max(bytes, arena_bytes_ + stride);
     release_arena();
-    arena_ = allocator->allocate(wanted);
+    try {
+      arena_ = allocator->allocate(wanted);
+    } catch (const DeviceError&) {
+      // The call may fit where the room to grow does not.
+      wanted = bytes;
+      arena_ = allocator->allocate(wanted);
+    }
     arena_bytes_ = wanted;
   }
   return address_of(arena_.get());

@@ -99,7 +99,7 @@ T& one_for_each_gpu() {
   static std::mutex mutex;
   static auto& instances = *new std::map<CUcontext, T>();
   const std::scoped_lock lock(mutex);
-  return instances[current_context()];
+  return instances.try_emplace(current_context()).first->second;
 }
 
 /// It is made while its handle's context is current. Failures are ignored: at exit the driver may

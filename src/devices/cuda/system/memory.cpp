@@ -38,6 +38,11 @@ void MemoryDeleter::operator()(std::byte* memory) const {
   driver().cuMemFree(address_of(memory));
 }
 
+void clear(const Memory& memory, std::size_t bytes, CUstream stream) {
+  check(driver().cuMemsetD8Async(address_of(memory.get()), 0, bytes, stream), "clear memory");
+  synchronize(stream);
+}
+
 Memory Allocator::allocate(std::size_t bytes) {
   CUdeviceptr address = 0;
   const auto attempt = [&] { return driver().cuMemAlloc(&address, std::max(bytes, kAlignment)); };
@@ -54,8 +59,7 @@ Memory Allocator::allocate(std::size_t bytes) {
 
 Memory Allocator::allocate_zeros(std::size_t bytes, CUstream stream) {
   Memory memory = allocate(bytes);
-  check(driver().cuMemsetD8Async(address_of(memory.get()), 0, bytes, stream), "clear memory");
-  synchronize(stream);
+  clear(memory, bytes, stream);
   return memory;
 }
 

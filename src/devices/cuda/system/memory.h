@@ -36,6 +36,9 @@ struct MemoryDeleter {
 /// Memory on the GPU. Freeing it waits for the GPU to be idle.
 using Memory = std::unique_ptr<std::byte, MemoryDeleter>;
 
+/// Zeroes the first `bytes` of it, and waits for that.
+void clear(const Memory& memory, std::size_t bytes, CUstream stream);
+
 /// Allocates a device's memory, and keeps freed buffers for later calls. A kept buffer goes only to
 /// work on the stream that it was allocated for, which runs after whatever still uses it there.
 class Allocator : public std::enable_shared_from_this<Allocator> {
