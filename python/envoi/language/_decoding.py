@@ -6,7 +6,7 @@ import itertools
 import os
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import av
 import numpy as np
@@ -17,6 +17,8 @@ from envoi.language._audio import Floats, require_finite
 
 #: A playlist names other files and addresses, which FFmpeg opens only by the protocols listed here.
 _NO_PROTOCOLS = {"protocol_whitelist": "none"}
+#: Tags need not be UTF-8. PyAV 18, the last for Python 3.11, must be told so, and 19 cannot be.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__ < "19" else {}
 #: The tag between two appended MP3s arrives as a packet or two. More than this is damage.
 _LONGEST_GAP_SECONDS = 0.2
 
@@ -28,7 +30,7 @@ def decode(source: str | os.PathLike[str] | BinaryIO, rate: int) -> Floats:
     try:
         with (
             _seekable(source) as file,
-            av.open(file, "r", options=_NO_PROTOCOLS, metadata_errors="replace") as container,
+            av.open(file, "r", options=_NO_PROTOCOLS, **_ANY_TAGS) as container,
         ):
             runs = itertools.groupby(_frames(container, name), _form)
             parts = [part for _, frames in runs for part in _mono(frames, rate)]
