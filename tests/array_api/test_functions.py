@@ -48,6 +48,7 @@ xp.where(b, x, 0), xp.where(b, u, i), xp.astype(x * 9, xp.int16), xp.astype(z, x
 xp.sum(x), xp.sum(i, axis=0), xp.sum(b), xp.sum(x, axis=(0, 2), keepdims=True), xp.sum(z, axis=1)
 xp.prod(u[:9] + 1), xp.prod(z, axis=0), xp.prod(x[:, :0], axis=1), xp.mean(x, axis=-1), xp.mean(z)
 xp.var(x, axis=1, correction=1), xp.std(x + 50), xp.max(x, axis=(0, 1)), xp.min(i), xp.max(n)
+xp.var(z), xp.std(z, axis=1)
 xp.argmax(i, axis=1), xp.argmin(x), xp.argmax(n), xp.all(b, axis=0), xp.any(i), xp.count_nonzero(i, axis=1)
 xp.cumulative_sum(i, axis=0, include_initial=True), xp.cumulative_prod(z, axis=1), xp.cumulative_sum(v)
 xp.diff(x, n=2), xp.diff(i, axis=0, prepend=i[:1], append=i), xp.sort(n), xp.sort(x, axis=1)

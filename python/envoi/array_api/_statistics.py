@@ -94,7 +94,7 @@ def _spread(x: Array, axes: tuple[int, ...], correction: float, root: bool) -> A
     deviation = values - _averaged(values, axes)
     squares = real(deviation) * real(deviation)
     if x.dtype._kind in COMPLEX:
-        squares += imag(deviation) * imag(deviation)
+        squares = squares + imag(deviation) * imag(deviation)
     freedom = _count(values, axes) - correction
     # With no degrees of freedom the standard asks for NaN, which 0 / 0 gives.
     variance = (
