@@ -228,7 +228,9 @@ def test_a_check_of_sizes_fails_only_the_calls_that_break_it(device):
     def function(x):
         return x.view(-1, 4).sum(1)
 
-    program = envoi.export(Function(function), (torch.ones(12),), dynamic_shapes=(({0: Dim.AUTO},),))
+    program = envoi.export(
+        Function(function), (torch.ones(12),), dynamic_shapes=(({0: Dim.AUTO},),)
+    )
     model = load(program, device)
     for length in (8, 10, 40, 41, 12):
         x = torch.arange(float(length))
@@ -256,7 +258,9 @@ def test_a_process_may_end_while_kernels_are_being_tuned(device, ending, tmp_pat
         "model = envoi.load(sys.argv[1], 'cuda')\n"
         f"for _ in range({HOT_CALLS}): model(numpy.ones((6, 4), 'f4'))\n{ending}"
     )
-    subprocess.run([sys.executable, "-c", script, tmp_path / "model.envoi"], check=True, timeout=120)
+    subprocess.run(
+        [sys.executable, "-c", script, tmp_path / "model.envoi"], check=True, timeout=120
+    )
     assert kernel_count() > 1
 
 
@@ -271,7 +275,9 @@ def test_each_gpu_has_a_name(device):
         result = model(x.to(f"cuda:{index}"))
         assert result.device == torch.device("cuda", index)
         assert_matches(result.cpu(), function(x))
-    with pytest.raises(envoi.DeviceError, match=f"there is no GPU {count}: {count} (is|are) visible"):
+    with pytest.raises(
+        envoi.DeviceError, match=f"there is no GPU {count}: {count} (is|are) visible"
+    ):
         envoi.load(program, f"cuda:{count}")
 
 

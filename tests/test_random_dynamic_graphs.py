@@ -94,7 +94,9 @@ class Step:
     def add_positions(self):
         flat = self.graph.add("iota", [], length=math.prod(self.shape))
         size = self.spread(self.graph.add("size_value", [], size=self.size), self.shape)
-        value = self.then("elementwise", self.graph.add("reshape", [flat], shape=self.shape), op="add")
+        value = self.then(
+            "elementwise", self.graph.add("reshape", [flat], shape=self.shape), op="add"
+        )
         return (
             self.graph.add("elementwise", [value, size], op="multiply"),
             lambda x: (x + np.arange(x.size).reshape(x.shape)) * x.shape[self.axis],
@@ -157,7 +159,11 @@ class RandomGraph:
             if result.size <= MOST_ELEMENTS and result.ndim <= 5:
                 # A value of a shape that came before is added to that one, so that paths meet.
                 partner, position = earlier.get(graph.shape(value), (None, None))
-                x = value if partner is None else graph.add("elementwise", [value, partner], op="add")
+                x = (
+                    value
+                    if partner is None
+                    else graph.add("elementwise", [value, partner], op="add")
+                )
                 self.functions.append((function, position))
                 largest = result
         return x

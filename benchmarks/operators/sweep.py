@@ -93,8 +93,7 @@ def export(name: str, dtype: str, device: str, path: Path) -> bool:
         if dtype == "float32":
             raise
         return False
-    exported = torch.export.export(module, inputs, dynamic_shapes=case.dynamic_shapes())
-    envoi.export(exported).save(path)
+    envoi.export(module, inputs, dynamic_shapes=case.dynamic_shapes()).save(path)
     if device == "cuda":
         envoi.load(path, device)(*placed)
     return True

@@ -24,7 +24,11 @@ test_truth = table_test(
 
 def asserting(x, count):
     torch._check_tensor_all(x[:2] > 0, lambda: "the first two must be positive")
-    torch._check_value(x[2].item() < 5, lambda: "the third is too large")
+    if torch.__version__ >= "2.14":
+        torch._check_value(x[2].item() < 5, lambda: "the third is too large")
+    else:
+        # torch 2.11 cannot export a check on a Python float.
+        torch._check_tensor_all(x[2] < 5, lambda: "the third is too large")
     torch._assert_async(x[3] != 7, "the fourth is 7")
     aten._functional_assert_async.msg(x[3] != 8, "the fourth is 8", aten._make_dep_token())
     torch._check_tensor_all(x[4] < 1)

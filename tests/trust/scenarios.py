@@ -279,14 +279,13 @@ def memory_over_loads(device):
 
 def bytes_in_use(device):
     """Of the host's memory, and on cuda of the GPU's too."""
-    resident = usage()[0]
     if device != "cuda":
-        return resident
+        return usage()[0]
     import torch
 
     torch.cuda.synchronize()
     free, total = torch.cuda.mem_get_info()
-    return resident + total - free
+    return usage()[0] + total - free
 
 
 def memory_after_dropping(device):
