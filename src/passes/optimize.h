@@ -43,6 +43,10 @@ ir::Graph optimize(const ir::Graph& graph, const Evaluator& evaluate);
 /// large reduction runs over contiguous memory. It suits the cpu, and is not part of `optimize`.
 ir::Graph split_reductions(const ir::Graph& graph);
 
+/// For a device that gives each row of a scan to one block: a few long rows become many chunks, and
+/// each chunk then takes in the total of those before it.
+ir::Graph split_scans(const ir::Graph& graph);
+
 /// For a device that does not fuse: a reduction of a value that broadcasting has made large, such
 /// as the differences of all pairs of rows, goes in pieces. The graph's sizes are literals.
 ir::Graph split_broadcast_reductions(const ir::Graph& graph);

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from support.running import export, load
+import envoi
+from support.running import Function, export, load
 
 pytestmark = pytest.mark.parametrize("device", ["cuda"])
 
@@ -70,6 +71,44 @@ def test_rows_of_every_length(dtype, device):
 
     shapes = [(130, 5), (9, 96), (5, 768), (3, 4104), (2, 50_257)]
     check(along_rows, [torch.rand(shape) for shape in shapes], dtype, device)
+
+
+@each_dtype
+def test_long_rows_are_scanned_in_chunks(dtype, device):
+    def running(x, y):
+        return x.cumsum(0), y.cumsum(1), y.cummax(1).values, (y + 1).cummin(1).values
+
+    kernels = check(running, [torch.rand(32 * 4096) / 4, torch.rand(3, 70_001)], dtype, device)
+    assert "[32, 4096]" in kernels
+
+
+def test_long_scans_of_any_size(device):
+    def running(x):
+        flat = x.flatten()
+        return flat.long().cumsum(0), flat.sign().cumprod(0), flat.cummax(0).values, x.nonzero()
+
+    axes = {0: torch.export.Dim("rows", min=0), 1: torch.export.Dim("columns", min=0)}
+    program = envoi.export(Function(running), (torch.ones(5, 7),), dynamic_shapes=((axes,),))
+    model = load(program, device)
+    for shape in [(300, 701), (1, 1), (64, 64), (1, 4097), (0, 3), (17, 5)]:
+        x = torch.randint(-3, 4, shape) + 0.5
+        x.view(-1)[9000::5000] = 0
+        assert_close(model(x), running(x), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int32, torch.int64, torch.float32], ids=str)
+def test_many_updates_of_few_places(dtype, device):
+    def scattered(base, places, values):
+        return [base.scatter_reduce(0, places, values, kind) for kind in ("sum", "amax", "amin")]
+
+    base = torch.tensor([0, -7, 100, 1, -100], dtype=dtype)
+    inputs = base, torch.randint(4, (5000,)), torch.randint(-50, 40, (5000,)).to(dtype)
+    assert_close(load(export(scattered, *inputs), device)(*inputs), scattered(*inputs))
+
+
+def test_a_very_deep_product_goes_to_the_library(device):
+    inputs = [torch.rand(200_000), torch.rand(200_000)]
+    assert "cuBLAS" in check(lambda x, y: [x @ y], inputs, torch.bfloat16, device)
 
 
 @pytest.mark.parametrize("length", [1000, 2049, 50_257])

@@ -12,6 +12,8 @@ namespace {
 constexpr std::size_t kMaxSpatialAxes = 3;
 /// The input channels of a group. With more, the tensor cores are quicker.
 constexpr std::int64_t kMaxNarrowGroup = 12;
+/// Our GEMM splits the depth over one cluster at most, and cuBLASLt over the whole GPU.
+constexpr std::int64_t kMaxGemmDepth = 1 << 17;
 constexpr std::int64_t kMaxLibrarySize = std::numeric_limits<std::int32_t>::max();
 /// A shorter vector would leave most of a warp idle.
 constexpr std::int64_t kMinGemvDepth = 64;
@@ -77,8 +79,11 @@ class Router {
     if (is_gemv()) {
       return Route::Gemv;
     }
-    const bool is_ours = ir::is_half(dtype_) && operand(1).size() == 2 && is_literal(operand(1)) &&
-                         (is_weight(graph_, node_, 1) || has_columns_in_chunks());
+    if (!ir::is_half(dtype_) || operand(1).size() != 2 || !is_literal(operand(1))) {
+      return Route::Cublas;
+    }
+    const bool is_deep = operand(1)[0].value() > kMaxGemmDepth;
+    const bool is_ours = is_weight(graph_, node_, 1) || (has_columns_in_chunks() && !is_deep);
     return is_ours ? Route::Gemm : Route::Cublas;
   }
 

@@ -102,7 +102,7 @@ class CudaTarget final : public fusion::Target {
 }  // namespace
 
 ir::Graph optimize(const ir::Graph& graph, const passes::Evaluator& evaluate) {
-  return passes::optimize(passes::widen_scatters(graph), evaluate);
+  return passes::split_scans(passes::optimize(passes::widen_scatters(graph), evaluate));
 }
 
 fusion::Schedule make_schedule(const ir::Graph& graph, std::span<const fusion::Reuse> reuses,

@@ -285,9 +285,14 @@ class CodeWriter {
     }
     const std::string& value = values_[store.operands[0]];
     const Access access = lanes_.access(id);
-    if (store.combine == ir::Combine::Add && ir::is_float(store.storage) &&
-        !ir::is_half(store.storage)) {
+    const bool adds_words = store.combine == ir::Combine::Add && dtype_size(store.storage) >= 4;
+    if (adds_words && ir::is_float(store.storage)) {
       add(Phase::Finish, "atomicAdd(", pointer(id), ", ", value, ");");
+    } else if (adds_words) {
+      // CUDA adds 64 bits only without a sign, which gives the same bits.
+      const char* word = dtype_size(store.storage) == 4 ? "uint32" : "uint64";
+      add(Phase::Finish, "atomicAdd(reinterpret_cast<", word, "*>(", pointer(id), "), ", word, "(",
+          value, "));");
     } else if (store.combine != ir::Combine::Replace) {
       add(Phase::Finish, "update(", pointer(id), ", ", value, ", [](auto a, auto b) { return op::",
           names(store.combine)[static_cast<std::size_t>(store.combine)], "(a, b); });");

@@ -186,7 +186,9 @@ INLINE void update(T* target, Value<T> value, Combine combine) {
   do {
     expected = seen;
     const Word result = encode<T>(combine(decode<T>(expected >> shift), value));
-    seen = atomicCAS(word, expected, (expected & ~mask) | result << shift);
+    const Word updated = (expected & ~mask) | result << shift;
+    // Most updates of a maximum change nothing, and need not contend for it.
+    seen = updated == expected ? expected : atomicCAS(word, expected, updated);
   } while (seen != expected);
 }
 
