@@ -1,5 +1,6 @@
 """Prints the plans and generated kernels of a fixed set of models, or how they differ from those of
-another commit. It needs no GPU, so it checks a refactor of the passes, fusion or the cuda device."""
+another commit. It needs no GPU, so it checks a refactor of the passes, fusion or the cuda device.
+"""
 
 import argparse
 import difflib
