@@ -90,6 +90,7 @@ CUcontext current_context() {
 ContextScope::ContextScope(CUcontext context)
     : pushed_(driver().cuCtxPushCurrent(context) == CUDA_SUCCESS) {}
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the constructor has loaded the driver.
 ContextScope::~ContextScope() {
   if (pushed_) {
     CUcontext popped = nullptr;
