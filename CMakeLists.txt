@@ -42,7 +42,7 @@ find_package(Threads REQUIRED)
 envoi_generate_schema(schema/program.fbs schema_header)
 file(GLOB core_sources CONFIGURE_DEPENDS
      src/ir/*.cpp src/recipes/*.cpp src/format/*.cpp src/passes/*.cpp src/fusion/*.cpp
-     src/runtime/*.cpp)
+     src/runtime/*.cpp src/generation/*.cpp)
 add_library(envoi SHARED ${core_sources} ${schema_header})
 envoi_library(envoi EXPORT envoi-targets)
 target_compile_features(envoi INTERFACE cxx_std_20)

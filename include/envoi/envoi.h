@@ -1,6 +1,7 @@
 #pragma once
 
 #include "envoi/error.h"
+#include "envoi/generation.h"
 #include "envoi/model.h"
 #include "envoi/profile.h"
 #include "envoi/program.h"

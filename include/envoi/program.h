@@ -1,13 +1,35 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
+#include "envoi/tensor.h"
+
 namespace envoi {
+
+/// An input or a result of a method.
+struct TensorInfo {
+  /// The size of an axis that can change from call to call.
+  static constexpr std::int64_t kDynamic = -1;
+
+  /// Empty for a result.
+  std::string name;
+  DType dtype = DType::Float32;
+  std::vector<std::int64_t> shape;
+};
+
+/// What `Model::run` takes and returns, in order.
+struct Signature {
+  std::vector<TensorInfo> inputs;
+  std::vector<TensorInfo> results;
+};
 
 /// An exported model: graphs and weights, for no device in particular. Copies share their data.
 class Program {
@@ -30,6 +52,15 @@ class Program {
   [[nodiscard]] std::span<const std::byte> bytes() const;
 
   [[nodiscard]] std::vector<std::string> method_names() const;
+
+  /// An empty `method` names the first. Throws InputError if there is none of that name.
+  [[nodiscard]] Signature signature(std::string_view method = {}) const;
+
+  /// The files that travel with the program, such as "tokenizer.json".
+  [[nodiscard]] std::vector<std::string> attachment_names() const;
+
+  /// A copy of its bytes, or nothing if there is none of that name.
+  [[nodiscard]] std::optional<std::string> attachment(std::string_view name) const;
 
   /// The graphs as text, for people to read. The wording may change between versions.
   [[nodiscard]] std::string to_string() const;

@@ -210,3 +210,75 @@ class ElementFunction:
     def unary(self, x: object, /) -> PublicArray: ...
     def binary(self, x1: object, x2: object, /) -> PublicArray: ...
     def ternary(self, x1: object, x2: object, x3: object, /) -> PublicArray: ...
+
+# Generating, as in include/envoi/generation.h.
+
+class Speculation(enum.Enum):
+    NONE = 0
+    LOOKUP = 1
+    DRAFT = 2
+
+class Sampling:
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: list[tuple[int, float]]
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    seed: int | None
+    def allow(self, mask: npt.NDArray[Any], /) -> None: ...
+
+class Request:
+    max_tokens: int | None
+    stop_tokens: list[int]
+    sampling: Sampling
+    logprobs: int | None
+    logits: bool
+    speculation: Speculation
+    draft_tokens: int
+    max_unread: int
+
+class StopReason(enum.Enum):
+    STOP = 0
+    MAX_TOKENS = 1
+    CACHE_FULL = 2
+    CANCELLED = 3
+
+class Output:
+    token: int
+    logprob: float
+    top_logprobs: list[tuple[int, float]]
+    logits: npt.NDArray[Any]
+
+class GeneratorStats: ...
+
+class TokenSequence:
+    def start(self, prompt: npt.NDArray[Any], request: Request, /) -> None: ...
+    def next(self) -> Output | None: ...
+    def cancel(self) -> None: ...
+    def stop_reason(self) -> StopReason | None: ...
+
+class Generator:
+    def __init__(
+        self,
+        program: Program,
+        device: str,
+        threads: int,
+        cache_bytes: int,
+        cache_dtype: str | None,
+        max_sequences: int,
+        max_step_tokens: int,
+        draft: Program | None,
+    ) -> None: ...
+    def sequence(self, inputs: list[npt.NDArray[Any]], /) -> TokenSequence: ...
+    def generate(
+        self, prompts: list[list[int]], requests: list[Request], /
+    ) -> list[list[Output]]: ...
+    def max_length(self) -> int: ...
+    def vocabulary_size(self) -> int: ...
+    def why_not_paged(self) -> str | None: ...
+    def device(self) -> str: ...
+    def stats(self) -> GeneratorStats: ...
+    def describe_last_run(self) -> str: ...

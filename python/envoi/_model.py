@@ -79,6 +79,15 @@ class Model:
         return f"<envoi.Model({inputs}) on {self.device}>"
 
 
+def require_loadable(program: object, device: object, threads: int | None) -> None:
+    if not isinstance(program, Program | str | os.PathLike):
+        raise TypeError(f"load takes a Program or a path, not {type(program).__name__}")
+    if not isinstance(device, str):
+        raise TypeError(f"device must be a name, such as 'cpu', not {device!r}")
+    if threads is not None and not 1 <= operator.index(threads) < 2**31:
+        raise ValueError(f"threads must be None or a positive count, not {threads}")
+
+
 def load(
     program: Program | str | os.PathLike[str], device: str = "auto", threads: int | None = None
 ) -> Model:
@@ -87,12 +96,7 @@ def load(
     "auto" means ENVOI_DEVICE if that is set, else the first of `devices()`. "cuda:1" is the second
     GPU. `threads` limits the cpu device, which otherwise takes every core that the process may use.
     """
-    if not isinstance(program, Program | str | os.PathLike):
-        raise TypeError(f"load takes a Program or a path, not {type(program).__name__}")
-    if not isinstance(device, str):
-        raise TypeError(f"device must be a name, such as 'cpu', not {device!r}")
-    if threads is not None and not 1 <= operator.index(threads) < 2**31:
-        raise ValueError(f"threads must be None or a positive count, not {threads}")
+    require_loadable(program, device, threads)
     core = program._core if isinstance(program, Program) else _core.Program.open(program)
     prepare_device(device)
     return Model(core, _core.Model(core, device, threads or 0), core.method_names()[0])

@@ -33,7 +33,7 @@ constexpr auto kCreators = std::tuple(
     &stored::CreateResult, &stored::CreateCachedAttention, &stored::CreateDequantize,
     &stored::CreateQuantizedMatmul, &stored::CreateTopK, &stored::CreateDistance,
     &stored::CreateEliminate, &stored::CreateFft);
-static_assert(std::tuple_size_v<decltype(kCreators)> == std::variant_size_v<ir::Op>);
+static_assert(std::tuple_size_v<decltype(kCreators)> == ir::kStoredOps);
 
 class Writer {
  public:
@@ -128,11 +128,12 @@ class Writer {
 
   template <std::size_t Position = 0>
   Offset<stored::Node> write_node(const ir::Node& node) {
-    if constexpr (Position + 1 < std::variant_size_v<ir::Op>) {
+    if constexpr (Position + 1 < ir::kStoredOps) {
       if (node.op.index() != Position) {
         return write_node<Position + 1>(node);
       }
     }
+    ir::require(node.op.index() == Position, "a file cannot hold ", op_name(node.op));
     const auto& op = std::get<Position>(node.op);
     const auto create = [&](const auto&... field) {
       // Braces fix the order of evaluation, and with it the order of the bytes.

@@ -250,7 +250,19 @@ class Grouper {
     const ValueId data = scatter.inputs[0];
     const std::int64_t updated = count_of(graph_[scatter.inputs[1]]);
     // Storing the updates moves them twice more, and copying moves all of the data twice.
-    return graph_[data].is<ir::Scatter>() && uses_[data] > 1 && updated < count_of(scatter);
+    return graph_[data].is<ir::Scatter>() && uses_[data] > 1 && updated < count_of(scatter) &&
+           !is_read_by_earlier_anchor(data, scatter);
+  }
+
+  /// Whether the value's one other use is by an anchor, which has read it before `user` runs.
+  [[nodiscard]] bool is_read_by_earlier_anchor(ValueId id, const ir::Node& user) const {
+    for (ValueId later = id + 1; uses_[id] == 2 && &graph_[later] != &user; ++later) {
+      const ir::Node& node = graph_[later];
+      if (std::ranges::count(node.inputs, id) > 0) {
+        return node.traits().role == ir::Role::Anchor;
+      }
+    }
+    return false;
   }
 
   void place_scatter(ValueId id) {

@@ -66,6 +66,7 @@ struct BasicReductionExtents {
 ///   matmuls, Convolution, Pool     -                        leading axes x last
 ///   Distance, Fft                  -                        leading axes x last
 ///   Attention, CachedAttention     -                        (B L) x (H E)
+///   PagedAttention                 -                        T x (H E)
 template <class Number>
 struct BasicStep {
   std::optional<ir::Op> anchor;

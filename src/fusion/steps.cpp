@@ -162,7 +162,8 @@ Grid build_anchor(const KernelContext& context, const ir::Node& node, Step& step
   if (node.is<ir::Reduce>()) {
     return build_reduction(context, node, step);
   }
-  const Grid grid = rows_of(node.type, node.is<ir::Attention, ir::CachedAttention>() ? 2 : 1);
+  const bool has_heads = node.is<ir::Attention, ir::CachedAttention, ir::PagedAttention>();
+  const Grid grid = rows_of(node.type, has_heads ? 2 : 1);
   if (has_prologue(node)) {
     const Grid operand = rows_of(context.graph[node.inputs[0]].type, 1);
     KernelBuilder builder(context, operand.rows, operand.columns);

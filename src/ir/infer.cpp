@@ -385,6 +385,33 @@ class Rules {
     return result;
   }
 
+  Type operator()(const PagedAttention& op) const {
+    expect_at_least(op.kTable + 1);
+    const bool is_quantized = in(op.kKeys).dtype == DType::Int8;
+    expect((is_quantized ? op.kValueScales : op.kTable) + 1);
+    const Shape& query = in(op.kQueries).shape;
+    const Shape& value = in(op.kValues).shape;
+    const Shape& table = in(op.kTable).shape;
+    require(query.size() == 3 && value.size() == 4 && table.size() == 2, "a rank is wrong");
+    require_narrow_float(in(op.kQueries).dtype);
+    require_same_dtype(in(op.kKeys), in(op.kValues));
+    unify(in(op.kKeys).shape, {value[0], value[1], value[2], query[2]});
+    unify(in(op.kSpans).shape, {table[0], 3});
+    require(in(op.kSpans).dtype == DType::Int64 && in(op.kTable).dtype == DType::Int64,
+            "the spans and the table must be int64");
+    require(equal(modulo(query[1], value[1]), 0), query[1], " heads do not divide into ", value[1],
+            " groups");
+    require(op.window >= 0 && op.soft_cap >= 0, "the window or the cap is negative");
+    if (!is_quantized) {
+      require_narrow_float(in(op.kKeys).dtype);
+    }
+    for (std::size_t scales = op.kKeyScales; scales < inputs_.size(); ++scales) {
+      require(in(scales).dtype == DType::Float32, "the scales must be float32");
+      unify(in(scales).shape, slice_of(value, 0, 3));
+    }
+    return {in(op.kQueries).dtype, {query[0], query[1], value[3]}};
+  }
+
   Type operator()(const Distance& /*op*/) const {
     Type result = (*this)(Matmul{});
     require_wide_float(result);

@@ -334,6 +334,31 @@ struct CachedAttention {
   }
 };
 
+/// Causal attention for a flat batch of tokens, whose keys and values lie in pages of P positions.
+/// (q [T, H, D], keys [N, G, P, D], values [N, G, P, E], int64 spans [S, 3], int64 table [S, W])
+/// gives [T, H, E].
+///
+/// A span is (first token, count, first position) for one sequence. The spans cover the tokens in
+/// order, and none is empty. Position p of sequence s is row p % P of page table[s, p / P]. A query
+/// sees what it would in CachedAttention. No row that a span does not see affects its results, and
+/// such a row's entry in the table may name any page. With a `soft_cap` c, a score x becomes
+/// c * tanh(x / c).
+///
+/// Keys and values are in a float type of their own, or else are int8 and are followed by their
+/// float32 scales [N, G, P]. Kernels trust the spans and the table, so a file cannot hold this.
+struct PagedAttention {
+  static constexpr std::string_view kName = "paged_attention";
+  enum Operand : std::uint8_t { kQueries, kKeys, kValues, kSpans, kTable, kKeyScales, kValueScales };
+  double scale = 1;
+  std::int64_t window = 0;
+  double soft_cap = 0;
+  static auto fields() {
+    return std::tuple(Field{"scale", &PagedAttention::scale},
+                      Field{"window", &PagedAttention::window},
+                      Field{"soft_cap", &PagedAttention::soft_cap});
+  }
+};
+
 /// (a, b as for Matmul, in float32 or float64) gives the sums over K of the squares of a - b, or
 /// else of its absolute values.
 struct Distance {
@@ -449,7 +474,10 @@ using Op =
                  Reshape, Permute, Broadcast, Slice, Strided, Roll, Pad, Concat, Gather, Scatter,
                  Reduce, Scan, ArgSort, Matmul, Convolution, Pool, Softmax, LayerNorm, RmsNorm,
                  Attention, ReadSize, Branch, Loop, Result, CachedAttention, Dequantize,
-                 QuantizedMatmul, TopK, Distance, Eliminate, Fft>;
+                 QuantizedMatmul, TopK, Distance, Eliminate, Fft, PagedAttention>;
+
+/// A file can hold the first so many.
+inline constexpr std::size_t kStoredOps = std::variant_size_v<Op> - 1;
 
 std::string_view op_name(const Op& op);
 

@@ -90,6 +90,8 @@ template <> inline constexpr Traits kTraits<Attention> =
     {.role = Role::Anchor, .has_recipe = true};
 template <> inline constexpr Traits kTraits<CachedAttention> =
     {.role = Role::Anchor, .has_recipe = true};
+template <> inline constexpr Traits kTraits<PagedAttention> =
+    {.role = Role::Anchor, .has_recipe = true};
 template <> inline constexpr Traits kTraits<Distance> =
     {.role = Role::Anchor, .has_recipe = true, .format = 2};
 template <> inline constexpr Traits kTraits<Fft> =

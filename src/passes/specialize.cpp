@@ -83,6 +83,13 @@ Value without_empty_operands(Value result, Values inputs) {
   return zeros(graph, result.dtype(), result.shape());
 }
 
+/// Indices are clamped, so an input cannot choose another. A computed one may hold a check.
+bool takes_only_row(Value value) {
+  return value.node().is<ir::Gather>() && value.node().inputs.size() == 2 &&
+         value.input(1).node().is<ir::Input>() && value.input(1).shape() == ir::Shape{1} &&
+         value.input(0).shape()[0] == 1;
+}
+
 class Specializer {
  public:
   /// `conditions` is null if `replace` gives literals.
@@ -163,6 +170,9 @@ class Specializer {
     }
     if (const auto* check = result.node().as<ir::Check>();
         check && assume_passes(*check, inputs[1])) {
+      return inputs[0];
+    }
+    if (takes_only_row(result)) {
       return inputs[0];
     }
     const bool changes_only_shape = result.node().is<ir::Reshape, ir::Broadcast, ir::Pad>();

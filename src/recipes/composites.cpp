@@ -9,6 +9,7 @@
 #include "recipes/elimination.h"
 #include "recipes/formula.h"
 #include "recipes/fourier.h"
+#include "recipes/paged_attention.h"
 #include "recipes/quantized.h"
 
 namespace envoi::recipes {
@@ -153,6 +154,12 @@ class Expander {
         },
         [&](const ir::Attention& kind) { return attention(kind, inputs); },
         [&](const ir::CachedAttention& kind) { return cached_attention(kind, inputs); },
+        [&](const ir::PagedAttention& kind) {
+          return paged_attention(kind, inputs, [&](const ir::Attention& dense, const Values& all) {
+            return kind.soft_cap > 0 ? attention(dense, all, kind.soft_cap)
+                                     : build(graph, dense, all);
+          });
+        },
         [&](const ir::QuantizedMatmul& kind) { return quantized_matmul(kind, inputs, shape); },
         [&](const ir::TopK& kind) { return top_k(kind, x); },
         [&](const ir::Distance& kind) { return distance(kind, x, inputs[1], shape); },
@@ -192,7 +199,8 @@ class Expander {
     return reshape(permute(product(patches, filters), {1, 0, 2}), shape);
   }
 
-  [[nodiscard]] Value attention(const ir::Attention& op, const Values& inputs) const {
+  [[nodiscard]] Value attention(const ir::Attention& op, const Values& inputs,
+ double soft_cap = 0) const {
     const Shape& sizes = inputs[0].shape();
     const Size& batch = sizes[0];
     const Size& queries = sizes[1];
@@ -208,6 +216,9 @@ class Expander {
     Value scores = product(query, permute(widen(inputs[1]), {0, 2, 3, 1}));
     scores = reshape(scores, {batch, heads, queries, keys});
     scores = scores * full_like(scores, op.scale);
+    if (soft_cap > 0) {
+      scores = soft_cap * apply(ElementOp::Tanh, {scores / full_like(scores, soft_cap)});
+    }
     const Value hidden = full_like(scores, -kInfinity);
     if (inputs.size() == 4) {
       const Value mask = inputs[3];

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -87,6 +88,15 @@ class Map {
   virtual BufferPtr run(std::span<const void* const> inputs, std::int64_t length) = 0;
 };
 
+/// A point in a stream's work.
+class Fence {
+ public:
+  virtual ~Fence() = default;
+
+  /// Returns once all the work before it is done.
+  virtual void wait() = 0;
+};
+
 enum class Planning : std::uint8_t {
   /// The device has no RangePlan, and gets a graph of literal sizes for each call that is new.
   EachSize,
@@ -136,6 +146,19 @@ class Device {
   virtual void sweep() = 0;
 
   virtual BufferPtr allocate(std::size_t bytes, Stream stream) = 0;
+
+  /// A buffer in the device's space that the host can read and write too, so that a few numbers
+  /// pass between them with no copy to wait for. A plan should read each element only once.
+  virtual BufferPtr allocate_mapped(std::size_t bytes) { return allocate(bytes, nullptr); }
+
+  /// Marks the end of the work so far. Null on a device whose calls are complete on return.
+  virtual std::unique_ptr<Fence> fence(Stream /*stream*/) { return nullptr; }
+
+  /// How much more it could allocate. Nothing if its memory is the host's.
+  [[nodiscard]] virtual std::optional<std::size_t> free_bytes() const { return std::nullopt; }
+
+  /// Lets go of the freed buffers that it keeps for later calls.
+  virtual void trim() {}
 
   /// Each buffer is on the host or in the device's space, and their sizes are equal. On return, a
   /// host `target` is complete and a host `source` may be freed.

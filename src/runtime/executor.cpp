@@ -69,7 +69,7 @@ std::vector<Array> Executor::run(const Stage& stage, std::vector<Array> inputs,
   }
   Entry& entry = find_plan(stage, inputs, symbols);
   entry.last_call = call_;
-  if (entry.range != nullptr && specializes_) {
+  if (entry.range != nullptr && specializes_ && stage.specializes) {
     count_run(entry, inputs, symbols);
   }
   std::vector<BufferPtr> buffers;
@@ -103,7 +103,7 @@ void Executor::prepare(const Stage& stage, std::span<const Array> inputs, const 
   if (specializing_ && specializing_->key == entry.key) {
     finish_specializing();
   }
-  if (entry.range != nullptr) {
+  if (entry.range != nullptr && stage.specializes) {
     replace_plan(entry, own_plan_maker(stage, inputs, symbols, *device_)());
   }
 }

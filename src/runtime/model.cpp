@@ -12,27 +12,15 @@
 #include "runtime/drivers.h"
 #include "runtime/overlap.h"
 #include "runtime/routine.h"
+#include "runtime/state.h"
 #include "runtime/turns.h"
 
 namespace envoi {
 namespace {
 
 using runtime::Array;
+using runtime::writes_state;
 using RoleKind = ir::OutputRole::Kind;
-
-bool writes_state(const ir::Method& method, const ir::OutputRole& role) {
-  return role.kind == RoleKind::WriteInput && role.input >= method.input_names.size();
-}
-
-std::vector<runtime::Donation> state_donations(const ir::Method& method) {
-  std::vector<runtime::Donation> donations;
-  for (std::size_t output = 0; output < method.output_roles.size(); ++output) {
-    if (writes_state(method, method.output_roles[output])) {
-      donations.push_back({method.output_roles[output].input, output});
-    }
-  }
-  return donations;
-}
 
 void require_input_count(const ir::Method& method, std::size_t count) {
   if (count == method.input_names.size()) {
@@ -85,7 +73,7 @@ struct Loaded {
         device_name(runtime::resolve_device(options.device)),
         executor(runtime::open_device(device_name, {.threads = options.threads})) {
     for (const ir::Method& method : program.contents().program.methods) {
-      routines.emplace_back(method.graph, executor, state_donations(method), method.input_names);
+      routines.emplace_back(method.graph, executor, runtime::state_donations(method), method.input_names);
     }
   }
 
@@ -104,10 +92,10 @@ class Model::Implementation {
     const auto turn = loaded_->turns.wait();
     // Nothing is written until all is allocated, so too much state is refused at once.
     while (states_.size() < loaded_->program.contents().program.states.size()) {
-      states_.push_back(allocate_state(states_.size()));
+      states_.push_back(runtime::allocate_state(initial_state(states_.size()), device()));
     }
     for (std::size_t position = 0; position < states_.size(); ++position) {
-      initialize_state(position, states_[position]);
+      initialize_state(states_[position], initial_state(position), device());
     }
   }
 
@@ -162,8 +150,8 @@ class Model::Implementation {
     const auto turn = loaded_->turns.wait();
     // One at a time, so that a large cache is never there twice.
     for (std::size_t position = 0; position < states_.size(); ++position) {
-      Array fresh = allocate_state(position);
-      initialize_state(position, fresh);
+      Array fresh = runtime::allocate_state(initial_state(position), device());
+      initialize_state(fresh, initial_state(position), device());
       states_[position] = std::move(fresh);
     }
   }
@@ -180,19 +168,6 @@ class Model::Implementation {
 
   [[nodiscard]] const ir::Weight& initial_state(std::size_t position) const {
     return *loaded_->program.contents().program.states[position].initial;
-  }
-
-  [[nodiscard]] Array allocate_state(std::size_t position) const {
-    const ir::Type& type = initial_state(position).type;
-    return {type.dtype, {type.dims()}, device().allocate(type.bytes(), nullptr)};
-  }
-
-  void initialize_state(std::size_t position, const Array& state) const {
-    if (const std::size_t size = state.buffer->bytes(); size > 0) {
-      const ir::Bytes bytes = initial_state(position).read();
-      const runtime::Buffer initial(const_cast<std::byte*>(bytes.get()), size, Space::Host);
-      device().copy(*state.buffer, initial, nullptr);
-    }
   }
 
   template <class... Parts>

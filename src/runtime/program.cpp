@@ -68,6 +68,45 @@ std::vector<std::string> Program::method_names() const {
   return names;
 }
 
+Signature Program::signature(std::string_view method) const {
+  const ir::Method& found = contents_->program.methods[contents_->find_method(method)];
+  const auto describe = [&](ir::ValueId value, const std::string& name) {
+    TensorInfo info{name, found.graph[value].type.dtype};
+    for (const ir::Size& size : found.graph[value].type.shape) {
+      info.shape.push_back(size.is_literal() ? size.value() : TensorInfo::kDynamic);
+    }
+    return info;
+  };
+  Signature signature;
+  for (ir::ValueId input = 0; input < found.input_names.size(); ++input) {
+    signature.inputs.push_back(describe(input, found.input_names[input]));
+  }
+  for (std::size_t output = 0; output < found.output_roles.size(); ++output) {
+    if (found.output_roles[output].kind == ir::OutputRole::Kind::Result) {
+      signature.results.push_back(describe(found.graph.outputs()[output], ""));
+    }
+  }
+  return signature;
+}
+
+std::vector<std::string> Program::attachment_names() const {
+  std::vector<std::string> names;
+  for (const ir::Attachment& attachment : contents_->program.attachments) {
+    names.push_back(attachment.name);
+  }
+  return names;
+}
+
+std::optional<std::string> Program::attachment(std::string_view name) const {
+  for (const ir::Attachment& attachment : contents_->program.attachments) {
+    if (attachment.name == name) {
+      const ir::Bytes bytes = attachment.data->read();
+      return std::string(reinterpret_cast<const char*>(bytes.get()), attachment.data->type.bytes());
+    }
+  }
+  return std::nullopt;
+}
+
 std::string Program::to_string() const {
   return ir::to_string(contents_->program);
 }

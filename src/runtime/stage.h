@@ -18,6 +18,8 @@ struct Stage {
   /// The symbols that its plans depend on.
   std::vector<ir::SymbolId> symbols;
   std::vector<Donation> donations;
+  /// Whether sizes that keep coming should get a plan of their own.
+  bool specializes = true;
 };
 
 Stage make_stage(const ir::Graph& graph, std::vector<Donation> donations, Device& device);

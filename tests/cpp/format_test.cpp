@@ -73,7 +73,7 @@ ir::Program every_operator() {
 
 TEST(Format, EveryOperatorComesBackAsItWasWritten) {
   const ir::Program program = every_operator();
-  std::vector<bool> seen(std::variant_size_v<ir::Op>);
+  std::vector<bool> seen(ir::kStoredOps);
   for (const ir::Node& node : program.methods[0].graph) {
     seen[node.op.index()] = true;
   }

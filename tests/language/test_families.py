@@ -119,13 +119,15 @@ def test_a_step_neither_copies_its_cache_nor_takes_many_kernels(family):
     program = exported(family)[1]
     cache = new_cache(program, "cpu")
     cache.feed([1])
-    kernels = cache._model._core.describe_last_run().strip().splitlines()
+    kernels = cache._generator.describe_last_run().strip().splitlines()
+    # The last two choose a token.
+    del kernels[-2:]
     assert sum(kernel.startswith("scatter") for kernel in kernels) == 4
     sizes = [np.prod(json.loads(re.search(r"\[.*?\]", kernel)[0])) for kernel in kernels]
     assert max(sizes) < 320 * 16
     assert not any(re.search(r"\b(rsqrt|reduce)\b", kernel) for kernel in kernels)
-    assert str(program).count("cached_attention") == (0 if family == "gemma2" else 2)
-    per_layer = {"gpt2": 9, "qwen3": 13, "gemma3_text": 15, "gemma2": 15}.get(family, 11)
+    assert sum(kernel.startswith("paged_attention") for kernel in kernels) == 2
+    per_layer = {"gpt2": 9, "qwen3": 13, "gemma3_text": 15, "gemma2": 13}.get(family, 11)
     assert len(kernels) <= 2 * per_layer + 14
 
 
@@ -134,7 +136,7 @@ def test_a_step_neither_copies_its_cache_nor_takes_many_kernels(family):
 def test_a_layer_is_a_few_kernels_on_cuda(family, per_layer, device):
     cache = new_cache(exported(family)[1], device)
     cache.feed([1])
-    assert len(cache._model._core.describe_last_run().splitlines()) <= 2 * per_layer + 8
+    assert len(cache._generator.describe_last_run().splitlines()) <= 2 * per_layer + 11
 
 
 def dequantized(packed):

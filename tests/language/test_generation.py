@@ -15,14 +15,10 @@ import transformers
 from tokenizers import decoders, models, normalizers
 
 import envoi
-import envoi.array_api as xp
 from envoi import language
 from envoi.language import _loading
-from envoi.language._on_device import choose_on_device
-from envoi.language._sampling import Sampler
 from envoi.language._text import TextStream
 from support.language import byte_tokenizer, language_model, stored_tokenizer
-from support.running import export, load
 
 QUESTION = "Warum ist der Himmel blau? 🌍"
 
@@ -204,57 +200,6 @@ def test_a_seed_repeats_a_reply(path, device):
     model = language.load(path, device)
     replies = [reply(model.conversation(), top_p=0.9, seed=seed) for seed in (1, 1, 2)]
     assert replies[0] == replies[1] != replies[2]
-
-
-def row_of(logits, device):
-    return xp.asarray(logits[None], device=device)
-
-
-def repeating(logits, device, spoiled_from=10**6):
-    """A model that gives the same logits at every position, and then NaN."""
-    row, ids = torch.from_numpy(logits)[None], torch.zeros(1, 1, dtype=torch.int64)
-    step = export(lambda _, at: torch.where(at < spoiled_from, row, torch.nan), ids, ids.clone())
-    return load(step, device)
-
-
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_choosing_on_the_device_penalizes_as_transformers_does(device):
-    logits = np.random.default_rng(0).normal(0, 2.5, 300).astype(np.float32)
-    penalize, expected = transformers.RepetitionPenaltyLogitsProcessor(9.0), [int(logits.argmax())]
-    for _ in range(70):
-        scores = penalize(torch.tensor([expected]), torch.from_numpy(logits)[None])
-        expected.append(int(scores.argmax()))
-    model, sampler = repeating(logits, device, spoiled_from=70), Sampler(0, 0, 1, 9.0, None)
-    chosen = choose_on_device(model, sampler, row_of(logits, device), expected[:1], 100, 100)
-    assert [next(chosen) for _ in range(70)] == expected[1:]
-    with pytest.raises(envoi.Error, match="not finite"):
-        next(chosen)
-
-
-@pytest.mark.parametrize(
-    ("temperature", "top_k", "top_p"), [(0.7, 0, 1.0), (2.0, 5, 1.0), (1.5, 0, 0.9), (1.0, 9, 0.8)]
-)
-@pytest.mark.parametrize("device", [None, "cpu", "cuda"], ids=["numpy", "cpu", "cuda"])
-def test_samples_follow_the_distribution_of_transformers(temperature, top_k, top_p, device):
-    logits = np.random.default_rng(0).normal(0, 2.5, 2000).astype(np.float32)
-    scores = torch.from_numpy(logits)[None] / temperature
-    scores = transformers.TopKLogitsWarper(top_k or logits.size)(None, scores)
-    chances = transformers.TopPLogitsWarper(top_p)(None, scores).softmax(-1)[0].numpy()
-    sampler, draws = Sampler(temperature, top_k, top_p, 1.0, seed=0), 3000
-    if device is None:
-        tokens = [sampler.choose(logits, ()) for _ in range(draws)]
-    else:
-        model = repeating(logits, device)
-        tokens = list(choose_on_device(model, sampler, row_of(logits, device), [0], draws, draws))
-    counts = np.bincount(tokens, minlength=logits.size)
-    assert not counts[chances == 0].any()
-    order = np.argsort(-chances)
-    assert abs(np.cumsum((counts / draws - chances)[order])).max() < 0.03
-
-
-def test_no_temperature_brings_up_an_impossible_token():
-    logits, sampler = np.float32([-np.inf, 1, 3, -np.inf, 2]), Sampler(1e39, 0, 1.0, 1.0, seed=0)
-    assert {sampler.choose(logits, ()) for _ in range(40)} == {1, 2, 4}
 
 
 def with_byte_fallback():

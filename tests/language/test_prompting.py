@@ -133,7 +133,7 @@ REPEATED = "{%% set n = namespace(x='ab') %%}{%% for _ in range(99) %%}%s{%% end
 def test_a_template_that_runs_away_is_stopped(template, monkeypatch):
     monkeypatch.setattr(_sandbox, "_MOST_SECONDS", 0.05)
     with pytest.raises(envoi.InputError, match=r"template failed: it (did not finish|builds too)"):
-        render(template, [], {})
+        render(template, {"messages": []})
 
 
 def test_a_long_conversation_is_within_the_limits():
@@ -145,4 +145,4 @@ def test_a_long_conversation_is_within_the_limits():
     {{ n.text | indent(2) }}{{ messages | tojson(indent=2) }}{{ messages | join(', ') }}"""
     messages = [{"role": "user", "content": "a line\n" * 200}] * 500
     expected = byte_tokenizer(template).apply_chat_template(messages, tokenize=False)
-    assert render(template, messages, {}) == expected
+    assert render(template, {"messages": messages}) == expected

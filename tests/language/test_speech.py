@@ -60,7 +60,7 @@ def configured(loaded, **settings):
         setattr(tuned.generation_config, name, value)
     attachments = _loading.speech_attachments(tuned, processor, 24)
     stored = read_settings(types.SimpleNamespace(attachment=attachments.get), SpeechSettings)
-    return tuned, language.SpeechModel(loaded._model.fork(), stored)
+    return tuned, language.SpeechModel(loaded._program, loaded._generator, stored)
 
 
 def test_the_checkpoint_chooses_language_and_task(path, device):
@@ -119,7 +119,7 @@ def test_the_command_reads_a_pipe(path, tmp_path):
 
 def test_a_decoding_step_neither_encodes_nor_copies_the_audio(model):
     list(model.transcribe(sound(1), sample_rate=16000))
-    kernels = model._model._core.describe_last_run()
+    kernels = model._generator.describe_last_run()
     assert kernels.count("scatter") == 4
     assert not any(word in kernels for word in ("convolution", "100", "6400"))
 

@@ -4,13 +4,16 @@ from typing import TYPE_CHECKING, Any
 
 from envoi.language._cache import Cache
 from envoi.language._conversation import Conversation
-from envoi.language._model import LanguageModel, load
+from envoi.language._model import Completion, LanguageModel, Stats
+from envoi.language._opening import load
+from envoi.language._replies import Reply
+from envoi.language._requests import TokenLogprobs
 from envoi.language._speech import SpeechModel
 
 if TYPE_CHECKING:
     from envoi.language._export import export
 
-__all__ = ["Cache", "Conversation", "LanguageModel", "SpeechModel", "export", "load"]
+__all__ = ["Cache", "Completion", "Conversation", "LanguageModel", "Reply", "SpeechModel", "Stats", "TokenLogprobs", "export", "load",]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,52 +1,15 @@
-"""Text in, text out."""
+"""Text in, text out, with the turns so far."""
 
-from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import Unpack
 
 from envoi._core import InputError
 from envoi.language._cache import Cache
 from envoi.language._prompting import ChatEncoder, Message
-from envoi.language._sampling import Sampler, require_count
+from envoi.language._replies import Asked, Reply
+from envoi.language._requests import Sampling, count_of
 from envoi.language._settings import LanguageSettings
-from envoi.language._text import TextStream, Tokenizer
-
-
-@dataclass
-class _Reply:
-    """Writes one message. It must not refer to the conversation, which holds it: the cycle would
-    keep the cache of an unfinished reply alive until the garbage collector ran.
-    """
-
-    cache: Cache
-    settings: LanguageSettings
-    stream: TextStream
-    message: Message
-    stop_reason: str | None = None
-
-    def pieces(
-        self, prompt: list[int], sampler: Sampler, limit: int | None
-    ) -> Generator[str, None, None]:
-        for piece in filter(None, self._write(prompt, sampler, limit)):
-            self.message.content += piece
-            yield piece
-
-    def _write(self, prompt: list[int], sampler: Sampler, limit: int | None) -> Iterator[str]:
-        cache, stream = self.cache, self.stream
-        # The last token is run even if it is cached, for its logits.
-        kept = _common_length(cache.tokens, prompt[:-1])
-        cache.rollback(len(cache) - kept)
-        is_limited = limit is not None and len(prompt) + limit - 1 <= self.settings.cache_length
-        reason = "max_tokens" if is_limited else "cache_full"
-        for token in cache._generate(prompt[kept:], sampler, limit):
-            is_last = token in self.settings.stop_tokens
-            if not is_last:
-                self.message.own_tokens.add(token)
-            yield stream.add_hidden(token) if is_last else stream.add(token)
-            if is_last or stream.stopped:
-                reason = "stop"
-                break
-        yield stream.finish()
-        self.stop_reason = "stop" if stream.stopped else reason
+from envoi.language._text import Tokenizer
 
 
 class Conversation:
@@ -71,8 +34,7 @@ class Conversation:
             raise InputError("a system message needs a chat template, and none is in use")
         self._opening = [] if system is None else [_message("system", system)]
         self._turns: list[Message] = []
-        self._reply: _Reply | None = None
-        self._pieces: Generator[str, None, None] | None = None
+        self._reply: Reply | None = None
 
     @property
     def messages(self) -> list[dict[str, str]]:
@@ -89,12 +51,10 @@ class Conversation:
         prompt: str,
         *,
         max_tokens: int | None = None,
-        temperature: float | None = None,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        seed: int | None = None,
         stop: str | Sequence[str] = (),
-    ) -> Iterator[str]:
+        logprobs: int | None = None,
+        **sampling: Unpack[Sampling],
+    ) -> Reply:
         """Adds a prompt, and gives the reply in pieces as the model writes it.
 
         Settings that are None are the model's own, and a temperature of 0 is greedy. The reply
@@ -102,26 +62,22 @@ class Conversation:
         early, what it was given so far is the reply. Raises InputError, and changes nothing, if
         the prompt does not fit in the cache.
         """
-        stops = [stop] if isinstance(stop, str) else list(stop)
-        if not all(isinstance(text, str) and text for text in stops):
-            raise InputError(f"stop must be strings that are not empty, not {stop!r}")
-        require_count("max_tokens", max_tokens or 0)
-        sampler = self._sampler(temperature, top_k, top_p, seed)
+        generator = self._cache._generator
+        asked = Asked.of(generator, self._settings, sampling, max_tokens, stop, logprobs)
         question, answer = _message("user", prompt), _message("assistant", "")
         tokens = self._encode([*self._opening, *self._turns, question])
+        reply = asked.start(self._cache, self._tokenizer, tokens, answer, self._encoder is None)
         self._end_reply()
         self._turns += [question, answer]
-        stream = TextStream(self._tokenizer, tokens if self._encoder is None else (), stops)
-        self._reply = _Reply(self._cache, self._settings, stream, answer)
-        self._pieces = self._reply.pieces(tokens, sampler, max_tokens)
-        return self._pieces
+        self._reply = reply
+        return reply
 
     def rollback(self, turns: int = 1) -> None:
         """Forgets the last prompts, with their replies."""
-        require_count("turns", turns)
-        if 2 * turns > len(self._turns):
+        if 2 * count_of("turns", turns) > len(self._turns):
             raise InputError(f"cannot roll back {turns} of {len(self._turns) // 2} turns")
         self._end_reply()
+        self._cache.rollback(0)
         del self._turns[len(self._turns) - 2 * turns :]
 
     def reset(self) -> None:
@@ -132,20 +88,9 @@ class Conversation:
 
     def _end_reply(self) -> None:
         """An unfinished reply must not go on in a cache that has changed."""
-        if self._pieces is not None:
-            self._pieces.close()
-        self._reply = self._pieces = None
-
-    def _sampler(
-        self, temperature: float | None, top_k: int | None, top_p: float | None, seed: int | None
-    ) -> Sampler:
-        own = self._settings
-        if temperature is None:
-            asks_to_sample = top_k is not None or top_p is not None
-            temperature = own.temperature or float(asks_to_sample)
-        top_k = own.top_k if top_k is None else top_k
-        top_p = own.top_p if top_p is None else top_p
-        return Sampler(temperature, top_k, top_p, own.repetition_penalty, seed)
+        if self._reply is not None:
+            self._reply.close()
+        self._reply = None
 
     def _encode(self, messages: list[Message]) -> list[int]:
         if self._encoder is None:
@@ -170,8 +115,3 @@ def _message(role: str, content: str) -> Message:
     if not isinstance(content, str):
         raise InputError(f"a {role} message must be a string, not {type(content).__name__}")
     return Message(role, content)
-
-
-def _common_length(left: list[int], right: list[int]) -> int:
-    differences = (at for at, (a, b) in enumerate(zip(left, right, strict=False)) if a != b)
-    return next(differences, min(len(left), len(right)))

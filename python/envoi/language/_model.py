@@ -1,42 +1,83 @@
-"""Loads what `export` made."""
+"""A loaded language model."""
 
 import functools
-import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Unpack
 
-import envoi
-from envoi._core import FormatError
-from envoi._model import Model
-from envoi._program import Program
-from envoi.language._cache import Cache, Forks
+from envoi import _core
+from envoi._core import InputError
+from envoi.language import _history
+from envoi.language._cache import Cache
 from envoi.language._conversation import Conversation
-from envoi.language._files import open_program
-from envoi.language._prompting import ChatEncoder
-from envoi.language._settings import LanguageSettings, SpeechSettings, read_settings
-from envoi.language._speech import SpeechModel
+from envoi.language._prompting import ChatEncoder, Message
+from envoi.language._replies import Asked, Reply
+from envoi.language._requests import Sampling, TokenIds, TokenLogprobs, ids_of, make_request
+from envoi.language._settings import LanguageSettings
 from envoi.language._text import Tokenizer
 
 
-class LanguageModel:
-    """One copy of the weights on one device, for any number of conversations."""
+class Completion(list[int]):
+    """The ids of a reply."""
 
-    def __init__(self, model: Model, settings: LanguageSettings) -> None:
-        self._model = model
-        self._settings = settings
-        self._forks = Forks(model)
+    #: One for each token, if they were asked for.
+    logprobs: Sequence[TokenLogprobs] = ()
+
+
+class Stats(NamedTuple):
+    """Counts since the model was loaded, and the cache's memory now."""
+
+    steps: int
+    computed_tokens: int
+    #: Tokens of prompts that were cached already.
+    reused_tokens: int
+    generated_tokens: int
+    drafted_tokens: int
+    accepted_tokens: int
+    preemptions: int
+    used_bytes: int
+    allocated_bytes: int
+
+
+class LanguageModel:
+    """One copy of the weights on one device, for any number of conversations and threads.
+
+    Replies that are under way at the same time share each step of the model.
+    """
+
+    def __init__(
+        self, program: _core.Program, generator: _core.Generator, settings: LanguageSettings
+    ) -> None:
+        self._program, self._generator, self._settings = program, generator, settings
 
     @property
     def device(self) -> str:
         """The device that runs the model: "cpu", "cuda", "cuda:1" or "mlx"."""
-        return self._model.device
+        return self._generator.device()
 
     @property
     def cache_length(self) -> int:
         """The most tokens that a conversation or a cache can hold."""
-        return self._settings.cache_length
+        return self._generator.max_length()
+
+    @property
+    def why_not_paged(self) -> str | None:
+        """None, unless each sequence needs a whole cache of its own and runs by itself."""
+        return self._generator.why_not_paged()
+
+    @property
+    def stats(self) -> Stats:
+        """What the model has done so far."""
+        stats = self._generator.stats()
+        return Stats(*(getattr(stats, name) for name in Stats._fields))
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        """The model's `tokenizers.Tokenizer`. Changing it does not change the model's replies."""
+        return Tokenizer(self._program).backend
 
     def cache(self) -> Cache:
         """An empty cache, to step the model on token ids."""
-        return self._forks.lend(lambda model: Cache(model, self.cache_length))
+        return Cache(self._generator, self._settings.cache_length)
 
     def conversation(
         self, *, system: str | None = None, raw: bool = False, allow_control_tokens: bool = False
@@ -51,6 +92,72 @@ class LanguageModel:
             self.cache(), self._tokenizer, self._settings, system, encoder, allow_control_tokens
         )
 
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        max_tokens: int | None = None,
+        stop: str | Sequence[str] = (),
+        logprobs: int | None = None,
+        allow_control_tokens: bool = False,
+        **options: Any,
+    ) -> Reply:
+        """The reply to a whole history, in pieces as `Conversation.generate` gives it.
+
+        `options` are the sampling settings, and variables of the chat template such as
+        `enable_thinking`. What an earlier call has computed of the history is not computed again.
+        """
+        if (encoder := self._encoder) is None:
+            raise InputError("the model has no chat template; use a conversation to continue text")
+        sampling = {name: options.pop(name) for name in Sampling.__annotations__ & options.keys()}
+        asked = Asked.of(self._generator, self._settings, sampling, max_tokens, stop, logprobs)
+        # A model that has no such switch never thinks, or always does.
+        for name in options.keys() - {"enable_thinking"}:
+            if not encoder.reads(name):
+                raise TypeError(f"{name!r} is neither a setting nor in the model's chat template")
+        variables = _history.plain_data("the template's options", options)
+        if tools:
+            if not encoder.reads("tools"):
+                raise InputError("the model's chat template has no place for tools")
+            variables["tools"] = _history.read_tools(tools)
+        history = _history.read_messages(messages, encoder.reply_tags)
+        prompt = encoder.encode(history, allow_control_tokens, variables)
+        return asked.start(self.cache(), self._tokenizer, prompt, Message("assistant", ""), False)
+
+    def generate_batch(
+        self,
+        prompts: Iterable[TokenIds],
+        max_tokens: int | None = 128,
+        *,
+        stop_tokens: Iterable[int] = (),
+        logprobs: int | None = None,
+        each: Sequence[Mapping[str, Any]] | None = None,
+        **sampling: Unpack[Sampling],
+    ) -> list[Completion]:
+        """The ids that follow each prompt's. The default is greedy, with no stop tokens.
+
+        `each` has arguments for each prompt, which replace those for all. Raises InputError,
+        before running any, if a prompt and its `max_tokens` cannot fit in the cache.
+        """
+        ids = [ids_of(f"prompt {at}", prompt).tolist() for at, prompt in enumerate(prompts)]
+        if each is not None and len(each) != len(ids):
+            raise InputError(f"there are {len(ids)} prompts, but `each` has {len(each)} entries")
+        limits = {"max_tokens": max_tokens, "stop_tokens": [*stop_tokens], "logprobs": logprobs}
+
+        def request_for(own: Mapping[str, Any]) -> _core.Request:
+            settings: dict[str, Any] = {**limits, **sampling, **own}
+            own_limits = {name: settings.pop(name) for name in limits}
+            return make_request(self._generator, settings, **own_limits)
+
+        requests = [request_for({})] * len(ids) if each is None else [*map(request_for, each)]
+        completions = []
+        for outputs, request in zip(self._generator.generate(ids, requests), requests, strict=True):
+            completions.append(completion := Completion(output.token for output in outputs))
+            if request.logprobs is not None:
+                completion.logprobs = [TokenLogprobs._of(output) for output in outputs]
+        return completions
+
     @functools.cached_property
     def _encoder(self) -> ChatEncoder | None:
         if (template := self._settings.chat_template) is None:
@@ -59,19 +166,4 @@ class LanguageModel:
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._model._program)
-
-
-def load(
-    program: Program | str | os.PathLike[str], device: str = "auto", threads: int | None = None
-) -> LanguageModel | SpeechModel:
-    """Prepares a Program, a .envoi or a .pte file from `export`, as `envoi.load` does."""
-    is_path = isinstance(program, str | os.PathLike)
-    opened = Program(open_program(program)) if isinstance(program, str | os.PathLike) else program
-    model = envoi.load(opened, device, threads)
-    if language := read_settings(model._program, LanguageSettings):
-        return LanguageModel(model, language)
-    if speech := read_settings(model._program, SpeechSettings):
-        return SpeechModel(model, speech)
-    name = f"'{program}'" if is_path else "the program"
-    raise FormatError(f"{name} was not exported as a language or speech model")
+        return Tokenizer(self._program)

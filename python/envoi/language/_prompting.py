@@ -10,12 +10,12 @@ import itertools
 import json
 import re
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from envoi.language._settings import LanguageSettings
-from envoi.language._text import Tokenizer, require_unicode
+from envoi.language._text import Tokenizer, require_unicode, texts_in
 
 _TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 #: A template may put these together from a role. Bars set a token apart from HTML's tags.
@@ -30,9 +30,11 @@ class Message:
     content: str
     #: What the model chose for a reply. A control token among them, such as <think>, stays one.
     own_tokens: set[int] = field(default_factory=set)
+    #: Such as "tool_calls", as plain data.
+    fields: dict[str, Any] = field(default_factory=dict)
 
-    def to_dict(self) -> dict[str, str]:
-        return {"role": self.role, "content": self.content}
+    def to_dict(self) -> dict[str, Any]:
+        return {"role": self.role, "content": self.content, **self.fields}
 
 
 class _Found(NamedTuple):
@@ -59,14 +61,33 @@ class ChatEncoder:
             for tag in _TAG.findall(template)
             if not any(tag in text or text in tag for text in self._controls.values())
         }
+        #: Tags such as <think>, which can neither end a turn nor open one.
+        self.reply_tags = {
+            id
+            for id, spelling in self._controls.items()
+            if id not in settings.stop_tokens and not _CONTROL_TAG.fullmatch(spelling)
+        }
 
-    def encode(self, messages: Sequence[Message], allow_control_tokens: bool) -> list[int]:
-        """The conversation, up to where the model's reply begins."""
-        text = self._render(message.to_dict() for message in messages)
+    def reads(self, variable: str) -> bool:
+        """Whether the template names it."""
+        return re.search(rf"\b{re.escape(variable)}\b", self._template) is not None
+
+    def encode(
+        self,
+        messages: Sequence[Message],
+        allow_control_tokens: bool,
+        variables: dict[str, Any] | None = None,
+    ) -> list[int]:
+        """The conversation, up to where the model's reply begins. `variables` are plain data."""
+        variables = variables or {}
+        given = {**variables, "messages": [message.to_dict() for message in messages]}
+        text = self._render(given)
         tokens, found = self._encode(text)
-        if allow_control_tokens or not (stand_ins := self._stand_ins(messages, text)):
+        if allow_control_tokens or not (stand_ins := self._stand_ins(given, text)):
             return tokens
-        masked = self._render(self._masked(message, stand_ins) for message in messages)
+        table = str.maketrans(stand_ins)
+        masked_messages = [self._masked(message, table) for message in messages]
+        masked = self._render({**_translated(variables, table), "messages": masked_messages})
         for stand_in in stand_ins.values():
             # A template may have written a message as JSON in ASCII.
             masked = masked.replace(json.dumps(stand_in).strip('"'), stand_in)
@@ -81,10 +102,10 @@ class ChatEncoder:
         is_known = text in self._template or text in self._names.values()
         return bool(_TAG.fullmatch(text) and (is_known or _CONTROL_TAG.fullmatch(text)))
 
-    def _render(self, messages: Iterable[dict[str, str]]) -> str:
+    def _render(self, variables: dict[str, Any]) -> str:
         from envoi.language._template import render
 
-        return render(self._template, list(messages), self._names)
+        return render(self._template, self._names | variables)
 
     def _encode(self, text: str) -> tuple[list[int], list[_Found]]:
         """The tokens, and the control tokens among them."""
@@ -99,9 +120,9 @@ class ChatEncoder:
         ]
         return encoding.ids, found
 
-    def _stand_ins(self, messages: Sequence[Message], text: str) -> dict[str, str]:
+    def _stand_ins(self, given: dict[str, Any], text: str) -> dict[str, str]:
         """One for each character of the contents that is a bracket, or is normalized to one."""
-        characters = {x for message in messages for x in message.content}
+        characters = set("".join(texts_in(given)))
         normalize = getattr(self._tokenizer.backend.normalizer, "normalize_str", str)
         require_unicode("".join(characters))
         brackets = [x for x in characters if not self._brackets.isdisjoint(x + normalize(x))]
@@ -109,19 +130,26 @@ class ChatEncoder:
         free = (x for x in map(chr, itertools.count(_FIRST_STAND_IN)) if x not in taken)
         return dict(zip(sorted(brackets), free, strict=False))
 
-    def _masked(self, message: Message, stand_ins: dict[str, str]) -> dict[str, str]:
+    def _masked(self, message: Message, table: dict[int, str]) -> dict[str, Any]:
         own = filter(self._tokenizer.is_shown, message.own_tokens & self._controls.keys())
         kept = self._harmless.union(self._controls[token] for token in own)
         parts = [message.content]
         if kept:
             parts = re.split(f"({'|'.join(map(re.escape, sorted(kept)))})", message.content)
-        table = str.maketrans(stand_ins)
         parts[::2] = [part.translate(table) for part in parts[::2]]
-        return {"role": message.role, "content": "".join(parts)}
+        return {"role": message.role, "content": "".join(parts), **_translated(message.fields, table)}
 
     @functools.cached_property
     def _aliased(self) -> "_AliasedTokenizer":
         return _AliasedTokenizer(self._tokenizer.backend, self._controls, self._names)
+
+
+def _translated(data: Any, table: dict[int, str]) -> Any:
+    if isinstance(data, dict):
+        return {key.translate(table): _translated(value, table) for key, value in data.items()}
+    if isinstance(data, list):
+        return [_translated(part, table) for part in data]
+    return data.translate(table) if isinstance(data, str) else data
 
 
 def _brackets_of(spelling: str) -> list[str]:

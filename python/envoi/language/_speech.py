@@ -8,13 +8,13 @@ from typing import BinaryIO, cast
 import numpy as np
 import numpy.typing as npt
 
+from envoi import _core
 from envoi._core import FormatError, InputError
 from envoi._extras import require
-from envoi._model import Model
 from envoi.language import _audio
 from envoi.language._audio import Floats
-from envoi.language._cache import Cache, Forks
-from envoi.language._sampling import Logits, likeliest
+from envoi.language._listener import Listener
+from envoi.language._requests import Logits
 from envoi.language._settings import MEL_FILTERS, SpeechSettings
 from envoi.language._text import TextStream, Tokenizer
 
@@ -22,40 +22,16 @@ from envoi.language._text import TextStream, Tokenizer
 _DITHER = 2 / 2**15
 
 
-class _Listener(Cache):
-    """Gives the model a window of audio once, with the first tokens that follow it."""
-
-    def __init__(self, model: Model, settings: SpeechSettings) -> None:
-        super().__init__(model, settings.cache_length)
-        self._features = np.zeros((0, settings.bands, settings.frames), np.float32)
-
-    def encode(self, features: Floats) -> None:
-        self.rollback(len(self))
-        self._features = np.zeros((1, *self._features.shape[1:]), np.float32)
-        self._features[0, :, : features.shape[1]] = features
-
-    def _usual_calls(self) -> list[list[tuple[int, ...]]]:
-        return [[(1, 1), (1, 1), (0, *self._features.shape[1:])]]
-
-    def _call(self, *inputs: npt.NDArray[np.generic]) -> Logits:
-        features, self._features = self._features, self._features[:0]
-        return super()._call(*inputs, features)
-
-
-def _logprob(logits: Logits, token: int) -> float:
-    shifted = logits - logits[likeliest(logits)]
-    return float(shifted[token] - np.log(np.exp(shifted).sum()))
-
-
 class SpeechModel:
     """One copy of Whisper's weights on one device. Each transcription has a cache of its own."""
 
-    def __init__(self, model: Model, settings: SpeechSettings) -> None:
-        self._model, self._settings = model, settings
-        self._forks = Forks(model)
-        self._tokenizer = Tokenizer(model._program)
+    def __init__(
+        self, program: _core.Program, generator: _core.Generator, settings: SpeechSettings
+    ) -> None:
+        self._program, self._generator, self._settings = program, generator, settings
+        self._tokenizer = Tokenizer(program)
         shape = (settings.fft_length // 2 + 1, settings.bands)
-        filters = model._program.attachment(MEL_FILTERS) or b""
+        filters = program.attachment(MEL_FILTERS) or b""
         if len(filters) != 4 * shape[0] * shape[1]:
             raise FormatError("the file's mel filters are damaged")
         self._filters = np.frombuffer(filters, "<f4").reshape(shape)
@@ -64,7 +40,7 @@ class SpeechModel:
     @property
     def device(self) -> str:
         """The device that runs the model: "cpu", "cuda", "cuda:1" or "mlx"."""
-        return self._model.device
+        return self._generator.device()
 
     def transcribe(
         self,
@@ -111,7 +87,6 @@ class SpeechModel:
         """Long audio is decoded with timestamps, so that a window can begin between two phrases."""
         settings = self._settings
         features = _audio.log_mel(samples, self._filters, settings)
-        listener = self._forks.lend(lambda model: _Listener(model, settings))
         timed = features.shape[1] > settings.frames
         prompt: list[int] = []
         start = 0
@@ -120,10 +95,11 @@ class SpeechModel:
             sound = samples[start * hop : (start + frames) * hop]
             # Whisper is sure of the words that it makes up for a window with no sound at all.
             if sound.size and np.ptp(sound) > _DITHER:
-                listener.encode(features[:, start : start + frames])
-                opening = listener.feed([settings.start_token])
-                prompt = prompt or self._prompt(opening, language, timed)
-                tokens = self._decode(listener, opening, prompt, timed)
+                window = features[:, start : start + frames]
+                listener = Listener(self._generator, settings, window, timed)
+                prompt = prompt or self._prompt(listener.opening, language, timed)
+                tokens = listener.decode(prompt)
+                del listener
                 kept, frames = self._whole_phrases(tokens) if timed else (len(tokens), frames)
                 yield tokens[:kept]
             start += frames
@@ -142,53 +118,6 @@ class SpeechModel:
         if not timed:
             tokens.append(settings.no_timestamps_token)
         return [token for token in tokens if token is not None]
-
-    def _decode(
-        self, listener: _Listener, opening: Logits, prompt: list[int], timed: bool
-    ) -> list[int]:
-        """The tokens of a window, or none if it has no speech."""
-        settings = self._settings
-        no_speech = np.exp(_logprob(opening, settings.no_timestamps_token - 1))
-        may_be_silent = no_speech > settings.no_speech_threshold
-        tokens: list[int] = []
-        logprobs: list[float] = []
-        new = prompt[1:]
-        while len(prompt) + len(tokens) < settings.cache_length:
-            logits = listener.feed(new) if new else opening
-            logits[settings.suppressed] = -np.inf
-            if not tokens:
-                logits[settings.suppressed_first] = -np.inf
-            if timed:
-                self._apply_timestamp_rules(logits, tokens)
-            new = [likeliest(logits)]
-            if may_be_silent:
-                logprobs.append(_logprob(logits, new[0]))
-            if new == [settings.stop_token]:
-                break
-            tokens += new
-        return [] if logprobs and np.mean(logprobs) < settings.logprob_threshold else tokens
-
-    def _apply_timestamp_rules(self, logits: Logits, tokens: list[int]) -> None:
-        """Each phrase lies between two timestamps, and time never runs backwards."""
-        settings, first = self._settings, self._first_timestamp
-        logits[settings.no_timestamps_token] = -np.inf
-        if not tokens:
-            logits[:first] = -np.inf
-            if settings.latest_first_timestamp is not None:
-                logits[first + settings.latest_first_timestamp + 1 :] = -np.inf
-            return
-        latest = max(tokens)
-        if tokens[-1] < first:
-            logits[first : latest + 1] = -np.inf
-        elif len(tokens) > 1 and tokens[-2] < first:
-            # A phrase has ended, so the next one begins or the window ends.
-            logits[: settings.stop_token] = -np.inf
-            logits[first:latest] = -np.inf
-        else:
-            logits[first:] = -np.inf
-        # The chance that a phrase ends is spread over many timestamps.
-        if np.logaddexp.reduce(logits[first:]) > logits[:first].max():
-            logits[:first] = -np.inf
 
     def _whole_phrases(self, tokens: list[int]) -> tuple[int, int]:
         """How many tokens to keep, and the frames that they cover. The rest is heard again."""

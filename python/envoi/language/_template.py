@@ -3,7 +3,6 @@
 import datetime
 import functools
 import json
-from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import jinja2.ext
@@ -12,6 +11,7 @@ import jinja2.parser
 
 from envoi._core import InputError
 from envoi.language._sandbox import BoundedEnvironment, limits
+from envoi.language._text import texts_in
 
 
 class _GenerationBlocks(jinja2.ext.Extension):
@@ -46,13 +46,12 @@ def _compile(source: str) -> jinja2.Template:
     return environment.from_string(environment.parse_bounded(source))
 
 
-def render(source: str, messages: Sequence[Mapping[str, str]], names: Mapping[str, str]) -> str:
+def render(source: str, variables: dict[str, Any]) -> str:
     """The conversation, up to where the model's reply begins."""
+    defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
     try:
-        with limits(len(source) + sum(len(message["content"]) for message in messages)):
-            return _compile(source).render(
-                names, messages=messages, add_generation_prompt=True, tools=None, documents=None
-            )
+        with limits(len(source) + sum(map(len, texts_in(variables)))):
+            return _compile(source).render({**defaults, **variables})
     except Exception as error:
         reason = str(error) or type(error).__name__
         raise InputError(f"the model's chat template failed: {reason}") from error

@@ -1,7 +1,7 @@
 """Between text and tokens."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from envoi import _core
@@ -57,6 +57,15 @@ def require_unicode(text: str) -> None:
         text.encode()
     except UnicodeEncodeError as error:
         raise _core.InputError(f"the text is not valid Unicode: {error}") from error
+
+
+def texts_in(data: Any) -> Iterator[str]:
+    """Every string in plain data."""
+    if isinstance(data, str):
+        yield data
+    elif isinstance(data, dict | list | tuple):
+        for part in data.items() if isinstance(data, dict) else data:
+            yield from texts_in(part)
 
 
 class _StopFilter:

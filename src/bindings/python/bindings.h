@@ -20,6 +20,7 @@ void bind_arrays(nanobind::module_& module);
 void bind_element_functions(nanobind::module_& module);
 void bind_builder(nanobind::module_& module);
 void bind_descriptions(nanobind::module_& module);
+void bind_generation(nanobind::module_& module);
 void bind_interruptions(nanobind::module_& module);
 void bind_model(nanobind::module_& module);
 

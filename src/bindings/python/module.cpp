@@ -54,21 +54,9 @@ Program program_from_bytes(const nb::bytes& data) {
   return Program::from_bytes(bytes, keep_alive(data));
 }
 
-std::vector<std::string> attachment_names(const Program& program) {
-  std::vector<std::string> names;
-  for (const ir::Attachment& attachment : program.contents().program.attachments) {
-    names.push_back(attachment.name);
-  }
-  return names;
-}
-
 nb::object find_attachment(const Program& program, std::string_view name) {
-  for (const ir::Attachment& attachment : program.contents().program.attachments) {
-    if (attachment.name == name) {
-      return nb::bytes(attachment.data->read().get(), attachment.data->type.bytes());
-    }
-  }
-  return nb::none();
+  const std::optional<std::string> bytes = program.attachment(name);
+  return bytes ? nb::object(nb::bytes(bytes->data(), bytes->size())) : nb::none();
 }
 
 void bind_program(nb::module_& module) {
@@ -81,7 +69,7 @@ void bind_program(nb::module_& module) {
       .def("to_bytes",
            [](const Program& self) { return nb::bytes(self.bytes().data(), self.bytes().size()); })
       .def("method_names", &Program::method_names)
-      .def("attachment_names", &attachment_names)
+      .def("attachment_names", &Program::attachment_names)
       .def("attachment", &find_attachment)
       .def("call_spec",
            [](const Program& self, std::string_view method) {
@@ -116,4 +104,5 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   envoi::python::bind_arrays(module);
   envoi::python::bind_element_functions(module);
   envoi::python::bind_model(module);
+  envoi::python::bind_generation(module);
 }

@@ -46,6 +46,8 @@ class CpuDevice : public runtime::Device {
     return resources_.buffers->allocate(bytes);
   }
 
+  void trim() override { resources_.buffers = std::make_shared<BufferPool>(); }
+
   void copy(runtime::Buffer& target, const runtime::Buffer& source,
             runtime::Stream /*stream*/) override {
     if (source.bytes() > 0) {

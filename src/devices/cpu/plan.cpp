@@ -27,6 +27,7 @@ StepPtr plan_step(const bound::Step& step, Planner& planner) {
       [&](const ir::Pool&) { return plan_sliding(step, planner); },
       [&](const ir::Attention&) { return plan_attention(step, planner); },
       [&](const ir::CachedAttention&) { return plan_attention(step, planner); },
+      [&](const ir::PagedAttention&) { return plan_paged_attention(step, planner); },
       [&](const ir::QuantizedMatmul&) { return plan_quantized_matmul(step, planner); },
       [&](const ir::Distance&) { return plan_matmul(step, planner); },
       [&](const ir::Scan&) { return plan_rows(step, planner); },

@@ -133,6 +133,7 @@ bool suits_winograd(const bound::Step& step, const Planner& planner);
 StepPtr plan_winograd(const bound::Step& step, Planner& planner);
 /// Attention and CachedAttention.
 StepPtr plan_attention(const bound::Step& step, Planner& planner);
+StepPtr plan_paged_attention(const bound::Step& step, Planner& planner);
 /// A CachedAttention of one query, whose operands have contiguous rows.
 StepPtr plan_decoding(const bound::Step& step, Planner& planner);
 

@@ -33,6 +33,7 @@ bool has_kernel(const ir::Graph& graph, const ir::Node& node) {
       [&](const ir::Attention&) { return is_narrow_float; },
       [&](const ir::CachedAttention&) { return is_narrow_float; },
       [&](const ir::Distance&) { return is_narrow_float; },
+      [](const ir::PagedAttention&) { return true; },
       [](const ir::TopK&) { return true; },
       [](const ir::Eliminate&) { return true; },
       [](const ir::Fft&) { return true; },
@@ -51,7 +52,8 @@ class CpuTarget : public fusion::Target {
 
   [[nodiscard]] bool reads(const ir::Graph& /*graph*/, const ir::Node& anchor, std::size_t position,
                            const fusion::View& view) const override {
-    if (anchor.is<ir::Convolution>() && position == 1) {
+    if ((anchor.is<ir::Convolution>() && position == 1) ||
+        (anchor.is<ir::PagedAttention>() && position > 0)) {
       return view.is_dense();
     }
     if (const auto* fft = anchor.as<ir::Fft>(); fft != nullptr && !fft->takes_pairs()) {

@@ -56,6 +56,8 @@ std::vector<Choices> write_kernels(Route route, const StepContext& context) {
       return {half_attention_kernels(context)};
     case Route::FloatAttention:
       return {{float_attention_kernel(context)}};
+    case Route::PagedAttention:
+      return one_after_another(paged_attention_kernels(context));
     case Route::Cublas:
     case Route::Cudnn:
     case Route::Cufft:

@@ -36,6 +36,30 @@ class RelaxedCaptureMode {
   CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
+/// Pinned host memory, which has the same address on the GPU.
+class MappedBuffer final : public Buffer {
+ public:
+  using Pinned = Owned<void*, &DriverApi::cuMemFreeHost>;
+
+  MappedBuffer(Pinned memory, std::size_t bytes)
+      : Buffer(memory.get(), bytes, Space::Cuda), memory_(std::move(memory)) {}
+
+ private:
+  Pinned memory_;
+};
+
+class EventFence final : public runtime::Fence {
+ public:
+  explicit EventFence(CUstream stream) {
+    check(driver().cuEventRecord(event_.get(), stream), "record an event");
+  }
+
+  void wait() override { check(driver().cuEventSynchronize(event_.get()), "finish its work"); }
+
+ private:
+  OwnedEvent event_ = make_event(CU_EVENT_DISABLE_TIMING);
+};
+
 class CudaDevice final : public runtime::Device {
  public:
   CudaDevice(Gpu gpu, int index) : session_(std::move(gpu)), index_(index) {}
@@ -74,6 +98,29 @@ class CudaDevice final : public runtime::Device {
     const ContextScope scope(session_.context);
     return session_.allocator->allocate_buffer(bytes, static_cast<CUstream>(stream));
   }
+
+  runtime::BufferPtr allocate_mapped(std::size_t bytes) override {
+    const ContextScope scope(session_.context);
+    void* memory = nullptr;
+    check(driver().cuMemHostAlloc(&memory, bytes, CU_MEMHOSTALLOC_DEVICEMAP),
+          "allocate host memory");
+    return std::make_shared<MappedBuffer>(MappedBuffer::Pinned(memory), bytes);
+  }
+
+  std::unique_ptr<runtime::Fence> fence(runtime::Stream stream) override {
+    const ContextScope scope(session_.context);
+    return std::make_unique<EventFence>(static_cast<CUstream>(stream));
+  }
+
+  [[nodiscard]] std::optional<std::size_t> free_bytes() const override {
+    const ContextScope scope(session_.context);
+    std::size_t free = 0;
+    std::size_t total = 0;
+    check(driver().cuMemGetInfo(&free, &total), "measure its memory");
+    return free;
+  }
+
+  void trim() override { session_.allocator->trim(); }
 
   void copy(Buffer& target, const Buffer& source, runtime::Stream on) override {
     if (source.bytes() == 0) {

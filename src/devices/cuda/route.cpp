@@ -48,6 +48,11 @@ class Router {
   OptionalRoute operator()(const ir::CachedAttention& /*op*/) const { return attention(true); }
   OptionalRoute operator()(const ir::NotAnchor auto& /*op*/) const { return std::nullopt; }
 
+  OptionalRoute operator()(const ir::PagedAttention& op) const {
+    const bool has_whole_tiles = operand(op.kKeys)[2].value() % 16 == 0;
+    return if_true(has_heads_in_packs() && has_whole_tiles, Route::PagedAttention);
+  }
+
   OptionalRoute operator()(const ir::Distance& /*op*/) const {
     return if_true(dtype_ == DType::Float32, Route::Distance);
   }
@@ -146,22 +151,27 @@ class Router {
     return is_in_chunks(*view);
   }
 
+  [[nodiscard]] std::int64_t widest_head() const {
+    return std::max(operand(0).back().value(), node_.type.shape.back().value());
+  }
+
+  [[nodiscard]] bool has_heads_in_packs() const {
+    return widest_head() <= kMaxPackedHeadSize && operand(0).back().value() % 8 == 0 &&
+           node_.type.shape.back().value() % 8 == 0;
+  }
+
   [[nodiscard]] OptionalRoute attention(bool is_cached) const {
     if (dtype_ == DType::Float64) {
       return std::nullopt;
     }
-    const std::int64_t key_size = operand(0).back().value();
-    const std::int64_t value_size = node_.type.shape.back().value();
-    const std::int64_t widest = std::max(key_size, value_size);
-    const bool is_in_packs =
-        key_size % 8 == 0 && value_size % 8 == 0 && widest <= kMaxPackedHeadSize;
+    const bool is_in_packs = has_heads_in_packs();
     if (is_in_packs && operand(0)[1] == 1) {
       return Route::QueryAttention;
     }
     if (is_in_packs && ir::is_half(dtype_)) {
       return Route::HalfAttention;
     }
-    if (widest <= kMaxFloatHeadSize) {
+    if (widest_head() <= kMaxFloatHeadSize) {
       return Route::FloatAttention;
     }
     // The recipe would read the whole cache.

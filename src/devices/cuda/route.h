@@ -26,6 +26,7 @@ enum class Route : std::uint8_t {
   HalfAttention,
   FloatAttention,
   QueryAttention,
+  PagedAttention,
   Cublas,
   Cudnn,
   Cufft,

@@ -55,6 +55,9 @@ class CudaTarget final : public fusion::Target {
       case Route::HalfAttention:
       case Route::QueryAttention:
         return position == 3 || is_in_chunks(view);
+      case Route::PagedAttention:
+        return (position == 0 || view.is_dense()) &&
+               (position > ir::PagedAttention::kValues || pack_width(view, 8) == 8);
       case Route::Cublas:
         return matrix_layout(view).has_value();
       case Route::Cudnn:

@@ -57,6 +57,7 @@ bool has_kernel(const ir::Graph& graph, const ir::Node& node) {
       [&](const ir::RmsNorm&) { return has_norm(); },
       [&](const ir::Attention&) { return is_narrow_float; },
       [&](const ir::CachedAttention&) { return is_narrow_float; },
+      [](const ir::PagedAttention&) { return false; },
       // MLX's partition leaves ties open, and on its GPUs it is a whole sort.
       [](const ir::TopK&) { return false; }, [](const ir::Distance&) { return false; },
       // MLX's linear algebra runs only on its CPU.

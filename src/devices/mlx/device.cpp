@@ -50,6 +50,8 @@ class Device final : public runtime::Device {
     return ArrayBuffer::allocate(bytes);
   }
 
+  void trim() override { return_freed_memory(); }
+
   void copy(runtime::Buffer& target, const runtime::Buffer& source,
             runtime::Stream /*stream*/) override {
     for (const runtime::Buffer* buffer : {&std::as_const(target), &source}) {

@@ -71,6 +71,9 @@ void write_scoring(KernelWriter& writer, const StepContext& context) {
       cached == nullptr ? std::get<ir::Attention>(context.anchor())
                         : ir::Attention{.scale = cached->scale, .zero_masked_rows = true};
   writer.real("kScale", attention.scale);
+  writer.real("kSoftCap", 0);
+  writer.flag("kHasSoftCap", false);
+  writer.condition("IS_PAGED", false);
   writer.flag("kCausal", attention.causal);
   writer.flag("kZeroMaskedRows", attention.zero_masked_rows);
   writer.flag("kWideWeights", attention.wide_weights);
@@ -123,12 +126,9 @@ struct Sharing {
   [[nodiscard]] std::int64_t tile_keys() const { return key_warps * warp_keys; }
 
   [[nodiscard]] std::int64_t shared_bytes(const Problem& problem) const {
-    const std::int64_t key_row = round_up(problem.key_size, 16) + 8;
-    const std::int64_t value_row = round_up(problem.value_size, 16) + 8;
     const std::int64_t stages = surely_at_most(problem.keys, tile_keys()) ? 1 : 2;
-    const std::int64_t tiles =
-        tile_queries() * key_row + stages * tile_keys() * (key_row + value_row);
-    return std::max(tiles * 2, key_warps * tile_queries() * value_row * 4);
+    return half_attention_shared_bytes(
+        {problem.key_size, problem.value_size, tile_queries(), key_warps, warp_keys, stages});
   }
 };
 
@@ -244,6 +244,14 @@ Launch query_kernel(const StepContext& context, const Problem& problem, std::int
 }
 
 }  // namespace
+
+std::int64_t half_attention_shared_bytes(const HalfAttentionTiles& tiles) {
+  const std::int64_t key_row = round_up(tiles.key_size, 16) + 8;
+  const std::int64_t value_row = round_up(tiles.value_size, 16) + 8;
+  const std::int64_t keys = tiles.stages * tiles.key_warps * tiles.warp_keys;
+  return std::max((tiles.queries * key_row + keys * (key_row + value_row)) * 2,
+                  tiles.key_warps * tiles.queries * value_row * 4);
+}
 
 Choices half_attention_kernels(const StepContext& context) {
   const Problem problem(context.step);

@@ -4,6 +4,7 @@
 #include "devices/cuda/generate/kernels.h"
 #include "devices/cuda/generate/tiling.h"
 #include "devices/cuda/generate/weights.h"
+#include "devices/cuda/generate/wgmma.h"
 
 namespace envoi::cuda {
 namespace {
@@ -16,22 +17,6 @@ constexpr std::size_t kMaxShortBody = 32;
 constexpr std::int64_t kMaxIm2colReach = 127;
 constexpr std::int64_t kMaxIm2colStride = 8;
 constexpr std::int64_t kMaxStreamedRows = (1 << 30) - 1;
-
-/// The instruction names each of its sums, so its text depends on the width of the tile.
-void write_wgmma(KernelWriter& writer, DType dtype, int columns) {
-  const int count = columns / 2;
-  std::string placeholders;
-  std::string operands;
-  for (int i = 0; i < count; ++i) {
-    placeholders += ir::text(i == 0 ? "%" : ", %", i);
-    operands += ir::text(i == 0 ? "" : ", ", "\"+f\"(sums[", i, "])");
-  }
-  const std::string_view type = dtype == DType::Float16 ? ".f16" : ".bf16";
-  writer.line("INLINE void wgmma(float (&sums)[", count, "], uint64 left, uint64 right) {");
-  writer.line("  asm volatile(\"wgmma.mma_async.sync.aligned.m64n", columns, "k16.f32", type, type,
-              " {", placeholders, "}, %", count, ", %", count + 1, ", 1, 1, 1, 0, 0;\"");
-  writer.line("    : ", operands, R"( : "l"(left), "l"(right) : "memory");)", "\n}");
-}
 
 /// The right operand as [columns, depth].
 fusion::View weight_matrix(const StepContext& context, const GemmSizes& sizes) {
@@ -78,7 +63,7 @@ void write_tiles(KernelWriter& writer, const StepContext& context, const GemmSiz
   writer.number("kWidth", width);
   writer.condition("USES_WGMMA", context.gpu.has_wgmma());
   if (context.gpu.has_wgmma()) {
-    write_wgmma(writer, context.step.result.dtype, tiling.tile.columns);
+    write_wgmma(writer, "wgmma", WgmmaForm::Add, context.step.result.dtype, tiling.tile.columns);
   }
   write_code(writer, "Body", context.step.body, width);
 }

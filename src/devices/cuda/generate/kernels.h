@@ -59,6 +59,20 @@ Choices half_attention_kernels(const StepContext& context);
 Launch float_attention_kernel(const StepContext& context);
 Choices query_attention_kernels(const StepContext& context);
 
+/// How a block of kernels/attention_half.cuh holds its operands.
+struct HalfAttentionTiles {
+  std::int64_t key_size;
+  std::int64_t value_size;
+  std::int64_t queries;
+  std::int64_t key_warps;
+  std::int64_t warp_keys;
+  std::int64_t stages;
+};
+std::int64_t half_attention_shared_bytes(const HalfAttentionTiles& tiles);
+
+/// Each takes some of the spans of a PagedAttention.
+std::vector<Launch> paged_attention_kernels(const StepContext& context);
+
 /// Defines what kernels/normalization.cuh expects, for a row that `team` threads share. Each holds
 /// `held_items` groups of it in registers, or none.
 void write_normalization(KernelWriter& writer, const fusion::Step& step, int team,

@@ -6,15 +6,14 @@
 constexpr int kWarpQueries = kTileQueries / (kThreads / 32);
 constexpr int kLaneColumns = divide_up(kValueSize, 32);
 
-template <class Pitch, int kSize, int kCount, int kRowPitch>
-INLINE void load_rows(const Arguments& arguments, float (&rows)[kCount][kRowPitch],
-                      const Element* source, index_t first, index_t limit) {
+template <class Pitch, int kSize, int kCount, int kRowPitch, class RowAt>
+INLINE void load_rows(const Arguments& arguments, float (&rows)[kCount][kRowPitch], RowAt row_at,
+                      index_t first, index_t limit) {
 #pragma unroll 8
   for (uint32 item = threadIdx.x; item < kCount * kSize; item += kThreads) {
     const index_t position = first + item / kSize;
-    const index_t offset =
-        position * Pitch::position(arguments) + index_t(item % kSize) * Pitch::element(arguments);
-    rows[item / kSize][item % kSize] = position < limit ? load(source + offset) : 0;
+    const index_t offset = index_t(item % kSize) * Pitch::element(arguments);
+    rows[item / kSize][item % kSize] = position < limit ? row_at(position)[offset] : 0;
   }
 }
 
@@ -22,7 +21,6 @@ INLINE void run(const Arguments& arguments) {
   __shared__ float queries[kTileQueries][kKeySize];
   __shared__ float keys[32][kKeySize | 1];
   __shared__ float values[32][kLaneColumns * 32];
-  const Assignment work(arguments, blockIdx.x);
   const int lane = threadIdx.x % 32;
   const int warp_query = threadIdx.x / 32 * kWarpQueries;
 
@@ -33,18 +31,24 @@ INLINE void run(const Arguments& arguments) {
     peak = negative_infinity();
   }
 
-  await_inputs();
-  load_rows<QueryPitch, kKeySize>(arguments, queries, work.queries(arguments), work.first_query,
-                                  kQueries);
-  const KeyRange whole = work.whole_range(arguments);
+  const Assignment work = await_assignment(arguments);
+  if (!work.exists()) {
+    return;
+  }
+  load_rows<QueryPitch, kKeySize>(
+      arguments, queries, [&](index_t at) { return work.query(arguments, at); }, work.first_query,
+      work.query_count(arguments));
+  const KeyRange whole = whole_range(arguments, work);
   const index_t limit = HAS_POSITIONS ? whole.limit : kKeys;
   KeyRange ranges[kWarpQueries];
   UNROLL for (int i = 0; i < kWarpQueries; ++i) {
     ranges[i] = work.range_of(arguments, work.first_query + warp_query + i);
   }
   NO_UNROLL for (index_t first_key = whole.first; first_key < whole.limit; first_key += 32) {
-    load_rows<KeyPitch, kKeySize>(arguments, keys, work.keys(arguments), first_key, limit);
-    load_rows<ValuePitch, kValueSize>(arguments, values, work.values(arguments), first_key, limit);
+    load_rows<KeyPitch, kKeySize>(
+        arguments, keys, [&](index_t at) { return work.key(arguments, at); }, first_key, limit);
+    load_rows<ValuePitch, kValueSize>(
+        arguments, values, [&](index_t at) { return work.value(arguments, at); }, first_key, limit);
     __syncthreads();
 
     float weights[kWarpQueries] = {};
@@ -60,7 +64,6 @@ INLINE void run(const Arguments& arguments) {
       Bias bias;
       bias.fetch(arguments, work, query, key);
       const float score = score_of(weights[i], bias.get(arguments, 0), ranges[i].excludes(key));
-      const auto larger = [](float a, float b) { return fmaxf(a, b); };
       const float peak = combine_team<32>(larger(peaks[i], score), larger);
       const float decay = expf(peaks[i] - offset_for(peak));
       peaks[i] = peak;
@@ -87,9 +90,9 @@ INLINE void run(const Arguments& arguments) {
     const float total = sum_team<32>(totals[i]);
     UNROLL for (int part = 0; part < kLaneColumns; ++part) {
       const int column = part * 32 + lane;
-      if (query < kQueries && column < kValueSize) {
+      if (query < work.query_count(arguments) && column < kValueSize) {
         const float result[1] = {sums[i][part] * normalizer(total)};
-        evaluate<Body>(arguments, work.batch * kQueries + query, work.head * kValueSize + column,
+        evaluate<Body>(arguments, work.row_of(arguments, query), work.head * kValueSize + column,
                        result);
       }
     }

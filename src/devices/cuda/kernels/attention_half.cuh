@@ -15,6 +15,17 @@ INLINE int key_in_row(uint32 row) {
   return row / kWarpKeys * kWarpKeys + row % 8 / 2 * kLaneKeys + row % kWarpKeys / 8 * 2 + row % 2;
 }
 
+/// As copy_chunk. A cache of another type passes through registers.
+template <class T>
+INLINE void bring_chunk(uint32 target, const Row<T>& row, int chunk, bool valid) {
+  if constexpr (kSame<T, Element>) {
+    copy_chunk(target, row.elements + chunk * 8, valid);
+  } else {
+    const RowChunk<T> part = valid ? RowChunk<T>(row, chunk) : RowChunk<T>();
+    store_chunk(target, {part.pair(0), part.pair(1), part.pair(2), part.pair(3)});
+  }
+}
+
 /// Rows of kSize elements in shared memory, padded with zeros to whole matrices, and then by a
 /// chunk against bank conflicts.
 template <int kSize>
@@ -22,17 +33,16 @@ struct Rows {
   static constexpr int kPadded = divide_up(kSize, 16) * 16;
   static constexpr int kBytes = (kPadded + 8) * 2;
 
-  template <int kCount, bool kAreKeys>
-  static INLINE void load(uint32 target, const Element* source, index_t pitch, index_t first,
-                          index_t limit) {
+  template <int kCount, bool kAreKeys, class RowAt>
+  static INLINE void load(uint32 target, RowAt row_at, index_t first, index_t limit) {
     constexpr uint32 kChunks = kPadded / 8;
     UNROLL for (int start = 0; start < kCount * kChunks; start += kThreads) {
       const int row = (start + threadIdx.x) / kChunks;
       const int chunk = (start + threadIdx.x) % kChunks;
       const index_t position = first + (kAreKeys ? key_in_row(row) : row);
       if (kCount * kChunks % kThreads == 0 || row < kCount) {
-        copy_chunk(target + row * kBytes + chunk * 16, source + (position * pitch + chunk * 8),
-                   position < limit && chunk * 8 < kSize);
+        bring_chunk(target + row * kBytes + chunk * 16, row_at(position), chunk,
+                    position < limit && chunk * 8 < kSize);
       }
     }
   }
@@ -165,7 +175,7 @@ INLINE void merge_and_store(const Arguments& arguments, const Assignment& work) 
   UNROLL for (int start = 0; start < kTileQueries * kGroups; start += kThreads) {
     const int query = (start + threadIdx.x) / kGroups;
     const int group = (start + threadIdx.x) % kGroups;
-    if (query >= kTileQueries || work.first_query + query >= kQueries) {
+    if (query >= kTileQueries || work.first_query + query >= work.query_count(arguments)) {
       break;
     }
     float peak = negative_infinity();
@@ -185,13 +195,12 @@ INLINE void merge_and_store(const Arguments& arguments, const Assignment& work) 
     UNROLL for (float& value : values) {
       value *= factor;
     }
-    evaluate<Body>(arguments, work.batch * kQueries + work.first_query + query,
+    evaluate<Body>(arguments, work.row_of(arguments, work.first_query + query),
                    work.head * kGroups + group, values);
   }
 }
 
 INLINE void run(const Arguments& arguments) {
-  const Assignment work(arguments, blockIdx.x);
   const int lane = threadIdx.x % 32;
   const int warp_query = threadIdx.x / 32 % kQueryWarps * 16;
   const int key_warp = threadIdx.x / 32 / kQueryWarps;
@@ -200,21 +209,25 @@ INLINE void run(const Arguments& arguments) {
     return queries + kTileQueries * KeyRows::kBytes + step % 2 * kStageBytes;
   };
   const auto values_of = [&](int step) { return keys_of(step) + kTileKeys * KeyRows::kBytes; };
-  const index_t first_query = work.first_query + warp_query + lane / 4;
 
-  await_inputs();
-  KeyRows::load<kTileQueries, false>(queries, work.queries(arguments),
-                                     QueryPitch::position(arguments), work.first_query, kQueries);
+  const Assignment work = await_assignment(arguments);
+  if (!work.exists()) {
+    return;
+  }
+  const index_t first_query = work.first_query + warp_query + lane / 4;
+  KeyRows::load<kTileQueries, false>(
+      queries, [&](index_t at) { return work.query(arguments, at); }, work.first_query,
+      work.query_count(arguments));
   const KeyRange ranges[2] = {work.range_of(arguments, first_query),
                               work.range_of(arguments, first_query + 8)};
-  const KeyRange whole = work.whole_range(arguments);
+  const KeyRange whole = whole_range(arguments, work);
   const auto load_step = [&](int step) {
     const index_t first = whole.first + step * kTileKeys;
     const index_t limit = HAS_POSITIONS ? whole.limit : kKeys;
-    KeyRows::load<kTileKeys, true>(keys_of(step), work.keys(arguments),
-                                   KeyPitch::position(arguments), first, limit);
-    ValueRows::load<kTileKeys, true>(values_of(step), work.values(arguments),
-                                     ValuePitch::position(arguments), first, limit);
+    KeyRows::load<kTileKeys, true>(
+        keys_of(step), [&](index_t at) { return work.key(arguments, at); }, first, limit);
+    ValueRows::load<kTileKeys, true>(
+        values_of(step), [&](index_t at) { return work.value(arguments, at); }, first, limit);
     commit_copies();
   };
   load_step(0);

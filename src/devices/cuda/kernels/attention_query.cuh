@@ -3,6 +3,7 @@
 // elements.
 
 #include "attention_common.cuh"
+#include "partials.cuh"
 
 constexpr int kLaneSize = 8;
 constexpr int kTeams = kThreads / kTeam;
@@ -10,23 +11,6 @@ constexpr int kWarps = kThreads / 32;
 /// So many keys of a team are loaded together.
 constexpr int kPasses = 8 / sizeof(Element);
 using Part = Pack<Element, kLaneSize>;
-
-/// What some of the keys give, with their weights taken relative to the largest score.
-template <int kColumns>
-struct alignas(16) Partial {
-  float sums[kColumns];
-  float peak;
-  float total;
-};
-
-INLINE float weight_of(float score, float peak) {
-  const float exponent = score - offset_for(peak);
-  return kIsHalf<Element> ? quick_exp2(exponent * kLog2E) : expf(exponent);
-}
-
-INLINE float larger(float a, float b) {
-  return fmaxf(a, b);
-}
 
 /// Zeros, unless the row exists and reaches this lane's elements.
 template <int kSize>
@@ -65,8 +49,7 @@ INLINE void prefetch_rows(const Arguments& arguments, const Element* rows, const
 /// This lane's columns of what its warp's keys give.
 INLINE Partial<kLaneSize> attend(const Arguments& arguments, const Assignment& work,
                                  const KeyRange& share) {
-  const Part query = load_part<kKeySize>(
-      work.queries(arguments) + work.first_query * QueryPitch::position(arguments), true);
+  const Part query = load_part<kKeySize>(work.query(arguments, work.first_query).elements, true);
   Partial<kLaneSize> own = {{}, negative_infinity(), 0};
   NO_UNROLL for (index_t first = share.first; first < share.limit; first += kPasses * kTeams) {
     const auto key_of = [&](int pass) -> index_t {
@@ -79,9 +62,9 @@ INLINE Partial<kLaneSize> attend(const Arguments& arguments, const Assignment& w
       const index_t key = key_of(pass);
       const bool exists = key < share.limit;
       keys[pass] =
-          load_part<kKeySize>(work.keys(arguments) + key * KeyPitch::position(arguments), exists);
+          load_part<kKeySize>(work.key(arguments, key).elements, exists);
       values[pass] = load_part<kValueSize>(
-          work.values(arguments) + key * ValuePitch::position(arguments), exists);
+          work.value(arguments, key).elements, exists);
       biases[pass].fetch(arguments, work, work.first_query, key);
     }
 
@@ -119,35 +102,6 @@ INLINE Partial<kLaneSize> attend(const Arguments& arguments, const Assignment& w
   return own;
 }
 
-template <int kColumns>
-INLINE void put(Partial<kValueSize>& whole, int first_column, const Partial<kColumns>& part) {
-  store_pack(whole.sums + first_column, part.sums);
-  if (first_column == 0) {
-    whole.peak = part.peak;
-    whole.total = part.total;
-  }
-}
-
-/// Of the first `count`, which is at most kMost.
-template <int kMost>
-INLINE Partial<1> merge(const Partial<kValueSize>* partials, int count, int column) {
-  Partial<1> parts[kMost];
-  Partial<1> merged = {{}, negative_infinity(), 0};
-  UNROLL for (int i = 0; i < kMost; ++i) {
-    parts[i] = {{}, negative_infinity(), 0};
-    if (i < count) {
-      parts[i] = {{partials[i].sums[column]}, partials[i].peak, partials[i].total};
-    }
-    merged.peak = larger(merged.peak, parts[i].peak);
-  }
-  UNROLL for (const Partial<1>& part : parts) {
-    const float weight = weight_of(part.peak, merged.peak);
-    merged.total = fmaf(weight, part.total, merged.total);
-    merged.sums[0] = fmaf(weight, part.sums[0], merged.sums[0]);
-  }
-  return merged;
-}
-
 /// The last block to get here merges the results of all. Tells whether that is this one.
 INLINE bool merge_splits(const Arguments& arguments, int split, int splits, Partial<1>& result) {
   const bool has_column = threadIdx.x < kValueSize;
@@ -178,8 +132,8 @@ INLINE void run(const Arguments& arguments) {
   Share share;
   if constexpr (kRangeIsSettled) {
     share = share_of(work.range_of(arguments, work.first_query), split);
-    prefetch_rows<KeyPitch, kKeySize>(arguments, work.keys(arguments), share);
-    prefetch_rows<ValuePitch, kValueSize>(arguments, work.values(arguments), share);
+    prefetch_rows<KeyPitch, kKeySize>(arguments, work.key(arguments, 0).elements, share);
+    prefetch_rows<ValuePitch, kValueSize>(arguments, work.value(arguments, 0).elements, share);
   }
 
   await_inputs();

@@ -19,8 +19,7 @@ INLINE void gather_chunk(uint32 target, Find find) {
     const uint32 bits = find(i, source) ? source->bits : 0;
     words[i / 2] |= bits << (i % 2 * 16);
   }
-  *reinterpret_cast<uint4*>(__cvta_shared_to_generic(target)) = {words[0], words[1], words[2],
-                                                                 words[3]};
+  store_chunk(target, {words[0], words[1], words[2], words[3]});
 }
 
 /// Loads the windows of the input as rows.

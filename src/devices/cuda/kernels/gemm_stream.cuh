@@ -7,10 +7,6 @@
 #include "gemm_tiles.cuh"
 #include "geometry.cuh"
 
-struct alignas(64) TensorMap {
-  uint8 opaque[128];
-};
-
 struct Maps {
   TensorMap left;
   TensorMap right;
@@ -40,27 +36,6 @@ struct Slot {
   }
   INLINE uint32 free() const { return full() + 8; }
 };
-
-INLINE void start_barrier(uint32 barrier, int arrivals) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
-}
-
-INLINE void await_barrier(uint32 barrier, uint32 phase) {
-  asm volatile(
-      "{\n .reg .pred done;\n again:\n"
-      " mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n @!done bra again;\n}" ::"r"(
-          barrier),
-      "r"(phase)
-      : "memory");
-}
-
-INLINE void release(uint32 barrier) {
-  if (threadIdx.x % 32 == 0) {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
-  }
-}
-
-#define COPY_TENSOR(kind) "cp.async.bulk.tensor." kind ".mbarrier::complete_tx::bytes [%0], [%1, "
 
 INLINE void copy_left(const Arguments& arguments, const Slot& slot, const TensorMap& map, int row,
                       int step) {
@@ -94,9 +69,7 @@ INLINE void produce(const Arguments& arguments, const Maps& maps) {
   NO_UNROLL for (uint32 tile = blockIdx.x; tile < kTiles; tile += gridDim.x) {
     NO_UNROLL for (int step = 0; step < kSteps; ++step, slot.advance()) {
       await_barrier(slot.free(), slot.phase ^ 1);
-      asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(slot.full()),
-                   "n"(kStageBytes)
-                   : "memory");
+      expect_bytes(slot.full(), kStageBytes);
       copy_left(arguments, slot, maps.left, tile / kColumnTiles * kTileRows, step);
       copy_right(slot, maps.right, tile % kColumnTiles * kTileColumns, step);
     }

@@ -33,41 +33,18 @@ constexpr int kSlices = lesser<int64>(divide_up(kDepth, 16), kTileDepth / 16);
 
 #if USES_WGMMA
 
-INLINE uint64 describe_tile(uint32 address) {
-  constexpr uint64 kSwizzle128 = 1ULL << 62;
-  constexpr uint64 kEightRowsApart = uint64(8 * kRowBytes / 16) << 32;
-  return kSwizzle128 | kEightRowsApart | 1 << 16 | (address & 0x3ffff) / 16;
-}
-
-/// Makes this thread's writes to a tile visible to the tensor cores.
-INLINE void publish_tile() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-
-/// Keeps the compiler from moving uses of the sums across this point.
-INLINE void pin(Sums& sums) {
-  UNROLL for (auto& slab : sums) {
-    UNROLL for (float& sum : slab) {
-      asm volatile("" : "+f"(sum)::"memory");
-    }
-  }
-}
+#include "hopper.cuh"
 
 INLINE void start_multiplying(Sums& sums, uint32 stage) {
   const uint64 left = describe_tile(stage + first_row_of_warpgroup() * kRowBytes);
   const uint64 right = describe_tile(stage + kLeftBytes);
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  begin_products();
   UNROLL for (int slice = 0; slice < kSlices; ++slice) {
     UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
       wgmma(sums[slab], left + (slab * 64 * kRowBytes + slice * 32) / 16, right + slice * 32 / 16);
     }
   }
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-}
-
-template <int kPending>
-INLINE void await_products() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+  commit_products();
 }
 
 #else

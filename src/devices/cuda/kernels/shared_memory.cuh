@@ -15,6 +15,10 @@ INLINE void copy_chunk(uint32 target, const void* source, bool valid) {
                : "memory");
 }
 
+INLINE void store_chunk(uint32 target, uint4 chunk) {
+  *reinterpret_cast<uint4*>(__cvta_shared_to_generic(target)) = chunk;
+}
+
 INLINE void commit_copies() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }

@@ -19,6 +19,12 @@ INLINE void load_transposed_matrices(uint32 (&parts)[4], uint32 row) {
                : "memory");
 }
 
+/// Of an 8 x 8 matrix, of which a lane has row lane / 4, at column lane % 4 * 2 and the next.
+INLINE uint32 transpose_matrix(uint32 pair) {
+  asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 /// Adds the product of a 16 x 16 and a 16 x 8 matrix to four sums. Those of a lane are in row
 /// lane / 4 and then 8 rows below, each at column lane % 4 * 2 and the next.
 INLINE void multiply_add(float* sums, const uint32 (&a)[4], uint32 b0, uint32 b1) {

@@ -46,6 +46,7 @@ struct DriverApi {
   ENVOI_IMPORT(cuMemAlloc);
   ENVOI_IMPORT(cuMemFree);
   ENVOI_IMPORT(cuMemFreeHost);
+  ENVOI_IMPORT(cuMemGetInfo);
   ENVOI_IMPORT(cuMemHostAlloc);
   ENVOI_IMPORT(cuMemcpyDtoDAsync);
   ENVOI_IMPORT(cuMemcpyDtoHAsync);

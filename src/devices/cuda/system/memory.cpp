@@ -48,9 +48,7 @@ Memory Allocator::allocate(std::size_t bytes) {
   const auto attempt = [&] { return driver().cuMemAlloc(&address, std::max(bytes, kAlignment)); };
   CUresult result = attempt();
   if (result == CUDA_ERROR_OUT_OF_MEMORY) {
-    const std::scoped_lock lock(mutex_);
-    kept_.clear();
-    kept_bytes_ = 0;
+    trim();
     result = attempt();
   }
   check(result, ir::text("allocate ", bytes, " bytes on the GPU"));
@@ -70,6 +68,12 @@ runtime::BufferPtr Allocator::allocate_buffer(std::size_t bytes, CUstream stream
     memory = allocate(key.second);
   }
   return std::make_shared<PooledBuffer>(shared_from_this(), key, std::move(memory), bytes);
+}
+
+void Allocator::trim() {
+  const std::scoped_lock lock(mutex_);
+  kept_.clear();
+  kept_bytes_ = 0;
 }
 
 Memory Allocator::take(Key& key) {

@@ -48,6 +48,8 @@ class Allocator : public std::enable_shared_from_this<Allocator> {
   /// The zeros are there on return.
   Memory allocate_zeros(std::size_t bytes, CUstream stream);
   runtime::BufferPtr allocate_buffer(std::size_t bytes, CUstream stream);
+  /// Frees the kept buffers.
+  void trim();
 
  private:
   /// A stream's id, which unlike its handle is never used again, and a size.

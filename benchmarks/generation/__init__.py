@@ -1,0 +1,1 @@
+"""The generation engine on a GPU: `python -m benchmarks.generation`."""

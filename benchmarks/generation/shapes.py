@@ -1,0 +1,61 @@
+"""Models with random weights, in the shapes of published ones."""
+
+from typing import Any
+
+import torch
+import transformers
+
+from benchmarks.language import files
+
+CACHE_LENGTH = 32768
+_LLAMA = {"model_type": "llama", "tie_word_embeddings": True}
+SHAPES: dict[str, dict[str, Any]] = {
+    **{name: _LLAMA | sizes for name, sizes in files.SHAPES.items()},
+    "llama31_8b": {
+        "model_type": "llama",
+        "vocab_size": 128256,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+    },
+    "qwen3_06b": {
+        "model_type": "qwen3",
+        "tie_word_embeddings": True,
+        "vocab_size": 151936,
+        "hidden_size": 1024,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+    },
+    "gemma3_1b": {
+        "model_type": "gemma3_text",
+        "vocab_size": 262144,
+        "hidden_size": 1152,
+        "intermediate_size": 6912,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "head_dim": 256,
+        "sliding_window": 512,
+    },
+}
+
+
+def random_model(shape: str) -> Any:
+    """In bfloat16 on the GPU."""
+    config = transformers.AutoConfig.for_model(**SHAPES[shape], max_position_embeddings=CACHE_LENGTH)
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    return model.eval().requires_grad_(False)
+
+
+def cache_bytes(config: Any, length: int) -> int:
+    """What one token reads of the cache after so many."""
+    kinds = getattr(config, "layer_types", None) or ["full"] * config.num_hidden_layers
+    keys = sum(min(length, config.sliding_window) if "sliding" in x else length for x in kinds)
+    return int(keys * config.num_key_value_heads * config.head_dim * 2 * torch.bfloat16.itemsize)

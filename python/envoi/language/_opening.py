@@ -1,0 +1,81 @@
+"""Loads what `export` made."""
+
+import os
+
+from envoi import _core
+from envoi._core import FormatError, InputError
+from envoi._libraries import prepare_device
+from envoi._model import require_loadable
+from envoi._program import Program
+from envoi.language._files import open_program
+from envoi.language._model import LanguageModel
+from envoi.language._requests import count_of
+from envoi.language._settings import TOKENIZER, LanguageSettings, SpeechSettings, read_settings
+from envoi.language._speech import SpeechModel
+from envoi.language._text import Tokenizer
+
+Source = Program | str | os.PathLike[str]
+
+_CACHE_DTYPES = (None, "float32", "bfloat16", "float16", "int8")
+
+
+def load(
+    program: Source,
+    device: str = "auto",
+    threads: int | None = None,
+    *,
+    cache_bytes: int | None = None,
+    cache_dtype: str | None = None,
+    max_sequences: int = 256,
+    max_step_tokens: int | None = None,
+    draft: Source | None = None,
+) -> LanguageModel | SpeechModel:
+    """Prepares a Program, a .envoi or a .pte file from `export`, as `envoi.load` does.
+
+    `cache_bytes` is the most memory for keys and values, which is taken as it is needed, and
+    `cache_dtype` is theirs. A step has at most `max_sequences` and `max_step_tokens`. `draft` is a
+    smaller model with the same tokenizer, for `speculate="draft"`.
+    """
+    require_loadable(program, device, threads)
+    if cache_dtype not in _CACHE_DTYPES:
+        choices = ", ".join(map(repr, _CACHE_DTYPES))
+        raise InputError(f"cache_dtype must be one of {choices}, not {cache_dtype!r}")
+    if cache_bytes is not None and count_of("cache_bytes", cache_bytes) == 0:
+        raise InputError("cache_bytes must be None or above 0")
+    core = _open(program)
+    settings = read_settings(core, LanguageSettings) or read_settings(core, SpeechSettings)
+    if settings is None:
+        name = "the program" if isinstance(program, Program) else f"'{program}'"
+        raise FormatError(f"{name} was not exported as a language or speech model")
+    draft_core = None if draft is None else _open_draft(draft, core)
+    prepare_device(device)
+    generator = _core.Generator(
+        core,
+        device,
+        threads or 0,
+        min(int(cache_bytes or 0), 2**62),
+        cache_dtype,
+        count_of("max_sequences", max_sequences),
+        count_of("max_step_tokens", max_step_tokens or 0),
+        draft_core,
+    )
+    if isinstance(settings, LanguageSettings):
+        return LanguageModel(core, generator, settings)
+    return SpeechModel(core, generator, settings)
+
+
+def _open(source: Source) -> _core.Program:
+    return source._core if isinstance(source, Program) else open_program(source)
+
+
+def _open_draft(source: Source, model: _core.Program) -> _core.Program:
+    require_loadable(source, "", None)
+    draft = _open(source)
+    if read_settings(draft, LanguageSettings) is None:
+        raise FormatError("the draft was not exported as a language model")
+    programs = (model, draft)
+    if all(TOKENIZER in program.attachment_names() for program in programs):
+        ours, theirs = (Tokenizer(x).backend.get_vocab(with_added_tokens=False) for x in programs)
+        if ours != theirs:
+            raise InputError("the draft model has another tokenizer than the model")
+    return draft

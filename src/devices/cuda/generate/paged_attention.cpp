@@ -1,0 +1,240 @@
+#include <algorithm>
+#include <bit>
+#include <cstdlib>
+
+#include "devices/cuda/generate/element_code.h"
+#include "devices/cuda/generate/kernels.h"
+#include "devices/cuda/generate/wgmma.h"
+
+namespace envoi::cuda {
+namespace {
+
+using Op = ir::PagedAttention;
+
+/// If no span can be longer than this, the decoding kernel takes each token by itself.
+constexpr std::int64_t kLongestShortSpan = 16;
+/// TMA's coordinates have 32 bits.
+constexpr std::int64_t kMaxStreamedRows = (std::int64_t{1} << 31) - 1;
+
+/// 1 if the size, which is positive, is at most `limit`, and else 0.
+ir::Size is_at_most(const ir::Size& size, std::int64_t limit) {
+  return minimum(floor_divide(limit, size), 1);
+}
+
+class Writer {
+ public:
+  explicit Writer(const StepContext& context)
+      : context_(context),
+        op_(std::get<Op>(context.anchor())),
+        dtype_(context.step.result.dtype),
+        tokens_(operand(Op::kQueries).dims[0]),
+        spans_(operand(Op::kSpans).dims[0]),
+        heads_(operand(Op::kQueries).dims[1].value()),
+        groups_(operand(Op::kKeys).dims[1].value()),
+        page_size_(operand(Op::kKeys).dims[2].value()),
+        key_size_(operand(Op::kKeys).dims[3].value()),
+        value_size_(operand(Op::kValues).dims[3].value()) {
+    const ir::Size longest = tokens_ - spans_ + 1;
+    const bool has_tiles =
+        ir::is_half(dtype_) || std::max(key_size_, value_size_) <= kMaxFloatHeadSize;
+    all_are_short_ = has_tiles ? is_at_most(maximum(longest, 1), kLongestShortSpan) : 1;
+    short_span_ = 1 + (longest - 1) * all_are_short_;
+  }
+
+  [[nodiscard]] std::vector<Launch> write() const {
+    std::vector<Launch> launches;
+    if (all_are_short_ != 1) {
+      launches.push_back(can_stream() ? streamed_kernel() : tiled_kernel());
+    }
+    launches.push_back(decoding_kernel());
+    return launches;
+  }
+
+ private:
+  [[nodiscard]] const fusion::View& operand(std::size_t position) const {
+    return context_.step.operands[position];
+  }
+
+  [[nodiscard]] ir::Size most_keys() const { return operand(Op::kTable).dims[1] * page_size_; }
+
+  [[nodiscard]] ir::Size pool_rows() const {
+    return operand(Op::kKeys).dims[0] * groups_ * page_size_;
+  }
+
+  [[nodiscard]] ir::Size count_tile_blocks(std::int64_t queries) const {
+    return (divide_up(tokens_, queries) + spans_ - 1) * heads_ * (1 - all_are_short_);
+  }
+
+  /// Defines what kernels/pages.cuh expects. With `streams`, TMA reads the pools.
+  [[nodiscard]] KernelWriter begin(int width, bool streams = false) const {
+    KernelWriter writer = context_.writer();
+    writer.operand("queries", operand(Op::kQueries));
+    for (const auto& [name, position] : {std::pair("keys", Op::kKeys), {"values", Op::kValues}}) {
+      writer.operand(name, operand(position));
+      if (streams) {
+        writer.map({.dims = {key_size_, pool_rows()},
+                    .strides = {key_size_ * 2},
+                    .box = {64, static_cast<std::uint32_t>(page_size_)},
+                    .steps = {1, 1}});
+      }
+    }
+    writer.operand("spans", operand(Op::kSpans));
+    writer.operand("table", operand(Op::kTable));
+    const bool has_scales = context_.step.operands.size() > Op::kKeyScales;
+    writer.condition("HAS_SCALES", has_scales);
+    if (has_scales) {
+      writer.operand("key_scales", operand(Op::kKeyScales));
+      writer.operand("value_scales", operand(Op::kValueScales));
+    }
+    writer.alias("Element", dtype_);
+    writer.alias("Stored", operand(Op::kKeys).dtype);
+    writer.size("kTokenPitch", operand(Op::kQueries).strides[0]);
+    writer.size("kHeadPitch", operand(Op::kQueries).strides[1]);
+    writer.size("kSpans", spans_);
+    writer.size("kShortSpan", short_span_);
+    writer.size("kTableWidth", operand(Op::kTable).dims[1]);
+    writer.number("kHeads", heads_);
+    writer.number("kKeyHeads", groups_);
+    writer.number("kHeadsPerGroup", heads_ / groups_);
+    writer.number("kPageSize", page_size_);
+    writer.number("kKeySize", key_size_);
+    writer.number("kValueSize", value_size_);
+    writer.real("kScale", op_.scale);
+    writer.real("kSoftCap", op_.soft_cap);
+    writer.flag("kHasSoftCap", op_.soft_cap > 0);
+    writer.flag("kZeroMaskedRows", true);
+    writer.line("constexpr int64 kWindow = ", op_.window, ";");
+    writer.number("kWidth", width);
+    write_code(writer, "Body", context_.step.body, width);
+    return writer;
+  }
+
+  [[nodiscard]] bool can_stream() const {
+    return context_.gpu.has_wgmma() && ir::is_half(dtype_) && operand(Op::kKeys).dtype == dtype_ &&
+           key_size_ == value_size_ && key_size_ % 64 == 0 && 64 % page_size_ == 0 &&
+           context_.conditions.assume_at_most(pool_rows(), kMaxStreamedRows);
+  }
+
+  /// Heads of 64 spend more on their softmax than on products, so a third warpgroup pays.
+  [[nodiscard]] Launch streamed_kernel() const {
+    int consumers = key_size_ == 64 ? 3 : 2;
+    if (const char* x = std::getenv("X_CONSUMERS")) consumers = std::atoi(x);
+    const std::int64_t keys = key_size_ <= 128 ? 128 : 64;
+    const std::int64_t stages = key_size_ == 64 ? 3 : 2;
+    KernelWriter writer = begin(2, true);
+    writer.number("kConsumers", consumers);
+    writer.number("kTileKeys", keys);
+    writer.number("kStages", stages);
+    write_wgmma(writer, "score_first", WgmmaForm::Replace, dtype_, keys);
+    write_wgmma(writer, "score_more", WgmmaForm::Add, dtype_, keys);
+    write_wgmma(writer, "mix", WgmmaForm::AddFromRegisters, dtype_, value_size_);
+    const std::int64_t queries = std::int64_t{64} * consumers;
+    Launch launch =
+        writer.finish("paged_prefill", "paged_prefill.cuh",
+                      {.blocks = count_tile_blocks(queries),
+                       .threads = (consumers + 1) * 128,
+                       .shared_bytes = (queries + 2 * stages * keys) * key_size_ * 2 + stages * 32});
+    launch.variant = ir::text("streamed, tile ", queries, "x", keys);
+    return launch;
+  }
+
+  /// The kernels of dense attention, on other rows.
+  [[nodiscard]] Launch tiled_kernel() const {
+    const bool is_half = ir::is_half(dtype_);
+    const std::int64_t queries = is_half ? 64 : 16;
+    const std::int64_t keys = key_size_ + value_size_ <= 256 ? 64 : 16;
+    KernelWriter writer = begin(is_half ? dividing_width(natural_width(context_.step.body), value_size_) : 1);
+    writer.line("struct QueryPitch {");
+    writer.accessor("element", "1");
+    writer.line("};\nusing KeyPitch = QueryPitch;\nusing ValuePitch = QueryPitch;");
+    writer.condition("IS_PAGED", true);
+    writer.condition("HAS_POSITIONS", true);
+    writer.size("kQueries", tokens_);
+    writer.size("kKeys", most_keys());
+    for (const char* unused : {"kCausal", "kWideWeights", "kMaskIsBool", "kHasRaggedKeys"}) {
+      writer.flag(unused, false);
+    }
+    writer.number("kMaskWidth", 1);
+    write_code(writer, "Mask", constant_reader(DType::Float32, -0.0), 1);
+    writer.number("kTileQueries", queries);
+    writer.number("kKeyWarps", 1);
+    writer.number("kWarpKeys", keys);
+    const std::int64_t shared_bytes =
+        is_half ? half_attention_shared_bytes({key_size_, value_size_, queries, 1, keys, 2}) : 0;
+    Launch launch = writer.finish(
+        "paged_prefill", is_half ? "attention_half.cuh" : "attention_float.cuh",
+        {.blocks = count_tile_blocks(queries), .threads = 128, .shared_bytes = shared_bytes});
+    launch.variant = ir::text("tiled by ", queries);
+    return launch;
+  }
+
+  [[nodiscard]] bool are_spans_settled() const {
+    const auto is_written = [&](const fusion::Step& step) {
+      return step.target() == operand(Op::kSpans).buffer ||
+             step.target() == operand(Op::kTable).buffer;
+    };
+    return std::ranges::none_of(context_.schedule.steps, is_written);
+  }
+
+  [[nodiscard]] Launch decoding_kernel() const {
+    constexpr int kThreads = 256;
+    constexpr std::int64_t kMostSplits = 68;
+    constexpr std::int64_t kLongestSplit = 2048;
+    constexpr std::int64_t kShortestSplit = 128;
+    const bool is_half = ir::is_half(dtype_);
+    const std::int64_t tile_heads = std::min<std::int64_t>(heads_ / groups_, is_half ? 8 : 4);
+    const int resident_blocks = is_half && key_size_ + value_size_ > 256 ? 1 : 2;
+    const ir::Size items = spans_ * short_span_ * groups_ * divide_up(heads_ / groups_, tile_heads);
+    const ir::Size keys = op_.window > 0 ? minimum(most_keys(), op_.window + 32) : most_keys();
+    const ir::Size filling = floor_divide(resident_blocks * context_.gpu.multiprocessors, maximum(items, 1));
+    const ir::Size wanted = maximum(minimum(filling, floor_divide(keys, kShortestSplit)),
+                                    floor_divide(keys, kLongestSplit));
+    // Each item that is split takes one of few counters.
+    const ir::Size splits = maximum(
+        minimum(wanted, kMostSplits) * is_at_most(maximum(items, 1), kCounterBytes / sizeof(std::uint32_t)), 1);
+    const std::int64_t partial_bytes = (value_size_ + 4) * 4;
+
+    KernelWriter writer = begin(1);
+    writer.condition("USES_TENSOR_CORES", is_half);
+    writer.number("kTeam", std::bit_ceil<std::uint32_t>(std::max(key_size_, value_size_) / 8));
+    writer.number("kTileHeads", tile_heads);
+    writer.size("kItems", items);
+    writer.size("kSplits", splits);
+    writer.size("kFillingSplits", maximum(filling, 1));
+    writer.number("kLongestSplit", kLongestSplit);
+    writer.number("kMostUnsplitSteps", std::getenv("X_UNSPLIT") ? std::atoi(std::getenv("X_UNSPLIT")) : 3);
+    writer.flag("kSpansAreSettled", are_spans_settled());
+    writer.flag("kNextMayStartEarly", context_.next_may_start_early);
+    writer.scratch(minimum(splits - 1, 1) * splits * items * tile_heads * partial_bytes);
+    Launch launch = writer.finish("paged_decode", "paged_decode.cuh",
+                                  {.blocks = items * splits,
+                                   .threads = kThreads,
+                                   .shared_bytes = tile_heads * kThreads / 32 * partial_bytes,
+                                   .resident_blocks = resident_blocks});
+    launch.variant = ir::text("decoding, ", tile_heads, " heads");
+    return launch;
+  }
+
+  const StepContext& context_;
+  Op op_;
+  DType dtype_;
+  ir::Size tokens_;
+  ir::Size spans_;
+  std::int64_t heads_;
+  std::int64_t groups_;
+  std::int64_t page_size_;
+  std::int64_t key_size_;
+  std::int64_t value_size_;
+  /// 1 or 0.
+  ir::Size all_are_short_;
+  /// The decoding kernel takes the spans of up to so many tokens.
+  ir::Size short_span_;
+};
+
+}  // namespace
+
+std::vector<Launch> paged_attention_kernels(const StepContext& context) {
+  return Writer(context).write();
+}
+
+}  // namespace envoi::cuda

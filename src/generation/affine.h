@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "ir/value.h"
+
+/// What the integers of a graph for one token are, in terms of that token and its position.
+namespace envoi::generation {
+
+/// The inputs of a language model's method.
+inline constexpr ir::ValueId kTokenInput = 0;
+inline constexpr ir::ValueId kPositionInput = 1;
+
+/// The coefficients of a sum. `index` counts the value's own elements.
+struct Affine {
+  std::int64_t constant = 0;
+  std::int64_t token = 0;
+  std::int64_t position = 0;
+  std::int64_t index = 0;
+
+  bool operator==(const Affine&) const = default;
+};
+
+/// Nothing unless the int64 value is such a sum.
+std::optional<Affine> affine_form(ir::Value value);
+
+/// Sums that are all at least 0 exactly where the bool value is true, if there are such.
+std::optional<std::vector<Affine>> conditions_of(ir::Value value);
+
+}  // namespace envoi::generation

@@ -1,0 +1,193 @@
+#include <algorithm>
+#include <array>
+#include <bit>
+
+#include "generation/decoder.h"
+#include "generation/paged_graph.h"
+
+namespace envoi::generation {
+namespace {
+
+using runtime::Array;
+
+/// The most tokens of each stage. A plan that knows them to be one or few has other kernels.
+constexpr std::array<std::int64_t, 3> kMostTokens = {1, 64, std::int64_t{1} << 20};
+constexpr std::int64_t kMostPages = std::int64_t{1} << 31;
+/// Each width of the tables is a size to bind, so there are few. A recipe reads all of a table.
+constexpr std::size_t kLeastWidth = 8;
+/// Growing copies the cache, so it adds a quarter, and at least this.
+constexpr std::size_t kLeastGrowthBytes = 16 << 20;
+
+class PagedDecoder final : public Decoder {
+ public:
+  PagedDecoder(const PagedGraph& paged, runtime::Executor& executor)
+      : executor_(executor), types_(paged.pools), windows_(paged.windows), pools_(types_.size()) {
+    // The copies share their folded weights.
+    runtime::Stage stage = make_stage(paged.graph, paged.donations, executor.device());
+    stage.specializes = false;
+    for (std::size_t kind = 0; kind < stages_.size(); ++kind) {
+      const ir::Symbol count{.min = 1, .max = kMostTokens.at(kind)};
+      const ir::Symbol pages{.min = 1, .max = kMostPages};
+      stages_.at(kind) = {stage, {count, count, pages, count, pages}};
+    }
+  }
+
+  [[nodiscard]] CacheLayout layout() const override { return {kPageSize, windows_}; }
+
+  [[nodiscard]] std::size_t page_bytes() const override {
+    std::size_t bytes = 0;
+    for (const ir::Type& type : types_) {
+      bytes += type.bytes();
+    }
+    return bytes;
+  }
+
+  [[nodiscard]] std::size_t allocated_bytes() const override { return capacity_ * page_bytes(); }
+
+  [[nodiscard]] std::int64_t usual_step_tokens() const override {
+    return executor_.device().space() == Space::Host ? 256 : 8192;
+  }
+
+  void reserve(std::int64_t wanted, std::int64_t most) override {
+    if (wanted <= capacity_) {
+      return;
+    }
+    const std::int64_t least = capacity_ + static_cast<std::int64_t>(kLeastGrowthBytes / page_bytes());
+    const std::int64_t capacity = std::min(std::max({wanted, least, capacity_ * 5 / 4}), most);
+    runtime::Device& device = executor_.device();
+    // One at a time, so that the cache is never there twice.
+    for (std::size_t pool = 0; pool < pools_.size(); ++pool) {
+      runtime::BufferPtr larger = device.allocate(capacity * types_[pool].bytes(), nullptr);
+      if (const std::size_t bytes = capacity_ * types_[pool].bytes(); bytes > 0) {
+        device.copy(*part_of(*larger, 0, bytes), *part_of(*pools_[pool], 0, bytes), nullptr);
+      }
+      pools_[pool] = std::move(larger);
+      device.trim();
+    }
+    capacity_ = capacity;
+  }
+
+  void describe(const Batch& batch, Upload& upload) override {
+    std::vector<Token> tokens;
+    std::vector<std::int64_t> positions;
+    std::vector<std::int64_t> offsets;
+    std::vector<std::int64_t> spans;
+    std::vector<std::int64_t> rows;
+    std::size_t width = executor_.device().planning() == runtime::Planning::EachSize ? 1 : kLeastWidth;
+    for (const Span& span : batch.spans) {
+      spans.insert(spans.end(), {std::ssize(tokens), std::ssize(span.tokens), span.first_position});
+      tokens.insert(tokens.end(), span.tokens.begin(), span.tokens.end());
+      for (std::int64_t at = span.first_position; at < span.end_position(); ++at) {
+        if (at >= span.end_position() - span.rows) {
+          rows.push_back(std::ssize(positions));
+        }
+        positions.push_back(at);
+        offsets.push_back(at % kPageSize);
+      }
+      width = std::max(width, std::bit_ceil(span.pages[0].size()));
+    }
+    rows.resize(std::max<std::size_t>(rows.size(), 1));
+
+    std::vector<std::int64_t> written_pages;
+    std::vector<std::int64_t> tables;
+    for (std::size_t group = 0; group < windows_.size(); ++group) {
+      for (const Span& span : batch.spans) {
+        const std::vector<PageId>& pages = span.pages[group];
+        for (std::int64_t at = span.first_position; at < span.end_position(); ++at) {
+          written_pages.push_back(pages[at / kPageSize]);
+        }
+        for (const PageId page : pages) {
+          tables.push_back(std::max(page, 0));
+        }
+        tables.resize(tables.size() + width - pages.size());
+      }
+    }
+
+    sizes_ = {batch.tokens, std::ssize(batch.spans), width, std::ssize(rows), capacity_};
+    const std::vector<ir::Dims> dims = input_dims(sizes_);
+    handles_ = {upload.add_tokens(tokens, dims[0])};
+    for (const auto* numbers : {&positions, &written_pages, &offsets, &spans, &tables, &rows}) {
+      handles_.push_back(upload.add(DType::Int64, *numbers, dims[handles_.size()]));
+    }
+  }
+
+  Array run(const Batch& batch, const Upload& upload) override {
+    prepare();
+    std::vector<Array> inputs = describe_inputs(sizes_);
+    for (std::size_t input = 0; input < inputs.size(); ++input) {
+      inputs[input].buffer = input < handles_.size() ? upload[handles_[input]].buffer
+                                                     : pools_[input - handles_.size()];
+    }
+    const auto& [stage, bounds] =
+        stages_.at(std::ranges::lower_bound(kMostTokens, batch.tokens) - kMostTokens.begin());
+    std::vector<Array> outputs;
+    try {
+      outputs = executor_.run(stage, std::move(inputs), {sizes_, bounds}, nullptr);
+    } catch (...) {
+      // A device may have taken the pools' memory for the outputs.
+      capacity_ = 0;
+      throw;
+    }
+    for (std::size_t pool = 0; pool < pools_.size(); ++pool) {
+      pools_[pool] = std::move(outputs[pool + 1].buffer);
+    }
+    return outputs[0];
+  }
+
+ private:
+  struct BoundedStage {
+    runtime::Stage stage;
+    std::array<ir::Symbol, PagedGraph::kSymbols> bounds;
+  };
+
+  [[nodiscard]] std::vector<ir::Dims> input_dims(const ir::Bindings& sizes) const {
+    std::vector<ir::Dims> dims;
+    for (const ir::Type& type : stages_[0].stage.input_types) {
+      dims.push_back(evaluate(type.shape, sizes));
+    }
+    return dims;
+  }
+
+  [[nodiscard]] std::vector<Array> describe_inputs(const ir::Bindings& sizes) const {
+    std::vector<Array> inputs;
+    for (ir::Dims& dims : input_dims(sizes)) {
+      inputs.push_back({stages_[0].stage.input_types[inputs.size()].dtype, {std::move(dims)}});
+    }
+    return inputs;
+  }
+
+  /// No later step should stop to wait for a compiler.
+  void prepare() {
+    if (is_prepared_ || executor_.device().planning() != runtime::Planning::Compiling) {
+      return;
+    }
+    for (const auto& [stage, bounds] : stages_) {
+      const std::int64_t tokens = std::min(bounds[PagedGraph::kTokens].max, usual_step_tokens());
+      const std::int64_t spans = std::min(tokens, kMostTokens[1]) / 2 + 1;
+      const ir::Bindings sizes = {tokens, spans, kLeastWidth, spans, capacity_};
+      executor_.prepare(stage, describe_inputs(sizes), {sizes, bounds});
+    }
+    is_prepared_ = true;
+  }
+
+  runtime::Executor& executor_;
+  std::vector<ir::Type> types_;
+  std::vector<std::int64_t> windows_;
+  std::array<BoundedStage, kMostTokens.size()> stages_;
+  bool is_prepared_ = false;
+  std::vector<runtime::BufferPtr> pools_;
+  std::int64_t capacity_ = 0;
+  /// Of the step that was described last.
+  ir::Bindings sizes_;
+  std::vector<Upload::Handle> handles_;
+};
+
+}  // namespace
+
+std::unique_ptr<Decoder> make_paged_decoder(const StepMethod& step,
+                                            std::optional<DType> cache_dtype,
+                                            runtime::Executor& executor) {
+  return std::make_unique<PagedDecoder>(PagedGraph(TokenGraph(step), cache_dtype), executor);
+}
+
+}  // namespace envoi::generation

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <exception>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "generation/page_table.h"
+
+namespace envoi::generation {
+
+/// Stands for the token that row `row` of the step in flight will choose.
+constexpr Token pending_token(std::int64_t row) {
+  return -1 - row;
+}
+
+/// A sequence and its latest reply. The engine's lock guards it.
+struct SequenceState {
+  SequenceState(PagePool& pool, std::vector<Tensor> further_inputs)
+      : inputs(std::move(further_inputs)), table(pool) {}
+
+  [[nodiscard]] std::span<const Token> settled_tokens() const {
+    return std::span(tokens).first(settled);
+  }
+
+  const std::vector<Tensor> inputs;
+  PageTable table;
+  /// The first `settled` are certain. After them come any guesses, and then a pending token.
+  std::vector<Token> tokens;
+  std::int64_t settled = 0;
+
+  /// Its seed is set.
+  std::shared_ptr<const Request> request;
+  std::int64_t prompt_length = 0;
+  /// The reply ends when there are so many tokens, for this reason.
+  std::int64_t last_length = 0;
+  StopReason last_reason = StopReason::MaxTokens;
+  /// Changes when a reply ends, so that what a step in flight gives for it is dropped.
+  std::uint64_t epoch = 0;
+  /// Whether the reply has been given room to run.
+  bool is_admitted = false;
+  /// For the next step to check.
+  std::vector<Token> guesses;
+
+  std::deque<Output> outputs;
+  /// Set unless a reply is under way.
+  std::optional<StopReason> stop_reason = StopReason::Cancelled;
+  std::exception_ptr error;
+};
+
+using SequencePtr = std::shared_ptr<SequenceState>;
+
+}  // namespace envoi::generation

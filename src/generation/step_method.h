@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+
+#include "ir/program.h"
+
+namespace envoi::generation {
+
+/// A method from (tokens [1, L], positions [1, L], any further inputs) to the last token's logits.
+struct StepMethod {
+  /// Throws FormatError for a method of another form.
+  explicit StepMethod(const ir::Program& owner);
+
+  const ir::Program& program;
+  const ir::Method& method;
+  /// The position of the logits among the graph's outputs.
+  std::size_t logits_output = 0;
+  /// The most positions, which is the bound of L.
+  std::int64_t cache_length = 0;
+  std::int64_t vocabulary = 0;
+
+  [[nodiscard]] std::size_t further_inputs() const { return method.input_names.size() - 2; }
+};
+
+}  // namespace envoi::generation
