@@ -64,11 +64,12 @@ struct Request {
   Sampling sampling = {};
   /// If set, each output has its log-probability, and those of so many of the likeliest tokens.
   std::optional<int> logprobs = std::nullopt;
-  /// Whether each output has the model's logits, which costs a copy from the device.
+  /// Whether each output has the model's logits, which costs a copy from the device. Logits that
+  /// are not finite then come with the token -1, before the error.
   bool logits = false;
   Speculation speculation = Speculation::None;
   /// The most guesses in one step.
-  int draft_tokens = 8;
+  int draft_tokens = 7;
   /// A sequence pauses while so many of its outputs are unread.
   std::size_t max_unread = std::numeric_limits<std::size_t>::max();
 };
@@ -77,7 +78,7 @@ struct Request {
 struct Output {
   Token token = 0;
   float logprob = 0;
-  /// The likeliest first.
+  /// The likeliest first, and none that is impossible.
   std::vector<std::pair<Token, float>> top_logprobs = {};
   std::vector<float> logits = {};
 };

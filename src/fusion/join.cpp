@@ -13,7 +13,7 @@ namespace {
 
 using Steps = std::vector<Step>;
 
-/// How many steps away from a GEMV one that joins it may be.
+/// How many steps away from a leader one that joins it may be.
 constexpr std::ptrdiff_t kReach = 16;
 
 bool reads(const Step& step, BufferId buffer) {
@@ -26,8 +26,8 @@ bool holds_floats(const Buffer& buffer) {
 
 class Joiner {
  public:
-  explicit Joiner(Schedule& schedule)
-      : schedule_(schedule), steps_(schedule.steps), touches_(schedule.buffers.size()) {
+  Joiner(Schedule& schedule, const Target& target)
+      : schedule_(schedule), target_(target), steps_(schedule.steps), touches_(schedule.buffers.size()) {
     for (const Step& step : steps_) {
       ++touches_[step.target()];
       for (const BufferId source : step.sources()) {
@@ -36,10 +36,10 @@ class Joiner {
     }
   }
 
-  void run(const Target& target) {
+  void run() {
     for (auto step = steps_.begin(); step != steps_.end(); ++step) {
-      if (target.takes_in_neighbors(*step)) {
-        const auto first = join_norm(step);
+      const auto first = target_.takes_in_norm(*step) ? join_norm(step) : step;
+      if (target_.leads(*step)) {
         step = join_followers(first, step);
       }
     }
@@ -90,15 +90,15 @@ class Joiner {
   }
 
   /// The blocks of a kernel do not wait for each other, so its steps share nothing but the result.
-  bool can_follow(const Step& step, const Step& gemv, std::span<const Step> kernel,
+  bool can_follow(const Step& step, const Step& leader, std::span<const Step> kernel,
                   std::int64_t& partner_distance) const {
-    const auto collides = [&](const Step& other) { return depends(step, other, gemv.target()); };
+    const auto collides = [&](const Step& other) { return depends(step, other, leader.target()); };
     if (step.can_fail() || std::ranges::any_of(kernel, collides)) {
       return false;
     }
-    const std::optional<Follower> follower = as_follower(step, gemv);
+    const std::optional<Follower> follower = as_follower(step, leader);
     const std::int64_t distance = follower ? follower->partner_distance : 0;
-    if (!follower || (distance != 0 && partner_distance != 0 && distance != partner_distance)) {
+    if (!follower || !target_.takes_in(leader, *follower) || (distance != 0 && partner_distance != 0 && distance != partner_distance)) {
       return false;
     }
     partner_distance = std::max(partner_distance, distance);
@@ -107,26 +107,34 @@ class Joiner {
 
   /// Sorts the steps up to the result's last reader into those that can go before the kernel, those
   /// that join it, and the rest. Gives the kernel's last step.
-  Place join_followers(Place first, Place gemv) {
-    const Buffer& result = schedule_.buffers[gemv->target()];
-    if (!holds_floats(result) || result.count != gemv->body.columns || !gemv->stores_densely()) {
-      return gemv;
+  Place join_followers(Place first, Place leader) {
+    const Buffer& result = schedule_.buffers[leader->target()];
+    if (!holds_floats(result) || result.count != leader->body.rows * leader->body.columns || !leader->stores_densely()) {
+      return leader;
     }
-    auto end = gemv + std::min(kReach, steps_.end() - gemv);
-    while (end != gemv + 1 && !reads(end[-1], gemv->target())) {
+    auto end = leader + std::min(kReach, steps_.end() - leader);
+    while (end != leader + 1 && !reads(end[-1], leader->target())) {
       --end;
     }
 
+    const auto could_follow = [&](const Step& step) {
+      std::int64_t distance = 0;
+      return reads(step, leader->target()) && can_follow(step, *leader, {}, distance);
+    };
+    if (std::none_of(leader + 1, end, could_follow)) {
+      return leader;
+    }
+
     // Reordering moves it.
-    const Step product = *gemv;
-    auto last = gemv;
+    const Step original = *leader;
+    auto last = leader;
     std::int64_t partner_distance = 0;
-    for (auto step = gemv + 1; step != end; ++step) {
+    for (auto step = leader + 1; step != end; ++step) {
       const std::span kernel(first, last + 1);
       if (depends_on_any(*step, {last + 1, step})) {
         continue;
       }
-      if (can_follow(*step, product, kernel, partner_distance)) {
+      if (can_follow(*step, original, kernel, partner_distance)) {
         step->joins_previous = true;
         std::rotate(++last, step, step + 1);
       } else if (!step->anchor && !depends_on_any(*step, kernel)) {
@@ -138,6 +146,7 @@ class Joiner {
   }
 
   const Schedule& schedule_;
+  const Target& target_;
   Steps& steps_;
   /// For each buffer, how many steps read it, plus how many write it.
   std::vector<int> touches_;
@@ -146,7 +155,7 @@ class Joiner {
 }  // namespace
 
 void join_steps(Schedule& schedule, const Target& target) {
-  Joiner(schedule).run(target);
+  Joiner(schedule, target).run();
 }
 
 }  // namespace envoi::fusion

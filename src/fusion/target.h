@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "fusion/follower.h"
 #include "fusion/schedule.h"
 
 namespace envoi::fusion {
@@ -42,8 +43,14 @@ class Target {
   /// Whether a Gather of short slices can compute its data, where strides do not describe that.
   [[nodiscard]] virtual bool gathers_from_formulas() const = 0;
 
-  /// Whether the step is a GEMV whose kernel can also run the steps around it, as join.h says.
-  [[nodiscard]] virtual bool takes_in_neighbors(const Step& /*step*/) const { return false; }
+  /// Whether the step is a GEMV whose kernel can also run the norm before it, as join.h says.
+  [[nodiscard]] virtual bool takes_in_norm(const Step& /*step*/) const { return false; }
+
+  /// Whether the step's kernel can run any follower, and whether it should run this one.
+  [[nodiscard]] virtual bool leads(const Step& /*step*/) const { return false; }
+  [[nodiscard]] virtual bool takes_in(const Step& /*leader*/, const Follower& /*follower*/) const {
+    return false;
+  }
 
   /// Whether the step writes nothing to an input once a check has failed.
   [[nodiscard]] virtual bool heeds_checks(const Step& /*step*/) const { return true; }

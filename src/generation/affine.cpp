@@ -1,5 +1,6 @@
 #include "generation/affine.h"
 
+#include <algorithm>
 #include <cstdlib>
 
 #include "ir/literal.h"
@@ -59,6 +60,9 @@ class Reader {
     if (keeps_order(value)) {
       return sum(value.input(0));
     }
+    if (node.is(ElementOp::Select) && is_never_true(value.input(0))) {
+      return sum(value.input(2));
+    }
     return node.is<ir::Elementwise>() && node.inputs.size() == 2 ? binary(value) : std::nullopt;
   }
 
@@ -91,6 +95,15 @@ class Reader {
   }
 
  private:
+  /// As the test for a negative index is, since no token, position or index is negative.
+  bool is_never_true(Value value) {
+    std::vector<Affine> conditions;
+    const auto is_negative = [](const Affine& gap) {
+      return gap.constant < 0 && std::max({gap.token, gap.position, gap.index}) <= 0;
+    };
+    return add_conditions(value, conditions) && std::ranges::any_of(conditions, is_negative);
+  }
+
   std::optional<Affine> binary(Value value) {
     const ir::Node& node = value.node();
     const std::optional<Affine> left = sum(value.input(0));

@@ -12,19 +12,12 @@
 namespace envoi::generation {
 namespace {
 
-/// The draft model's share of the budget is one in so many.
-constexpr std::size_t kDraftShare = 4;
-
-GeneratorOptions with_own_budget(GeneratorOptions options) {
-  require_valid(options);
-  options.cache_bytes -= options.draft ? options.cache_bytes / kDraftShare : 0;
-  return options;
-}
-
-std::unique_ptr<Engine> load_draft(GeneratorOptions options) {
+std::unique_ptr<Engine> load_draft(GeneratorOptions options, std::size_t cache_bytes) try {
   const std::optional<Program> draft = std::exchange(options.draft, std::nullopt);
-  options.cache_bytes /= kDraftShare;
+  options.cache_bytes = cache_bytes;
   return draft ? std::make_unique<Engine>(*draft, options) : nullptr;
+} catch (const InputError& error) {
+  throw InputError(ir::text("the draft model: ", error.what()));
 }
 
 StepLimits limits_of(const GeneratorOptions& options, const Decoder& decoder) {
@@ -58,8 +51,8 @@ Request draft_request(const Request& request, std::int64_t vocabulary) {
 }  // namespace
 
 Engine::Engine(const Program& program, const GeneratorOptions& options)
-    : runner_(program, with_own_budget(options)),
-      draft_(load_draft(options)),
+    : runner_(program, options),
+      draft_(load_draft(options, runner_.draft_bytes())),
       scheduler_(runner_.layout(), limits_of(options, runner_.decoder()),
                  runner_.step().cache_length) {
   if (draft_ != nullptr && draft_->runner().step().further_inputs() > 0) {

@@ -11,6 +11,7 @@ namespace {
 using generation::Engine;
 
 std::shared_ptr<Engine> make_engine(const Program& program, const GeneratorOptions& options) {
+  generation::require_valid(options);
   // What a call left half changed when the process was forked cannot even be freed.
   const auto release = [](const Engine* engine) {
     if (!engine->is_abandoned()) {

@@ -102,4 +102,10 @@ void PagePool::forget_prefixes() {
   }
 }
 
+void PagePool::reset() {
+  forget_prefixes();
+  pages_.clear();
+  free_.clear();
+}
+
 }  // namespace envoi::generation

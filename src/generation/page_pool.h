@@ -73,6 +73,8 @@ class PagePool {
   void publish(PageId page, const std::shared_ptr<Prefix>& prefix, std::size_t group);
   /// No page can be found afterwards.
   void forget_prefixes();
+  /// Starts again from page 0. None may be held.
+  void reset();
 
  private:
   struct Page {

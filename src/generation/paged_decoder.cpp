@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <utility>
 
 #include "generation/decoder.h"
 #include "generation/paged_graph.h"
@@ -11,7 +12,7 @@ namespace {
 using runtime::Array;
 
 /// The most tokens of each stage. A plan that knows them to be one or few has other kernels.
-constexpr std::array<std::int64_t, 3> kMostTokens = {1, 64, std::int64_t{1} << 20};
+constexpr std::array<std::int64_t, 4> kMostTokens = {1, 8, 64, std::int64_t{1} << 20};
 constexpr std::int64_t kMostPages = std::int64_t{1} << 31;
 /// Each width of the tables is a size to bind, so there are few. A recipe reads all of a table.
 constexpr std::size_t kLeastWidth = 8;
@@ -55,10 +56,12 @@ class PagedDecoder final : public Decoder {
     const std::int64_t least = capacity_ + static_cast<std::int64_t>(kLeastGrowthBytes / page_bytes());
     const std::int64_t capacity = std::min(std::max({wanted, least, capacity_ * 5 / 4}), most);
     runtime::Device& device = executor_.device();
+    // A failure ends every reply, so nothing has to be kept then.
+    const std::int64_t kept = std::exchange(capacity_, 0);
     // One at a time, so that the cache is never there twice.
     for (std::size_t pool = 0; pool < pools_.size(); ++pool) {
       runtime::BufferPtr larger = device.allocate(capacity * types_[pool].bytes(), nullptr);
-      if (const std::size_t bytes = capacity_ * types_[pool].bytes(); bytes > 0) {
+      if (const std::size_t bytes = kept * types_[pool].bytes(); bytes > 0) {
         device.copy(*part_of(*larger, 0, bytes), *part_of(*pools_[pool], 0, bytes), nullptr);
       }
       pools_[pool] = std::move(larger);
@@ -163,7 +166,7 @@ class PagedDecoder final : public Decoder {
     }
     for (const auto& [stage, bounds] : stages_) {
       const std::int64_t tokens = std::min(bounds[PagedGraph::kTokens].max, usual_step_tokens());
-      const std::int64_t spans = std::min(tokens, kMostTokens[1]) / 2 + 1;
+      const std::int64_t spans = std::min(tokens, kMostTokens[2]) / 2 + 1;
       const ir::Bindings sizes = {tokens, spans, kLeastWidth, spans, capacity_};
       executor_.prepare(stage, describe_inputs(sizes), {sizes, bounds});
     }

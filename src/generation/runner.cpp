@@ -15,9 +15,12 @@ namespace {
 /// Under the default budget, prefixes that no sequence holds may take so much new memory.
 constexpr std::size_t kSpareBytes = std::size_t{1} << 30U;
 
-std::size_t default_budget(const runtime::Device& device, const Program& program) {
+/// A draft model's share of the budget is one in so many.
+constexpr std::size_t kDraftShare = 4;
+
+std::size_t default_budget(const runtime::Device& device, std::size_t weight_bytes) {
   if (const std::optional<std::size_t> free = device.free_bytes()) {
-    return (*free - std::min(*free, program.bytes().size())) / 4 * 3;
+    return (*free - std::min(*free, weight_bytes)) / 4 * 3;
   }
   return sysconf(_SC_PHYS_PAGES) / 4 * sysconf(_SC_PAGESIZE);
 }
@@ -30,7 +33,7 @@ Runner::Runner(Program program, const GeneratorOptions& options)
       device_name_(runtime::resolve_device(options.load.device)),
       executor_(runtime::open_device(device_name_, {.threads = options.load.threads})),
       decoder_(make_decoder(options)),
-      layout_(divide_budget(options.cache_bytes)),
+      layout_(divide_budget(options)),
       upload_(executor_),
       sampler_(executor_, step_.vocabulary) {}
 
@@ -47,14 +50,21 @@ std::unique_ptr<Decoder> Runner::make_decoder(const GeneratorOptions& options) {
   return make_dense_decoder(step_, executor_);
 }
 
-CacheLayout Runner::divide_budget(std::size_t cache_bytes) const {
+CacheLayout Runner::divide_budget(const GeneratorOptions& options) {
   CacheLayout layout = decoder_->layout();
   const std::size_t page_bytes = decoder_->page_bytes();
   const std::size_t least = layout.pages_for(1) * page_bytes;
-  const std::size_t budget =
-      cache_bytes > 0 ? cache_bytes : std::max(default_budget(executor_.device(), program_), least);
+  const std::size_t cache_bytes = options.cache_bytes;
+  const std::size_t weight_bytes =
+      program_.bytes().size() + (options.draft ? options.draft->bytes().size() : 0);
+  const std::size_t whole =
+      cache_bytes > 0 ? cache_bytes
+                      : std::max(default_budget(executor_.device(), weight_bytes), 2 * least);
+  draft_bytes_ = options.draft ? whole / kDraftShare : 0;
+  const std::size_t budget = whole - draft_bytes_;
   if (budget < least) {
-    throw InputError(ir::text("cache_bytes is ", budget, ", but one sequence needs ", least));
+    throw InputError(ir::text("cache_bytes gives the model ", budget,
+                              " bytes, but one sequence needs ", least));
   }
   layout.pages = static_cast<std::int64_t>(
       std::min<std::size_t>(budget / page_bytes, std::numeric_limits<PageId>::max()));

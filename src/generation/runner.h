@@ -29,6 +29,8 @@ class Runner {
   [[nodiscard]] const std::optional<std::string>& why_not_paged() const { return why_not_paged_; }
   [[nodiscard]] const Decoder& decoder() const { return *decoder_; }
   [[nodiscard]] const CacheLayout& layout() const { return layout_; }
+  /// The part of the budget that it leaves to a draft model.
+  [[nodiscard]] std::size_t draft_bytes() const { return draft_bytes_; }
   [[nodiscard]] std::string describe_last_run() const { return executor_.describe_call(); }
 
   /// At most one earlier step may be uncollected, and the batch's pending tokens are that one's.
@@ -38,7 +40,7 @@ class Runner {
 
  private:
   std::unique_ptr<Decoder> make_decoder(const GeneratorOptions& options);
-  [[nodiscard]] CacheLayout divide_budget(std::size_t cache_bytes) const;
+  CacheLayout divide_budget(const GeneratorOptions& options);
 
   Program program_;
   StepMethod step_;
@@ -46,6 +48,7 @@ class Runner {
   runtime::Executor executor_;
   std::optional<std::string> why_not_paged_;
   std::unique_ptr<Decoder> decoder_;
+  std::size_t draft_bytes_ = 0;
   CacheLayout layout_;
   Upload upload_;
   Sampler sampler_;

@@ -210,7 +210,9 @@ std::vector<Output> Choice::read(const Batch& batch) const {
     if (const std::optional<int> count = span.request->logprobs) {
       output.logprob = logprob_of(0);
       for (int place = 1; place <= std::min<std::int64_t>(*count, features.top_logprobs); ++place) {
-        output.top_logprobs.emplace_back(numbers[place], logprob_of(place));
+        if (std::isfinite(logprob_of(place))) {
+          output.top_logprobs.emplace_back(numbers[place], logprob_of(place));
+        }
       }
     }
   });

@@ -53,6 +53,7 @@ void Scheduler::start(const SequencePtr& sequence, std::span<const Token> prompt
   state.last_length = state.prompt_length + std::min(wanted, room);
   state.last_reason = wanted <= room ? StopReason::MaxTokens : StopReason::CacheFull;
   state.request = std::move(request);
+  state.may_share = true;
   state.stop_reason = wanted == 0 ? std::optional(StopReason::MaxTokens) : std::nullopt;
   if (wanted > 0) {
     queue_.push_back(sequence);
@@ -107,7 +108,9 @@ bool Scheduler::preempt_younger(const SequenceState& needy) {
 
 bool Scheduler::admit(SequenceState& sequence) {
   PageTable& table = sequence.table;
-  table.adopt(sequence.settled_tokens().first(sequence.settled - 1));
+  if (sequence.may_share) {
+    table.adopt(sequence.settled_tokens().first(sequence.settled - 1));
+  }
   table.slide();
   const std::int64_t wanted = pool_.layout().pages_for(std::ssize(sequence.tokens));
   while (wanted - table.held() > pool_.available()) {
@@ -202,17 +205,30 @@ Batch Scheduler::schedule() {
   return batch;
 }
 
+/// A NaN reaches the earlier tokens of its chunk, so it may have come from a page that was shared.
+void Scheduler::settle_not_finite(SequenceState& sequence, Output output) {
+  sequence.table.clear();
+  pool_.forget_prefixes();
+  if (std::exchange(sequence.may_share, false)) {
+    sequence.tokens.resize(sequence.settled);
+    sequence.is_admitted = false;
+    ++sequence.epoch;
+    return;
+  }
+  if (sequence.request->logits) {
+    sequence.outputs.push_back(std::move(output));
+  }
+  finish(sequence, StopReason::Cancelled);
+  sequence.error = std::make_exception_ptr(NotFinite());
+}
+
 void Scheduler::settle_span(const Span& span, std::span<Output> outputs) {
   SequenceState& sequence = *span.sequence;
   const std::vector<Token>& stops = span.request->stop_tokens;
   for (Output& output : outputs) {
     const Token token = output.token;
     if (token == kNoToken) {
-      finish(sequence, StopReason::Cancelled);
-      sequence.error = std::make_exception_ptr(NotFinite());
-      // A NaN may have reached the earlier tokens of its chunk, which others must not share.
-      sequence.table.clear();
-      pool_.forget_prefixes();
+      settle_not_finite(sequence, std::move(output));
       return;
     }
     const Token guess = std::exchange(sequence.tokens[sequence.settled++], token);
@@ -254,7 +270,7 @@ void Scheduler::fail(const std::exception_ptr& error) {
   for (const SequencePtr& sequence : sequences_) {
     sequence->table.clear();
   }
-  pool_.forget_prefixes();
+  pool_.reset();
 }
 
 }  // namespace envoi::generation

@@ -61,6 +61,7 @@ class Scheduler {
   bool preempt_younger(const SequenceState& needy);
   std::int64_t make_room(SequenceState& sequence, std::int64_t count);
   void add_span(const SequencePtr& owner, std::int64_t count, Batch& batch);
+  void settle_not_finite(SequenceState& sequence, Output output);
   void settle_span(const Span& span, std::span<Output> outputs);
   void finish(SequenceState& sequence, StopReason reason);
 

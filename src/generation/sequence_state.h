@@ -41,6 +41,8 @@ struct SequenceState {
   std::uint64_t epoch = 0;
   /// Whether the reply has been given room to run.
   bool is_admitted = false;
+  /// False while it runs again by itself, to see whether a NaN was its own.
+  bool may_share = true;
   /// For the next step to check.
   std::vector<Token> guesses;
 

@@ -10,6 +10,8 @@ namespace envoi::generation {
 namespace {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
+/// Times any count, it stays finite.
+constexpr float kLargestPenalty = 1e9F;
 constexpr int kMostSequences = 4096;
 constexpr int kMostStepTokens = 1 << 16;
 constexpr int kMostDraftTokens = 64;
@@ -32,8 +34,11 @@ void require_valid(const Sampling& sampling, std::int64_t vocabulary) {
   require_setting(sampling.repetition_penalty > 0 && sampling.repetition_penalty < kInfinity,
                   "repetition_penalty must be a finite number above 0, not ",
                   sampling.repetition_penalty);
-  require_setting(std::isfinite(sampling.presence_penalty), "presence_penalty must be finite");
-  require_setting(std::isfinite(sampling.frequency_penalty), "frequency_penalty must be finite");
+  for (const auto& [name, penalty] : {std::pair("presence_penalty", sampling.presence_penalty),
+                                      {"frequency_penalty", sampling.frequency_penalty}}) {
+    require_setting(std::abs(penalty) <= kLargestPenalty, name, " must be from ", -kLargestPenalty,
+                    " to ", kLargestPenalty, ", not ", penalty);
+  }
   std::vector<bool> possible = sampling.allowed;
   require_setting(possible.empty() || std::ssize(possible) == vocabulary, "allowed has ",
                   possible.size(), " entries, but the vocabulary has ", vocabulary);

@@ -4,57 +4,9 @@ import pytest
 import torch
 
 import envoi
-from envoi import _core
-from envoi._lowering.value import Builder
 from envoi._lowering.weights import constant
+from support.products import assert_near, build, project, quantized
 from support.running import Stateful, export, load
-
-TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
-
-
-def build(function, inputs, device):
-    """Runs a model of one result. `function` gets the builder and a value for each input."""
-    builder = Builder()
-    values = [builder.input(x.dtype, list(x.shape)) for x in inputs]
-    builder.graph.add_output(function(builder, *values).id)
-    writer = _core.ProgramWriter()
-    writer.add_method(
-        "forward",
-        builder.graph,
-        symbols=[],
-        input_names=[f"x{position}" for position in range(len(inputs))],
-        states=[],
-        output_roles=[("result", 0)],
-        call_spec="",
-    )
-    model = load(envoi.Program(writer.finish()), device)
-
-    def run(*inputs):
-        return model(*inputs)[0]
-
-    run.kernels = model._core.describe_last_run
-    return run
-
-
-def assert_near(actual, expected, dtype):
-    assert (actual.dtype, actual.shape) == (dtype, expected.shape)
-    bound = TOLERANCES[dtype] * expected.abs().max().item()
-    torch.testing.assert_close(actual.double(), expected, rtol=0, atol=bound)
-
-
-def quantized(columns, depth, bits, group, scale_type=torch.float16, has_zeros=False):
-    """The stored parts, and the weights that they stand for."""
-    codes = torch.randint(2**bits, (columns, depth), dtype=torch.uint8)
-    scales = torch.randn(columns, depth // group).div(2**bits).to(scale_type)
-    zeros = torch.randint(2**bits, scales.shape, dtype=torch.uint8)
-    centre = zeros.double().unsqueeze(-1) if has_zeros else 2 ** (bits - 1)
-    weights = (codes.double().view(columns, -1, group) - centre) * scales.double().unsqueeze(-1)
-    packed = codes if bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4
-    return [packed, scales, *[zeros] * has_zeros], weights.flatten(1)
-
-
-def project(builder, x, parts, bits):
-    return x.then("quantized_matmul", *(constant(builder, part) for part in parts), bits=bits)
 
 
 @pytest.mark.parametrize("bits", [4, 8])

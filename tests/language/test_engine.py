@@ -93,7 +93,8 @@ def test_32_requests_in_too_little_memory(family, prefix, speculate, device):
     assert stats.steps < stats.generated_tokens
     assert stats.allocated_bytes <= 10 * PAGE * 2 * ROW_BYTES
     assert stats.used_bytes == 0
-    assert stats.reused_tokens >= len(prefix) // PAGE * PAGE * len(requests)
+    # In so little memory, a page that the window has left is often evicted.
+    assert stats.reused_tokens >= len(prefix) // PAGE * PAGE * 16
     assert (0 < stats.drafted_tokens > stats.accepted_tokens) == (speculate is not None)
 
 
@@ -203,7 +204,8 @@ def test_a_request_that_cannot_fit_harms_no_other(device):
 def test_logits_that_are_not_finite_end_only_their_own_reply(device):
     source = language_model("llama", tie_word_embeddings=False)
     source.model.embed_tokens.weight.data[13] = torch.nan
-    model = language.load(language.export(source, cache_length=LENGTH), device, cache_bytes=1 << 16)
+    program = language.export(source, cache_length=LENGTH)
+    model = language.load(program, device, cache_bytes=1 << 16)
     healthy = tuple(range(20, 60))
     for _ in range(2):
         doomed = model.cache().generate([*healthy, 13], max_tokens=5)
@@ -212,6 +214,12 @@ def test_logits_that_are_not_finite_end_only_their_own_reply(device):
         with pytest.raises(envoi.Error, match="not finite"):
             next(doomed)
         assert model.generate_batch([healthy], 5) == [expected("llama", healthy, 5)]
+
+    # They share a page within one step.
+    model, other = language.load(program, device), (*healthy, 14)
+    doomed, sharing = (model.cache().generate(x, max_tokens=5) for x in ([*healthy, 13], other))
+    assert list(sharing) == expected("llama", other, 5)
+    assert np.isnan(model.cache().feed([13])).all()
 
 
 def test_threads_share_their_steps(device):
@@ -255,9 +263,9 @@ def test_a_narrower_cache(dtype, share, tolerance, device):
 
 
 def test_a_model_whose_cache_cannot_be_paged_says_why_and_runs(device):
-    source = language_model("bloom")
+    source = language_model("diffllama")
     program = language.export(source, cache_length=64)
-    model = language.load(program, device, cache_bytes=140_000)
+    model = language.load(program, device, cache_bytes=70_000)
     assert "attention" in model.why_not_paged
     prompts = [[1, 2, 3], [9] * 20, [4], [7, 8]]
     options = {"max_new_tokens": 6, "do_sample": False, "pad_token_id": 0}
@@ -272,7 +280,7 @@ def test_a_model_whose_cache_cannot_be_paged_says_why_and_runs(device):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"cache_bytes": 100}, "cache_bytes is 100, but one sequence needs 16384"),
+        ({"cache_bytes": 100}, "gives the model 100 bytes, but one sequence needs 16384"),
         ({"cache_bytes": 0}, "cache_bytes must be"),
         ({"cache_bytes": 1.5}, "cache_bytes must be a whole number"),
         ({"cache_dtype": "int4"}, "cache_dtype must be one of"),

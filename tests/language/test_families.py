@@ -10,6 +10,7 @@ import torch
 
 import envoi
 from envoi import language
+from envoi.language._converting import converted
 from envoi.language._export import make_step
 from support.language import FAMILIES, language_model
 
@@ -132,11 +133,32 @@ def test_a_step_neither_copies_its_cache_nor_takes_many_kernels(family):
 
 
 @pytest.mark.parametrize("device", ["cuda"])
-@pytest.mark.parametrize(("family", "per_layer"), [("llama", 5), ("gpt2", 5), ("qwen3", 9)])
+@pytest.mark.parametrize(("family", "per_layer"), [("llama", 5), ("gpt2", 5), ("qwen3", 7)])
 def test_a_layer_is_a_few_kernels_on_cuda(family, per_layer, device):
-    cache = new_cache(exported(family)[1], device)
-    cache.feed([1])
-    assert len(cache._generator.describe_last_run().splitlines()) <= 2 * per_layer + 11
+    """With more rows than one, its two norms are kernels of their own."""
+    model = language.load(language.export(exported(family)[0], dtype="bfloat16"), device)
+    for rows, norms in ((1, 0), (5, 2), (40, 2)):
+        model.generate_batch([[1]] * rows, 1)
+        kernels = model._generator.describe_last_run().splitlines()
+        assert len(kernels) <= 2 * (per_layer + norms + (rows > 16)) + 12
+
+
+@pytest.mark.parametrize(
+    ("family", "quantize"), [("llama", "int4"), ("qwen3", None), ("gemma3_text", None)]
+)
+def test_batches_in_bfloat16(family, quantize, device):
+    """Each number of rows has other kernels on a GPU. The oracle is float32 on the same weights."""
+    source = language_model(family, head_dim=64)
+    options = {"dtype": "bfloat16", "quantize": quantize, "cache_length": 320}
+    model = language.load(language.export(source, **options), device)
+    reference = converted(source, torch.float32, quantize)
+    for lengths in ([1], [3, 1, 2], [2] * 7, [1] * 40, [290, 5, 1]):
+        prompts = [np.random.default_rng(x).integers(256, size=x).tolist() for x in lengths]
+        for prompt, reply in zip(prompts, model.generate_batch(prompts, 3, logprobs=5), strict=True):
+            for place, entry in enumerate(reply.logprobs):
+                logits = torch.from_numpy(logits_of(reference, prompt + reply[:place]))
+                wanted = logits.log_softmax(0)[[*entry.top]]
+                np.testing.assert_allclose([*entry.top.values()], wanted, atol=0.1 * logits.std())
 
 
 def dequantized(packed):

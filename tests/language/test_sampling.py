@@ -140,7 +140,7 @@ def test_a_stop_token_ends_its_reply(device):
     [
         ({"min_p": 1.5}, "min_p must be from 0 to 1"),
         ({"repetition_penalty": 0}, "repetition_penalty must be"),
-        ({"presence_penalty": np.nan}, "presence_penalty must be finite"),
+        ({"presence_penalty": np.nan}, "presence_penalty must be from"),
         ({"frequency_penalty": "1"}, "frequency_penalty must be a number"),
         ({"logit_bias": {264: 1}}, "token 264 is out of range"),
         ({"logit_bias": {"7": 1}}, "a token in logit_bias"),

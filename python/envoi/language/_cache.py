@@ -2,7 +2,7 @@
 
 import array
 import operator
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from typing import Unpack
 
 import numpy as np
@@ -14,7 +14,6 @@ from envoi.language._requests import (
     Logits,
     Sampling,
     TokenIds,
-    choose_one,
     ids_of,
     make_request,
 )
@@ -52,8 +51,16 @@ class Cache:
         """
         prompt, request = self._extended(tokens), _core.Request()
         request.logits = True
-        logits: Logits = choose_one(self._sequence, prompt, request).logits
+        request.max_tokens = 1
+        self._sequence.start(prompt, request)
+        self._changes += 1
+        try:
+            output = self._sequence.next()
+        finally:
+            self._sequence.cancel()
+        assert output is not None
         self._hold(prompt)
+        logits: Logits = output.logits
         return logits
 
     def generate(
@@ -93,20 +100,31 @@ class Cache:
         self._tokens = array.array("q", tokens.tobytes())
         self._changes += 1
 
-    def _reply(self, prompt: Ids, request: _core.Request) -> Generator[_core.Output, None, None]:
+    def _reply(self, prompt: Ids, request: _core.Request) -> "Outputs":
         """Replaces the tokens by `prompt`, of which the engine runs only what is new."""
         request.max_unread = _MOST_UNREAD
         self._sequence.start(prompt, request)
         self._hold(prompt)
-        return self._appending(self._changes)
+        return Outputs(self)
 
-    def _appending(self, changes: int) -> Generator[_core.Output, None, None]:
-        last: list[int] = []
-        try:
-            while self._changes == changes and (output := self._sequence.next()) is not None:
-                self._tokens.extend(last)
-                last = [output.token]
-                yield output
-        finally:
-            if self._changes == changes:
-                self._sequence.cancel()
+
+class Outputs(Iterator[_core.Output]):
+    """A cache's reply. It ends when the cache is changed, or when it is closed or dropped."""
+
+    def __init__(self, cache: Cache) -> None:
+        self._cache, self._changes = cache, cache._changes
+        self._last: list[int] = []
+
+    def __next__(self) -> _core.Output:
+        cache = self._cache
+        if cache._changes != self._changes or (output := cache._sequence.next()) is None:
+            raise StopIteration
+        cache._tokens.extend(self._last)
+        self._last = [output.token]
+        return output
+
+    def close(self) -> None:
+        if self._cache._changes == self._changes:
+            self._cache._sequence.cancel()
+
+    __del__ = close

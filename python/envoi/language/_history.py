@@ -1,7 +1,7 @@
 """Reads the messages and tools of a chat, in the form of transformers and OpenAI's API."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from envoi._core import InputError
@@ -16,39 +16,35 @@ def plain_data(name: str, value: Any) -> Any:
         raise InputError(f"{name} must be plain data, as in JSON: {error}") from error
 
 
-def _text_of(name: str, content: Any) -> str:
-    """A message that only calls tools has no content."""
-    if content is None or isinstance(content, str):
-        return content or ""
-    parts = content if isinstance(content, list) else [content]
-    for part in parts:
-        if not isinstance(part, dict) or not isinstance(part.get("text"), str):
-            kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-            raise InputError(f"{name} must hold only text, but has a part of type {kind!r}")
-    return "".join(part["text"] for part in parts)
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
+
+
+def _read_message(name: str, given: object, tags: set[int]) -> Message:
+    if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
+        raise InputError(f'{name} must be a dictionary with a "role"')
+    fields = plain_data(name, {key: value for key, value in given.items() if value is not None})
+    role, content = fields.pop("role"), fields.get("content")
+    if isinstance(content, list) and all(map(_is_text_part, content)):
+        content = "".join(part["text"] for part in content)
+    if isinstance(content, str):
+        del fields["content"]
+        return Message(role, content, tags if role == "assistant" else set(), fields)
+    # A tool's result may be any data, and a message that only calls tools has no content.
+    if (content is None and "tool_calls" not in fields) or (content is not None and role != "tool"):
+        raise InputError(f'{name} must have text as its "content"')
+    return Message(role, "", fields=fields, has_text=False)
 
 
 def read_messages(messages: Sequence[Mapping[str, Any]], tags: set[int]) -> list[Message]:
     """`tags` are the control tokens that stay tokens in the model's earlier replies."""
-    if isinstance(messages, str | Mapping) or not messages:
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise InputError('messages must be a list of one or more, each with "role" and "content"')
-    history = []
-    for number, given in enumerate(messages):
-        name = f"message {number}"
-        if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
-            raise InputError(f'{name} must be a dictionary with a "role"')
-        fields = plain_data(name, dict(given))
-        role = fields.pop("role")
-        if not role.isidentifier():
-            raise InputError(f"{name} has the role {role!r}, which is not a word")
-        if "content" not in fields and "tool_calls" not in fields:
-            raise InputError(f'{name} has no "content"')
-        content = _text_of(name, fields.pop("content", None))
-        history.append(Message(role, content, tags if role == "assistant" else set(), fields))
-    return history
+    return [_read_message(f"message {at}", given, tags) for at, given in enumerate(messages)]
 
 
-def read_tools(tools: Sequence[Mapping[str, Any]]) -> list[Any]:
-    if isinstance(tools, str | Mapping) or not all(isinstance(tool, Mapping) for tool in tools):
+def read_tools(tools: Iterable[Mapping[str, Any]]) -> list[Any]:
+    schemas = list(tools) if isinstance(tools, Iterable) else [tools]
+    if not all(isinstance(schema, Mapping) for schema in schemas):
         raise InputError("tools must be a list of JSON schemas, one for each function")
-    return [plain_data("a tool", dict(tool)) for tool in tools]
+    return [plain_data("a tool", dict(schema)) for schema in schemas]

@@ -5,7 +5,7 @@ import numpy.typing as npt
 
 from envoi import _core
 from envoi.language._audio import Floats
-from envoi.language._requests import Logits, choose_one
+from envoi.language._requests import Logits
 from envoi.language._settings import SpeechSettings
 
 Mask = npt.NDArray[np.bool_]
@@ -38,7 +38,8 @@ class Listener:
             elif not tokens or self._timed:
                 outputs.append(self._choose_next(prompt, tokens))
             else:
-                outputs += self._go_on(prompt, tokens, room)
+                # The mask no longer changes, so no step waits for the host.
+                outputs += self._run(prompt + tokens, self._request(self._allowed(tokens)), room)
             tokens = [output.token for output in outputs]
             if tokens[-1] == settings.stop_token:
                 del tokens[-1]
@@ -57,7 +58,12 @@ class Listener:
     def _choose(self, tokens: list[int], allowed: Mask) -> _core.Output:
         request = self._request(allowed)
         request.logits = True
-        return choose_one(self._sequence, np.array(tokens, np.int64), request)
+        return self._run(tokens, request, 1)[0]
+
+    def _run(self, tokens: list[int], request: _core.Request, count: int) -> list[_core.Output]:
+        request.max_tokens, request.stop_tokens = count, [self._settings.stop_token]
+        self._sequence.start(np.array(tokens, np.int64), request)
+        return list(iter(self._sequence.next, None))
 
     def _choose_next(self, prompt: list[int], tokens: list[int]) -> _core.Output:
         allowed, first = self._allowed(tokens), self._first_timestamp
@@ -69,13 +75,6 @@ class Listener:
             allowed[:first] = False
             return self._choose(prompt + tokens, allowed)
         return output
-
-    def _go_on(self, prompt: list[int], tokens: list[int], count: int) -> list[_core.Output]:
-        """For a mask that no longer changes, so that no step waits for the host."""
-        request = self._request(self._allowed(tokens))
-        request.max_tokens, request.stop_tokens = count, [self._settings.stop_token]
-        self._sequence.start(np.array(prompt + tokens, np.int64), request)
-        return list(iter(self._sequence.next, None))
 
     def _allowed(self, tokens: list[int]) -> Mask:
         allowed = np.ones(self._vocabulary, np.bool_)

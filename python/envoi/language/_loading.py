@@ -12,6 +12,7 @@ from envoi.language._errors import reported_as
 from envoi.language._settings import (
     MEL_FILTERS,
     TOKENIZER,
+    TOOL_TEMPLATE,
     LanguageSettings,
     SpeechSettings,
     to_attachment,
@@ -125,7 +126,10 @@ def language_attachments(model: Any, tokenizer: Any, cache_length: int) -> dict[
         chat_template=template.get("default") if isinstance(template, dict) else template,
         special_tokens={k: v for k, v in special_tokens.items() if isinstance(v, str)},
     )
-    return to_attachment(settings) | ({} if tokenizer is None else _tokenizer_attachment(tokenizer))
+    attachments = to_attachment(settings)
+    if isinstance(template, dict) and "tool_use" in template:
+        attachments[TOOL_TEMPLATE] = template["tool_use"].encode()
+    return attachments | ({} if tokenizer is None else _tokenizer_attachment(tokenizer))
 
 
 def _own_language(generation: Any, languages: dict[str, int]) -> str | None:

@@ -12,7 +12,7 @@ from envoi.language._conversation import Conversation
 from envoi.language._prompting import ChatEncoder, Message
 from envoi.language._replies import Asked, Reply
 from envoi.language._requests import Sampling, TokenIds, TokenLogprobs, ids_of, make_request
-from envoi.language._settings import LanguageSettings
+from envoi.language._settings import TOOL_TEMPLATE, LanguageSettings
 from envoi.language._text import Tokenizer
 
 
@@ -108,7 +108,8 @@ class LanguageModel:
         `options` are the sampling settings, and variables of the chat template such as
         `enable_thinking`. What an earlier call has computed of the history is not computed again.
         """
-        if (encoder := self._encoder) is None:
+        schemas = _history.read_tools(() if tools is None else tools)
+        if (encoder := (schemas and self._tool_encoder) or self._encoder) is None:
             raise InputError("the model has no chat template; use a conversation to continue text")
         sampling = {name: options.pop(name) for name in Sampling.__annotations__ & options.keys()}
         asked = Asked.of(self._generator, self._settings, sampling, max_tokens, stop, logprobs)
@@ -117,10 +118,10 @@ class LanguageModel:
             if not encoder.reads(name):
                 raise TypeError(f"{name!r} is neither a setting nor in the model's chat template")
         variables = _history.plain_data("the template's options", options)
-        if tools:
+        if schemas:
             if not encoder.reads("tools"):
                 raise InputError("the model's chat template has no place for tools")
-            variables["tools"] = _history.read_tools(tools)
+            variables["tools"] = schemas
         history = _history.read_messages(messages, encoder.reply_tags)
         prompt = encoder.encode(history, allow_control_tokens, variables)
         return asked.start(self.cache(), self._tokenizer, prompt, Message("assistant", ""), False)
@@ -143,9 +144,12 @@ class LanguageModel:
         ids = [ids_of(f"prompt {at}", prompt).tolist() for at, prompt in enumerate(prompts)]
         if each is not None and len(each) != len(ids):
             raise InputError(f"there are {len(ids)} prompts, but `each` has {len(each)} entries")
-        limits = {"max_tokens": max_tokens, "stop_tokens": [*stop_tokens], "logprobs": logprobs}
+        stops = [*stop_tokens] if isinstance(stop_tokens, Iterable) else stop_tokens
+        limits = {"max_tokens": max_tokens, "stop_tokens": stops, "logprobs": logprobs}
 
         def request_for(own: Mapping[str, Any]) -> _core.Request:
+            if not isinstance(own, Mapping):
+                raise InputError(f"`each` must hold dictionaries of arguments, not {own!r}")
             settings: dict[str, Any] = {**limits, **sampling, **own}
             own_limits = {name: settings.pop(name) for name in limits}
             return make_request(self._generator, settings, **own_limits)
@@ -163,6 +167,12 @@ class LanguageModel:
         if (template := self._settings.chat_template) is None:
             return None
         return ChatEncoder(self._tokenizer, template, self._settings)
+
+    @functools.cached_property
+    def _tool_encoder(self) -> ChatEncoder | None:
+        if (template := self._program.attachment(TOOL_TEMPLATE)) is None:
+            return None
+        return ChatEncoder(self._tokenizer, template.decode(errors="replace"), self._settings)
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:

@@ -10,7 +10,7 @@ import itertools
 import json
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from envoi.language._text import Tokenizer, require_unicode, texts_in
 _TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 #: A template may put these together from a role. Bars set a token apart from HTML's tags.
 _CONTROL_TAG = re.compile(r"<[|\uff5c].*>|<.*[|\uff5c]>|\W+(system|user|assistant|tool)\W+", re.I)
+_ROLES = ("system", "user", "assistant", "tool")
 #: Rare ideographs, which have no case, are printable and are not white space.
 _FIRST_STAND_IN = 0x20000
 
@@ -32,9 +33,11 @@ class Message:
     own_tokens: set[int] = field(default_factory=set)
     #: Such as "tool_calls", as plain data.
     fields: dict[str, Any] = field(default_factory=dict)
+    has_text: bool = True
 
     def to_dict(self) -> dict[str, Any]:
-        return {"role": self.role, "content": self.content, **self.fields}
+        text = {"content": self.content} if self.has_text else {}
+        return {"role": self.role, **text, **self.fields}
 
 
 class _Found(NamedTuple):
@@ -61,6 +64,14 @@ class ChatEncoder:
             for tag in _TAG.findall(template)
             if not any(tag in text or text in tag for text in self._controls.values())
         }
+        #: A template that puts a name in brackets would make a control token of one of these.
+        self._insides = {
+            inside
+            for text in self._controls.values()
+            for inside in (text[1:-1], re.sub(r"^\W+|\W+$", "", text))
+            if inside and inside not in _ROLES
+            and not re.search(rf"""['".]{re.escape(inside)}\b""", template)
+        }
         #: Tags such as <think>, which can neither end a turn nor open one.
         self.reply_tags = {
             id
@@ -69,8 +80,10 @@ class ChatEncoder:
         }
 
     def reads(self, variable: str) -> bool:
-        """Whether the template names it."""
-        return re.search(rf"\b{re.escape(variable)}\b", self._template) is not None
+        """Whether the template takes it from its caller."""
+        from envoi.language._template import variables_of
+
+        return variable in variables_of(self._template)
 
     def encode(
         self,
@@ -85,9 +98,17 @@ class ChatEncoder:
         tokens, found = self._encode(text)
         if allow_control_tokens or not (stand_ins := self._stand_ins(given, text)):
             return tokens
-        table = str.maketrans(stand_ins)
-        masked_messages = [self._masked(message, table) for message in messages]
-        masked = self._render({**_translated(variables, table), "messages": masked_messages})
+        table = str.maketrans({x: new for x, new in stand_ins.items() if self._is_bracket(x)})
+
+        def mask(text: str) -> str:
+            text = stand_ins[text[0]] + text[1:] if text in self._insides else text
+            return text.translate(table)
+
+        masked_given = {name: _mapped(value, mask) for name, value in given.items()}
+        for fields, message in zip(masked_given["messages"], messages, strict=True):
+            if message.has_text:
+                fields["content"] = self._masked(message, table)
+        masked = self._render(masked_given)
         for stand_in in stand_ins.values():
             # A template may have written a message as JSON in ASCII.
             masked = masked.replace(json.dumps(stand_in).strip('"'), stand_in)
@@ -120,36 +141,41 @@ class ChatEncoder:
         ]
         return encoding.ids, found
 
-    def _stand_ins(self, given: dict[str, Any], text: str) -> dict[str, str]:
-        """One for each character of the contents that is a bracket, or is normalized to one."""
-        characters = set("".join(texts_in(given)))
+    def _is_bracket(self, character: str) -> bool:
+        """Also if it is normalized to one."""
         normalize = getattr(self._tokenizer.backend.normalizer, "normalize_str", str)
+        return not self._brackets.isdisjoint(character + normalize(character))
+
+    def _stand_ins(self, given: dict[str, Any], text: str) -> dict[str, str]:
+        """One for each given character that is a bracket, or begins the inside of a token."""
+        texts = list(texts_in(list(given.values())))
+        characters = set("".join(texts))
         require_unicode("".join(characters))
-        brackets = [x for x in characters if not self._brackets.isdisjoint(x + normalize(x))]
+        brackets = {*filter(self._is_bracket, characters), *(x[0] for x in self._insides & {*texts})}
         taken = characters.union(text, self._template)
         free = (x for x in map(chr, itertools.count(_FIRST_STAND_IN)) if x not in taken)
         return dict(zip(sorted(brackets), free, strict=False))
 
-    def _masked(self, message: Message, table: dict[int, str]) -> dict[str, Any]:
+    def _masked(self, message: Message, table: dict[int, str]) -> str:
         own = filter(self._tokenizer.is_shown, message.own_tokens & self._controls.keys())
         kept = self._harmless.union(self._controls[token] for token in own)
         parts = [message.content]
         if kept:
             parts = re.split(f"({'|'.join(map(re.escape, sorted(kept)))})", message.content)
         parts[::2] = [part.translate(table) for part in parts[::2]]
-        return {"role": message.role, "content": "".join(parts), **_translated(message.fields, table)}
+        return "".join(parts)
 
     @functools.cached_property
     def _aliased(self) -> "_AliasedTokenizer":
         return _AliasedTokenizer(self._tokenizer.backend, self._controls, self._names)
 
 
-def _translated(data: Any, table: dict[int, str]) -> Any:
+def _mapped(data: Any, change: Callable[[str], str]) -> Any:
     if isinstance(data, dict):
-        return {key.translate(table): _translated(value, table) for key, value in data.items()}
+        return {change(key): _mapped(value, change) for key, value in data.items()}
     if isinstance(data, list):
-        return [_translated(part, table) for part in data]
-    return data.translate(table) if isinstance(data, str) else data
+        return [_mapped(part, change) for part in data]
+    return change(data) if isinstance(data, str) else data
 
 
 def _brackets_of(spelling: str) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from envoi import _core
 from envoi._core import InputError
-from envoi.language._cache import Cache
+from envoi.language._cache import Cache, Outputs
 from envoi.language._prompting import Message
 from envoi.language._requests import TokenLogprobs, ids_of, make_request
 from envoi.language._settings import LanguageSettings
@@ -31,14 +31,15 @@ class _Written:
 class Reply(Iterator[str]):
     """A model's reply, in pieces as it writes them. Its properties cover what has been read."""
 
-    def __init__(self, written: _Written, pieces: Generator[str, None, None]) -> None:
-        self._written, self._pieces = written, pieces
+    def __init__(self, written: _Written, outputs: Outputs, pieces: Generator[str, None, None]) -> None:
+        self._written, self._outputs, self._pieces = written, outputs, pieces
 
     def __next__(self) -> str:
         return next(self._pieces)
 
     def close(self) -> None:
         """Ends the reply where it is."""
+        self._outputs.close()
         self._pieces.close()
 
     @property
@@ -94,12 +95,13 @@ class Asked:
         outputs = cache._reply(ids_of("the prompt", prompt), self.request)
         stream = TextStream(tokenizer, prompt if raw else (), self.stops)
         written = _Written(answer)
-        return Reply(written, _recorded(self._write(cache, outputs, stream, written), answer))
+        pieces = _recorded(self._write(cache, outputs, stream, written), answer)
+        return Reply(written, outputs, pieces)
 
     def _write(
         self,
         cache: Cache,
-        outputs: Generator[_core.Output, None, None],
+        outputs: Outputs,
         stream: TextStream,
         written: _Written,
     ) -> Iterator[str]:

@@ -144,13 +144,7 @@ def make_request(
         request.max_tokens = count_of("max_tokens", max_tokens)
     if logprobs is not None:
         request.logprobs = count_of("logprobs", logprobs)
+    if not isinstance(stop_tokens, Iterable):
+        raise InputError(f"stop_tokens must be a list of token ids, not {stop_tokens!r}")
     request.stop_tokens = [count_of("a stop token", token) for token in stop_tokens]
     return request
-
-
-def choose_one(sequence: _core.TokenSequence, prompt: Ids, request: _core.Request) -> _core.Output:
-    request.max_tokens = 1
-    sequence.start(prompt, request)
-    output = sequence.next()
-    assert output is not None
-    return output

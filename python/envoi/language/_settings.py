@@ -9,6 +9,8 @@ from envoi import _core
 
 #: The JSON of the `tokenizers` library.
 TOKENIZER = "tokenizer.json"
+#: The chat template for a call with tools, if the model has another for that.
+TOOL_TEMPLATE = "tool_template.jinja"
 #: little-endian float32 [frequencies, bands].
 MEL_FILTERS = "mel_filters"
 

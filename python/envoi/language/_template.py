@@ -1,11 +1,14 @@
 """Renders a chat template as transformers does. It comes from a file, so it runs in a sandbox."""
 
+import contextlib
 import datetime
 import functools
 import json
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import jinja2.ext
+import jinja2.meta
 import jinja2.nodes
 import jinja2.parser
 
@@ -33,8 +36,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-@functools.lru_cache(maxsize=8)
-def _compile(source: str) -> jinja2.Template:
+def _environment() -> BoundedEnvironment:
     environment = BoundedEnvironment(
         {"tojson": _to_json},
         trim_blocks=True,
@@ -43,15 +45,33 @@ def _compile(source: str) -> jinja2.Template:
     )
     environment.globals["raise_exception"] = _refuse
     environment.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
+    return environment
+
+
+@functools.lru_cache(maxsize=8)
+def _compile(source: str) -> jinja2.Template:
+    environment = _environment()
     return environment.from_string(environment.parse_bounded(source))
+
+
+@contextlib.contextmanager
+def _running(size: int) -> Iterator[None]:
+    try:
+        with limits(size):
+            yield
+    except Exception as error:
+        reason = str(error) or type(error).__name__
+        raise InputError(f"the model's chat template failed: {reason}") from error
+
+
+@functools.lru_cache(maxsize=8)
+def variables_of(source: str) -> set[str]:
+    with _running(len(source)):
+        return jinja2.meta.find_undeclared_variables(_environment().parse_bounded(source))
 
 
 def render(source: str, variables: dict[str, Any]) -> str:
     """The conversation, up to where the model's reply begins."""
     defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
-    try:
-        with limits(len(source) + sum(map(len, texts_in(variables)))):
-            return _compile(source).render({**defaults, **variables})
-    except Exception as error:
-        reason = str(error) or type(error).__name__
-        raise InputError(f"the model's chat template failed: {reason}") from error
+    with _running(len(source) + sum(map(len, texts_in(variables)))):
+        return _compile(source).render({**defaults, **variables})

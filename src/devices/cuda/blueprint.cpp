@@ -50,6 +50,8 @@ std::vector<Choices> write_kernels(Route route, const StepContext& context) {
       return {float_gemm_kernels(context)};
     case Route::Gemv:
       return {{gemv_kernel(context)}};
+    case Route::FewRows:
+      return {{few_rows_kernel(context)}};
     case Route::QueryAttention:
       return {query_attention_kernels(context)};
     case Route::HalfAttention:
@@ -57,7 +59,7 @@ std::vector<Choices> write_kernels(Route route, const StepContext& context) {
     case Route::FloatAttention:
       return {{float_attention_kernel(context)}};
     case Route::PagedAttention:
-      return one_after_another(paged_attention_kernels(context));
+      return paged_attention_kernels(context);
     case Route::Cublas:
     case Route::Cudnn:
     case Route::Cufft:
@@ -70,7 +72,7 @@ std::vector<Choices> write_kernels(Route route, const StepContext& context) {
 struct Joined {
   Steps steps;
 
-  [[nodiscard]] bool has_norm() const { return steps.size() > 1 && steps[0].prologue; }
+  [[nodiscard]] bool has_norm() const { return steps.size() > 1 && steps[1].anchor; }
   [[nodiscard]] const fusion::Step& main() const { return steps[has_norm() ? 1 : 0]; }
 };
 
@@ -85,11 +87,21 @@ std::vector<Joined> split_into_kernels(Steps steps) {
 }
 
 /// Such a kernel's time is that of starting it. A larger one's loads would delay those before it.
-bool gains_from_early_start(const Joined& kernel, const Gpu& gpu) {
-  return route_of(kernel.main()) == Route::Gemv && has_few_weights(kernel.main(), gpu);
+/// Behind a norm, whose loads are few, a product of few rows starts as if the norm were its own.
+bool gains_from_early_start(const Joined& kernel, const Joined& before, const Gpu& gpu) {
+  const Route route = route_of(kernel.main());
+  if (route == Route::FewRows && route_of(before.main()) == Route::Normalize) {
+    return true;
+  }
+  return (route == Route::Gemv || route == Route::FewRows) && has_few_weights(kernel.main(), gpu);
 }
 
-std::int64_t last_shared_bytes(const std::vector<Task>& tasks) {
+/// Of the last kernel but a norm, which has none and may let the next start beside that one.
+std::int64_t last_shared_bytes(const Blueprint& blueprint) {
+  std::span tasks(blueprint.tasks);
+  if (!tasks.empty() && blueprint.route(tasks.back()) == Route::Normalize) {
+    tasks = tasks.first(tasks.size() - 1);
+  }
   return tasks.empty() || tasks.back().choices.empty() ? 0 : tasks.back().choices[0].shared_bytes;
 }
 
@@ -144,8 +156,8 @@ Blueprint make_blueprint(const ir::Graph& graph, std::span<const fusion::Reuse> 
         .conditions = conditions,
         .max_choices = effort.choices,
         .previous = kernel == kernels.begin() ? Steps() : kernel[-1].steps,
-        .previous_shared_bytes = last_shared_bytes(blueprint.tasks),
-        .next_may_start_early = !is_last && gains_from_early_start(kernel[1], gpu),
+        .previous_shared_bytes = last_shared_bytes(blueprint),
+        .next_may_start_early = !is_last && gains_from_early_start(kernel[1], *kernel, gpu),
         .norm = kernel->has_norm() ? kernel->steps.data() : nullptr,
         .followers = kernel->steps.subspan(kernel->has_norm() ? 2 : 1)};
     const std::size_t position = &step - schedule.steps.data();

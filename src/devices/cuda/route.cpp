@@ -81,8 +81,8 @@ class Router {
     if (!ir::is_float(dtype_)) {
       return std::nullopt;
     }
-    if (is_gemv()) {
-      return Route::Gemv;
+    if (const OptionalRoute route = streaming_route()) {
+      return route;
     }
     if (!ir::is_half(dtype_) || operand(1).size() != 2 || !is_literal(operand(1))) {
       return Route::Cublas;
@@ -93,8 +93,8 @@ class Router {
   }
 
   OptionalRoute operator()(const ir::QuantizedMatmul& /*op*/) const {
-    if (is_gemv()) {
-      return Route::Gemv;
+    if (const OptionalRoute route = streaming_route()) {
+      return route;
     }
     return ir::is_half(dtype_) && group_size(graph_, node_) % 8 == 0 ? Route::Gemm
                                                                      : Route::FloatGemm;
@@ -123,13 +123,17 @@ class Router {
     return graph_[node_.inputs[position]].type.shape;
   }
 
-  [[nodiscard]] bool is_gemv() const {
-    if (node_.type.elements() != node_.type.shape.back()) {
-      return false;
+  /// For a product whose time is that of reading its weights.
+  [[nodiscard]] OptionalRoute streaming_route() const {
+    const ir::Shape& shape = node_.type.shape;
+    const ir::Size rows = ir::product(std::span(shape).first(shape.size() - 1));
+    const bool has_few_rows = ir::is_half(dtype_) && surely_at_most(rows, kMaxFewRows);
+    if (rows != 1 && !has_few_rows) {
+      return std::nullopt;
     }
     for (std::size_t position = 1; position < node_.inputs.size(); ++position) {
       if (operand(position).size() != 2 || !is_weight(graph_, node_, position)) {
-        return false;
+        return std::nullopt;
       }
     }
     const std::int64_t depth = operand(0).back().value();
@@ -137,7 +141,8 @@ class Router {
     const std::int64_t group_bits = quantized != nullptr
                                         ? group_size(graph_, node_) * quantized->bits
                                         : depth * 8 * static_cast<std::int64_t>(dtype_size(dtype_));
-    return suits_gemv(dtype_, depth) && group_bits % kChunkBits == 0;
+    return if_true(suits_gemv(dtype_, depth) && group_bits % kChunkBits == 0,
+                   rows == 1 ? Route::Gemv : Route::FewRows);
   }
 
   /// Whether the tensor-core kernel can get a matmul's right operand in chunks along its depth.

@@ -23,6 +23,8 @@ enum class Route : std::uint8_t {
   Gemm,
   FloatGemm,
   Gemv,
+  /// A product of up to kMaxFewRows.
+  FewRows,
   HalfAttention,
   FloatAttention,
   QueryAttention,

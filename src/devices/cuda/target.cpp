@@ -1,5 +1,8 @@
 #include "devices/cuda/target.h"
 
+#include <algorithm>
+#include <bit>
+
 #include "devices/cuda/generate/kernels.h"
 #include "devices/cuda/libraries/matrix_layout.h"
 #include "devices/cuda/route.h"
@@ -25,6 +28,19 @@ bool reads_weights(const ir::Graph& graph, const ir::Node& product, std::size_t 
   return product.is<ir::Matmul>() || has_dense_rows(view);
 }
 
+template <class Op>
+bool has_anchor(const fusion::Step& step) {
+  return step.anchor && std::holds_alternative<Op>(*step.anchor);
+}
+
+/// A row of it is a group for each lane of a team, so that partners meet by a shuffle.
+bool is_norm_of_heads(const fusion::Step& step) {
+  const ir::Size& columns = step.body.columns;
+  return has_anchor<ir::RmsNorm>(step) && ir::compute_type(step.result.dtype) == DType::Float32 &&
+         columns.is_literal() && columns.value() <= kMaxPackedHeadSize &&
+         std::has_single_bit(static_cast<std::uint64_t>(columns.value()));
+}
+
 class CudaTarget final : public fusion::Target {
  public:
   explicit CudaTarget(ir::Conditions& conditions) : conditions_(conditions) {}
@@ -47,6 +63,7 @@ class CudaTarget final : public fusion::Target {
         return position > 0 || view.strides.back() == 1;
       case Route::Gemm:
       case Route::Gemv:
+      case Route::FewRows:
         return position == 0
                    ? is_in_chunks(view) || !is_multiple(view.dims.back(), chunk_width(view))
                    : reads_weights(graph, anchor, position, view);
@@ -82,8 +99,37 @@ class CudaTarget final : public fusion::Target {
 
   [[nodiscard]] bool gathers_from_formulas() const override { return true; }
 
-  [[nodiscard]] bool takes_in_neighbors(const fusion::Step& step) const override {
+  /// With more rows, every block would normalize them all, which takes longer than a kernel does.
+  [[nodiscard]] bool takes_in_norm(const fusion::Step& step) const override {
     return route_of(step) == Route::Gemv;
+  }
+
+  [[nodiscard]] bool leads(const fusion::Step& step) const override {
+    const Route route = route_of(step);
+    return route == Route::Gemv || route == Route::FewRows ||
+           (route == Route::Gemm && !has_anchor<ir::Convolution>(step)) || is_norm_of_heads(step);
+  }
+
+  [[nodiscard]] bool takes_in(const fusion::Step& leader,
+                              const fusion::Follower& follower) const override {
+    const Route route = route_of(leader);
+    if (route == Route::Gemv || route == Route::FewRows) {
+      return true;
+    }
+    const auto is_in_groups = [&](std::int64_t width) {
+      return follower.first_column % width == 0 && follower.partner_distance % width == 0 &&
+             is_multiple(follower.body.columns, width) && is_multiple(leader.body.columns, width);
+    };
+    if (route == Route::Normalize) {
+      return is_in_groups(kFollowerWidth) && follower.partner_distance * 2 == leader.body.columns;
+    }
+    if (surely_at_most(leader.body.rows, kMaxShortRows)) {
+      return is_in_groups(kFollowerWidth);
+    }
+    // The tensor cores of a large product would wait for a follower's loads.
+    const std::vector<fusion::Instruction>& code = follower.body.code;
+    return is_in_groups(kStripColumns) && follower.partner_distance > 0 &&
+           std::ranges::count(code, fusion::InstructionKind::Load, &fusion::Instruction::kind) == 0;
   }
 
   [[nodiscard]] bool heeds_checks(const fusion::Step& step) const override {

@@ -322,7 +322,7 @@ class CodeWriter {
     }
     switch (instruction.kind) {
       case Kind::Anchor:
-        return text("values[lane + ", instruction.index.constant(), "]");
+        return text("values[lane + ", instruction.index.constant() * width_, "]");
       case Kind::Load:
         return text("load(", pointer(id), ")");
       case Kind::Position:

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "devices/cuda/generate/element_code.h"
+#include "devices/cuda/generate/followers.h"
 #include "devices/cuda/generate/kernels.h"
 #include "devices/cuda/generate/tiling.h"
 #include "devices/cuda/generate/weights.h"
@@ -50,7 +51,7 @@ void write_right(KernelWriter& writer, const StepContext& context, const GemmSiz
 
 /// Defines what kernels/gemm_tiles.cuh expects, after the operands.
 void write_tiles(KernelWriter& writer, const StepContext& context, const GemmSizes& sizes,
-                 const Tiling& tiling, int width) {
+                 const Tiling& tiling, const Followers& followers, int width) {
   write_geometry(writer, context);
   writer.size("kColumns", sizes.columns);
   writer.size("kDepth", sizes.depth);
@@ -65,18 +66,19 @@ void write_tiles(KernelWriter& writer, const StepContext& context, const GemmSiz
   if (context.gpu.has_wgmma()) {
     write_wgmma(writer, "wgmma", WgmmaForm::Add, context.step.result.dtype, tiling.tile.columns);
   }
-  write_code(writer, "Body", context.step.body, width);
+  write_code(writer, "Body", followers.body(), width);
+  followers.write(writer, width);
 }
 
-Launch tile_kernel(const StepContext& context, const GemmSizes& sizes, const Tiling& tiling) {
+Launch tile_kernel(const StepContext& context, const GemmSizes& sizes, const Tiling& tiling, const Followers& followers) {
   const fusion::Step& step = context.step;
-  const bool is_short = step.body.code.size() <= kMaxShortBody;
+  const bool is_short = step.body.code.size() <= kMaxShortBody && followers.empty();
 
   KernelWriter writer = context.writer();
   writer.operand("left", step.operands[0]);
   write_right(writer, context, sizes);
-  write_tiles(writer, context, sizes, tiling,
-              dividing_width(natural_width(step.body), sizes.columns));
+  write_tiles(writer, context, sizes, tiling, followers,
+              followers.empty() ? dividing_width(natural_width(step.body), sizes.columns) : kFollowerWidth);
   const std::int64_t inputs = step.operands[0].dims.back().value() / sizes.sections;
   writer.size("kSections", sizes.sections);
   writer.size("kSectionInputs", inputs);
@@ -155,6 +157,24 @@ std::optional<TensorMap> left_map(const StepContext& context, std::uint32_t rows
   return map;
 }
 
+/// Followers that load would keep the tensor cores waiting.
+bool suits_streaming(const StepContext& context, const Followers& followers) {
+  const auto loads_only_result = [&](const fusion::Step& step) {
+    return step.sources() == std::vector{context.step.target()};
+  };
+  return followers.partner_distance() % kStripColumns == 0 &&
+         std::ranges::all_of(context.followers, loads_only_result);
+}
+
+/// The streaming kernel takes so many rows of tiles at a time through all the columns. Their left
+/// operand stays in the L2 cache, and the weights are read once for them all.
+std::int64_t count_band_tiles(const GemmSizes& sizes, const Tile& tile) {
+  constexpr std::int64_t kCachedWeights = 4 << 20;
+  std::int64_t kBandRows = 2048;
+  if (const char* x = std::getenv("X_BAND")) kBandRows = std::atoi(x);
+  return sizes.columns * sizes.depth <= kCachedWeights ? 1 : kBandRows / tile.rows;
+}
+
 bool can_stream(const StepContext& context, const GemmSizes& sizes) {
   const fusion::View weights = weight_matrix(context, sizes);
   return context.gpu.has_wgmma() && !is_quantized(context.step) && sizes.sections == 1 &&
@@ -163,7 +183,7 @@ bool can_stream(const StepContext& context, const GemmSizes& sizes) {
          left_map(context, 1) && context.conditions.assume_at_most(sizes.rows, kMaxStreamedRows);
 }
 
-Launch stream_kernel(const StepContext& context, const GemmSizes& sizes, const Tiling& tiling) {
+Launch stream_kernel(const StepContext& context, const GemmSizes& sizes, const Tiling& tiling, const Followers& followers) {
   const Tile& tile = tiling.tile;
   const fusion::View weights = weight_matrix(context, sizes);
   const ir::Size& pitch = weights.strides[0];
@@ -174,10 +194,13 @@ Launch stream_kernel(const StepContext& context, const GemmSizes& sizes, const T
   writer.map(left);
   writer.operand("right", weights);
   // Every 32 columns arrive in the order that leaves each thread with 8 neighbouring sums.
+  const int copied_strips = followers.partner_distance() > 0 ? 1 : tile.columns / kStripColumns;
   writer.map(dense_map({sizes.depth, 2, 4, 4, sizes.columns / 32},
                        {pitch, 8 * pitch, 2 * pitch, 32 * pitch},
-                       {kTileDepth, 2, 4, 4, static_cast<std::uint32_t>(tile.columns / 32)}));
-  write_tiles(writer, context, sizes, tiling, 8);
+                       {kTileDepth, 2, 4, 4, static_cast<std::uint32_t>(copied_strips)}));
+  write_tiles(writer, context, sizes, tiling, followers, 8);
+  writer.number("kCopiedStrips", copied_strips);
+  writer.number("kBandTiles", count_band_tiles(sizes, tile));
   writer.size("kTiles", divide_up(sizes.rows, tile.rows) * divide_up(sizes.columns, tile.columns));
   writer.flag("kFetchesWindows", !left.lower.empty());
   return writer.finish(ir::op_name(context.anchor()), "gemm_stream.cuh",
@@ -229,17 +252,20 @@ Choices gemm_kernels(const StepContext& context) {
   const fusion::Step& step = context.step;
   const std::int64_t groups = count_groups(context);
   const std::int64_t columns = step.body.columns.value();
+  const Followers followers(context);
   const GemmSizes sizes{.rows = step.body.rows,
                         .columns = columns / groups,
                         .depth = is_quantized(step)
                                      ? step.operands[0].dims.back().value()
                                      : ir::product(step.operands[1].dims).value() / columns,
-                        .sections = groups};
+                        .sections = groups,
+ .has_partners = followers.partner_distance() > 0};
   const bool is_trivial =
       surely_less(sizes.rows, divide_up(kMinWorkToChoose, columns * sizes.depth));
   Choices choices;
-  for (const Tiling& tiling : ranked_tilings(sizes, can_stream(context, sizes), context.gpu)) {
-    choices.push_back((tiling.streams ? stream_kernel : tile_kernel)(context, sizes, tiling));
+  const bool streams = suits_streaming(context, followers) && can_stream(context, sizes);
+  for (const Tiling& tiling : ranked_tilings(sizes, streams, context.gpu)) {
+    choices.push_back((tiling.streams ? stream_kernel : tile_kernel)(context, sizes, tiling, followers));
     choices.back().variant = ir::text("depth ", sizes.depth, ", ", to_string(tiling));
     if (!sizes.rows.is_literal()) {
       choices.back().cost = [sizes, tiling, gpu = context.gpu](const ir::Bindings& bindings) {

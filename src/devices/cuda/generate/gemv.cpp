@@ -2,14 +2,12 @@
 #include <limits>
 
 #include "devices/cuda/generate/element_code.h"
+#include "devices/cuda/generate/followers.h"
 #include "devices/cuda/generate/kernels.h"
 #include "devices/cuda/generate/weights.h"
-#include "fusion/follower.h"
 
 namespace envoi::cuda {
 namespace {
-
-using fusion::Follower;
 
 constexpr int kWarp = 32;
 constexpr int kThreads = 256;
@@ -43,14 +41,19 @@ std::int64_t exclusive_shared_bytes(const Gpu& gpu) {
 /// A kernel that starts while another runs may get two blocks on one multiprocessor, and then takes
 /// twice as long. Asking for over half of the shared memory prevents that, and the next GEMV then
 /// finds room for just one block beside each.
-std::int64_t reserved_shared_bytes(const StepContext& context, const Division& division) {
+std::int64_t reserved_shared_bytes(const StepContext& context, std::int64_t blocks, std::int64_t needed) {
   const Gpu& gpu = context.gpu;
-  if (!gpu.overlaps_launches() || division.blocks > gpu.multiprocessors) {
-    return division.shared_bytes;
+  if (!gpu.overlaps_launches() || blocks > gpu.multiprocessors) {
+    return needed;
   }
   const bool follows_exclusive = context.previous_shared_bytes == exclusive_shared_bytes(gpu);
-  return std::max(division.shared_bytes,
+  return std::max(needed,
                   follows_exclusive ? usual_shared_bytes(gpu) : exclusive_shared_bytes(gpu));
+}
+
+std::int64_t bytes_of_stage(const fusion::Step& step, int batch) {
+  const std::int64_t group_words = std::ssize(step.operands) - 2;
+  return (16 + 4 * group_words) * batch * kThreads;
 }
 
 /// Fills in what follows from the team, the batch and the unit.
@@ -72,8 +75,7 @@ Division completed(const StepContext& context, Division division) {
   const std::int64_t warps = division.team / kWarp;
   const std::int64_t fixed_bytes =
       round_up(chunks, 8) * chunk_bytes + 128 + round_up(warps * division.block_slots * 4, 16);
-  const std::int64_t group_words = std::ssize(step.operands) - 2;
-  const std::int64_t stage_bytes = (16 + 4 * group_words) * division.batch * kThreads;
+  const std::int64_t stage_bytes = bytes_of_stage(step, division.batch);
   const std::int64_t room = usual_shared_bytes(context.gpu) - fixed_bytes;
   division.stages = std::clamp<std::int64_t>(room / stage_bytes, 1, division.steps);
   division.shared_bytes = fixed_bytes + division.stages * stage_bytes;
@@ -118,73 +120,42 @@ void write_input(KernelWriter& writer, const StepContext& context) {
   writer.line("#include \"normalization.cuh\"\n}");
 }
 
-/// With followers, the body hands its result on, and the first of them stores that.
-std::vector<Follower> followers_of(const StepContext& context) {
-  if (context.followers.empty()) {
-    return {};
+/// Defines what kernels/gemv_operands.cuh and kernels/followers.cuh expect.
+KernelWriter begin_kernel(const StepContext& context, const Followers& followers, int batch) {
+  const fusion::Step& step = context.step;
+  KernelWriter writer = context.writer();
+  writer.alias("Element", step.result.dtype);
+  writer.size("kDepth", step.operands[0].dims[1]);
+  writer.size("kOutputs", step.body.columns);
+  writer.number("kChunkDepth", chunk_depth(step));
+  writer.number("kBatch", batch);
+  writer.flag("kNextMayStartEarly", context.next_may_start_early);
+  write_quantization(writer, step);
+  if (!is_quantized(step)) {
+    writer.operand("weights", step.operands[1]);
   }
-  const fusion::Kernel& body = context.step.body;
-  fusion::Instruction store = body.code.back();
-  store.operands = {0};
-  const fusion::Instruction result{.kind = fusion::Instruction::Kind::Anchor};
-  std::vector<Follower> followers = {{.body = {body.rows, body.columns, {result, store}}}};
-  for (const fusion::Step& step : context.followers) {
-    std::optional<Follower> follower = as_follower(step, context.step);
-    if (!follower) {
-      throw ir::GraphError("A step cannot follow the product that it joins");
-    }
-    followers.push_back(std::move(*follower));
-  }
-  return followers;
-}
-
-void write_bodies(KernelWriter& writer, const fusion::Kernel& body,
-                  const std::vector<Follower>& followers) {
-  write_code(writer, "Body", followers.empty() ? body : without_store(body), 1);
-  std::string list;
-  for (std::size_t position = 0; position < followers.size(); ++position) {
-    const Follower& follower = followers[position];
-    const std::string name = ir::text("Body", position);
-    write_code(writer, name, follower.body, 1);
-    list += ir::text(position == 0 ? "" : ", ", "Follower<", name, ", ", follower.first_column,
-                     ", ", follower.body.rows, ", ", follower.body.columns, ">");
-  }
-  writer.line("#define FOLLOWERS ", list);
+  write_code(writer, "Body", followers.body(), 1);
+  followers.write(writer, 1);
+  return writer;
 }
 
 }  // namespace
 
 Launch gemv_kernel(const StepContext& context) {
   const fusion::Step& step = context.step;
-  const std::vector<Follower> followers = followers_of(context);
-  std::int64_t partner_distance = 0;
-  for (const Follower& follower : followers) {
-    partner_distance = std::max(partner_distance, follower.partner_distance);
-  }
-  const Division division = best_division(context, partner_distance);
-  const std::int64_t shared_bytes = reserved_shared_bytes(context, division);
+  const Followers followers(context);
+  const Division division = best_division(context, followers.partner_distance());
+  const std::int64_t shared_bytes = reserved_shared_bytes(context, division.blocks, division.shared_bytes);
 
-  KernelWriter writer = context.writer();
-  writer.alias("Element", step.result.dtype);
-  writer.size("kDepth", step.operands[0].dims[1]);
-  writer.size("kOutputs", step.body.columns);
-  writer.size("kPartnerDistance", partner_distance);
-  writer.number("kChunkDepth", chunk_depth(step));
+  KernelWriter writer = begin_kernel(context, followers, division.batch);
   writer.number("kTeam", division.team);
-  writer.number("kBatch", division.batch);
   writer.number("kBlockSlots", division.block_slots);
   writer.number("kStages", division.stages);
   // Launches of one source share a module, and with it a limit on shared memory.
   writer.number("kSharedBytes", shared_bytes);
   writer.number("kUnit", division.unit);
   writer.size("kBlocks", division.blocks);
-  writer.flag("kNextMayStartEarly", context.next_may_start_early);
-  write_quantization(writer, step);
-  if (!is_quantized(step)) {
-    writer.operand("weights", step.operands[1]);
-  }
   write_input(writer, context);
-  write_bodies(writer, step.body, followers);
   Launch launch = writer.finish(ir::op_name(context.anchor()), "gemv.cuh",
                                 {.blocks = division.blocks,
                                  .threads = kThreads,
@@ -193,6 +164,47 @@ Launch gemv_kernel(const StepContext& context) {
   launch.variant =
       ir::text("depth ", step.operands[0].dims[1], ", team ", division.team, ", batch ",
                division.batch, ", stages ", division.stages, " of ", division.steps);
+  return launch;
+}
+
+Launch few_rows_kernel(const StepContext& context) {
+  constexpr int kWarps = kThreads / kWarp;
+  constexpr std::int64_t kMaxRounds = 4;
+  constexpr std::int64_t kTileSumBytes = 16 * kMaxFewRows * sizeof(float);
+  const fusion::Step& step = context.step;
+  const fusion::View& rows = step.operands[0];
+  const std::int64_t tiles = divide_up(step.body.columns.value(), 16);
+  const std::int64_t wanted = divide_up(tiles, context.gpu.multiprocessors);
+  const std::int64_t warp_steps = divide_up(rows.dims[1].value(), 8 * chunk_depth(step));
+  // As few teams as leave no warp without work, since each more is a coarser share for a block.
+  int teams = kWarps / power_of_two(warp_steps, 1, kWarps);
+  while (teams < kWarps && (teams * kMaxRounds < wanted || wanted % (2 * teams) == 0)) {
+    teams *= 2;
+  }
+  const std::int64_t rounds = std::min(divide_up(wanted, teams), kMaxRounds);
+  const std::int64_t steps = rounds * divide_up(warp_steps, kWarps / teams);
+  const std::int64_t sum_bytes = rounds * kWarps * kTileSumBytes;
+  const std::int64_t stage_bytes = bytes_of_stage(step, kMaxBatch);
+  const std::int64_t stages = std::clamp<std::int64_t>(
+      (usual_shared_bytes(context.gpu) - sum_bytes) / stage_bytes, 1, steps);
+  const std::int64_t blocks = divide_up(tiles, teams * rounds);
+  const std::int64_t shared_bytes =
+      reserved_shared_bytes(context, blocks, sum_bytes + stages * stage_bytes);
+
+  KernelWriter writer = begin_kernel(context, Followers(context), kMaxBatch);
+  writer.operand("left", rows);
+  writer.size("kRows", step.body.rows);
+  writer.size("kRowPitch", rows.strides[0]);
+  writer.number("kWidth", 1);
+  writer.number("kTeams", teams);
+  writer.number("kRounds", rounds);
+  writer.number("kStages", stages);
+  writer.number("kSharedBytes", shared_bytes);
+  Launch launch = writer.finish(
+      ir::op_name(context.anchor()), "gemv_rows.cuh",
+      {.blocks = blocks, .threads = kThreads, .shared_bytes = shared_bytes, .resident_blocks = 2});
+  launch.variant = ir::text("few rows, depth ", rows.dims[1], ", teams ", teams, ", stages ", stages,
+                            " of ", steps);
   return launch;
 }
 

@@ -25,7 +25,7 @@ struct StepContext {
   std::int64_t previous_shared_bytes = 0;
   /// The kernel after this one may start before this one has waited.
   bool next_may_start_early = false;
-  /// What a GEMV's kernel takes in: the norm that makes its vector, and steps that follow it.
+  /// What the kernel takes in: the norm that makes a GEMV's vector, and the step's followers.
   const fusion::Step* norm = nullptr;
   std::span<const fusion::Step> followers = {};
 
@@ -55,6 +55,8 @@ Choices gemm_kernels(const StepContext& context);
 Choices float_gemm_kernels(const StepContext& context);
 /// A Matmul or QuantizedMatmul of one row.
 Launch gemv_kernel(const StepContext& context);
+/// The same for up to kMaxFewRows, in a half type.
+Launch few_rows_kernel(const StepContext& context);
 Choices half_attention_kernels(const StepContext& context);
 Launch float_attention_kernel(const StepContext& context);
 Choices query_attention_kernels(const StepContext& context);
@@ -71,12 +73,12 @@ struct HalfAttentionTiles {
 std::int64_t half_attention_shared_bytes(const HalfAttentionTiles& tiles);
 
 /// Each takes some of the spans of a PagedAttention.
-std::vector<Launch> paged_attention_kernels(const StepContext& context);
+std::vector<Choices> paged_attention_kernels(const StepContext& context);
 
 /// Defines what kernels/normalization.cuh expects, for a row that `team` threads share. Each holds
-/// `held_items` groups of it in registers, or none.
+/// `held_items` groups of it in registers, or none. A `width` of 0 suits the step.
 void write_normalization(KernelWriter& writer, const fusion::Step& step, int team,
-                         std::int64_t held_items);
+                         std::int64_t held_items, int width = 0);
 
 /// How many groups of a row each of a team holds. 0 if that is too many, or depends on the sizes.
 std::int64_t held_items(const fusion::Step& step, int team);
@@ -94,6 +96,12 @@ inline constexpr std::int64_t kChunkBits = 128;
 /// The widest heads that the attention kernels take. The first is for multiples of 8.
 inline constexpr std::int64_t kMaxPackedHeadSize = 256;
 inline constexpr std::int64_t kMaxFloatHeadSize = 128;
+/// The rows of a product are the 8 columns of an mma if they are few, and one tile if short.
+inline constexpr std::int64_t kMaxFewRows = 8;
+inline constexpr std::int64_t kMaxShortRows = 64;
+/// The columns that a thread's followers take in a GEMM or a norm, and that TMA fetches together.
+inline constexpr int kFollowerWidth = 8;
+inline constexpr int kStripColumns = 32;
 /// A GEMV keeps its vector in shared memory, of which some GPUs have only 99 KiB.
 inline constexpr std::int64_t kMaxVectorBytes = 80 << 10;
 

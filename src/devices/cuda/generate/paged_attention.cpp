@@ -41,12 +41,12 @@ class Writer {
     short_span_ = 1 + (longest - 1) * all_are_short_;
   }
 
-  [[nodiscard]] std::vector<Launch> write() const {
-    std::vector<Launch> launches;
+  [[nodiscard]] std::vector<Choices> write() const {
+    std::vector<Choices> launches;
     if (all_are_short_ != 1) {
-      launches.push_back(can_stream() ? streamed_kernel() : tiled_kernel());
+      launches.push_back({can_stream() ? streamed_kernel() : tiled_kernel()});
     }
-    launches.push_back(decoding_kernel());
+    launches.push_back(decoding_kernels());
     return launches;
   }
 
@@ -176,42 +176,65 @@ class Writer {
     return std::ranges::none_of(context_.schedule.steps, is_written);
   }
 
-  [[nodiscard]] Launch decoding_kernel() const {
-    constexpr int kThreads = 256;
+  [[nodiscard]] std::int64_t tile_heads() const {
+    return std::min<std::int64_t>(heads_ / groups_, ir::is_half(dtype_) ? 8 : 4);
+  }
+
+  /// The blocks of the decoding kernel, before any is split.
+  [[nodiscard]] ir::Size count_items() const {
+    return maximum(spans_ * short_span_ * groups_ * divide_up(heads_ / groups_, tile_heads()), 1);
+  }
+
+  /// Where the items would take several waves, smaller blocks hide each other's latency.
+  [[nodiscard]] Choices decoding_kernels() const {
+    const ir::Size items = count_items();
+    const std::int64_t one_wave = 2 * context_.gpu.multiprocessors;
+    int small = 128;
+    if (const char* x = std::getenv("X_SMALL")) small = std::atoi(x);
+    if (items.is_literal() || surely_at_most(items, one_wave)) {
+      return {decoding_kernel(surely_at_most(items, one_wave) ? 256 : small)};
+    }
+    Choices choices = {decoding_kernel(256), decoding_kernel(small)};
+    choices[0].cost = [=](const ir::Bindings& bindings) { return items.evaluate(bindings); };
+    choices[1].cost = [=](const ir::Bindings& /*bindings*/) { return one_wave; };
+    return choices;
+  }
+
+  [[nodiscard]] Launch decoding_kernel(int threads) const {
     constexpr std::int64_t kMostSplits = 68;
     constexpr std::int64_t kLongestSplit = 2048;
     constexpr std::int64_t kShortestSplit = 128;
     const bool is_half = ir::is_half(dtype_);
-    const std::int64_t tile_heads = std::min<std::int64_t>(heads_ / groups_, is_half ? 8 : 4);
-    const int resident_blocks = is_half && key_size_ + value_size_ > 256 ? 1 : 2;
-    const ir::Size items = spans_ * short_span_ * groups_ * divide_up(heads_ / groups_, tile_heads);
+    const int resident_blocks = (is_half && key_size_ + value_size_ > 256 ? 256 : 512) / threads;
+    const ir::Size items = count_items();
     const ir::Size keys = op_.window > 0 ? minimum(most_keys(), op_.window + 32) : most_keys();
-    const ir::Size filling = floor_divide(resident_blocks * context_.gpu.multiprocessors, maximum(items, 1));
+    const ir::Size filling = floor_divide(resident_blocks * context_.gpu.multiprocessors, items);
     const ir::Size wanted = maximum(minimum(filling, floor_divide(keys, kShortestSplit)),
                                     floor_divide(keys, kLongestSplit));
     // Each item that is split takes one of few counters.
     const ir::Size splits = maximum(
-        minimum(wanted, kMostSplits) * is_at_most(maximum(items, 1), kCounterBytes / sizeof(std::uint32_t)), 1);
+        minimum(wanted, kMostSplits) * is_at_most(items, kCounterBytes / sizeof(std::uint32_t)), 1);
     const std::int64_t partial_bytes = (value_size_ + 4) * 4;
 
     KernelWriter writer = begin(1);
     writer.condition("USES_TENSOR_CORES", is_half);
     writer.number("kTeam", std::bit_ceil<std::uint32_t>(std::max(key_size_, value_size_) / 8));
-    writer.number("kTileHeads", tile_heads);
+    writer.number("kTileHeads", tile_heads());
     writer.size("kItems", items);
     writer.size("kSplits", splits);
     writer.size("kFillingSplits", maximum(filling, 1));
     writer.number("kLongestSplit", kLongestSplit);
     writer.number("kMostUnsplitSteps", std::getenv("X_UNSPLIT") ? std::atoi(std::getenv("X_UNSPLIT")) : 3);
+    writer.number("kStepsAhead", std::getenv("X_AHEAD") ? std::atoi(std::getenv("X_AHEAD")) : 2);
     writer.flag("kSpansAreSettled", are_spans_settled());
     writer.flag("kNextMayStartEarly", context_.next_may_start_early);
-    writer.scratch(minimum(splits - 1, 1) * splits * items * tile_heads * partial_bytes);
+    writer.scratch(minimum(splits - 1, 1) * splits * items * tile_heads() * partial_bytes);
     Launch launch = writer.finish("paged_decode", "paged_decode.cuh",
                                   {.blocks = items * splits,
-                                   .threads = kThreads,
-                                   .shared_bytes = tile_heads * kThreads / 32 * partial_bytes,
+                                   .threads = threads,
+                                   .shared_bytes = tile_heads() * threads / 32 * partial_bytes,
                                    .resident_blocks = resident_blocks});
-    launch.variant = ir::text("decoding, ", tile_heads, " heads");
+    launch.variant = ir::text("decoding, ", tile_heads(), " heads, ", threads, " threads");
     return launch;
   }
 
@@ -233,7 +256,7 @@ class Writer {
 
 }  // namespace
 
-std::vector<Launch> paged_attention_kernels(const StepContext& context) {
+std::vector<Choices> paged_attention_kernels(const StepContext& context) {
   return Writer(context).write();
 }
 

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "devices/cuda/generate/element_code.h"
+#include "devices/cuda/generate/followers.h"
 #include "devices/cuda/generate/kernels.h"
 
 namespace envoi::cuda {
@@ -83,7 +84,13 @@ Launch normalize_kernel(const StepContext& context, int team, std::int64_t held)
   const ir::Size& rows = context.step.body.rows;
   const int threads = std::max(team, std::min(threads_for(rows * team, context.gpu), 128));
   KernelWriter writer = context.writer();
-  write_normalization(writer, context.step, team, held);
+  const Followers followers(context);
+  fusion::Step norm = context.step;
+  norm.body = followers.body();
+  const int width = followers.empty() ? row_width(norm) : kFollowerWidth;
+  write_normalization(writer, norm, team, held, width);
+  followers.write(writer, width);
+  writer.flag("kNextMayStartEarly", context.next_may_start_early);
   return writer.finish(ir::op_name(context.anchor()), "normalize.cuh",
                        {.blocks = divide_up(rows, threads / team), .threads = threads});
 }
@@ -220,8 +227,8 @@ std::int64_t held_items(const fusion::Step& step, int team) {
 }
 
 void write_normalization(KernelWriter& writer, const fusion::Step& step, int team,
-                         std::int64_t held_items) {
-  const int width = row_width(step);
+                         std::int64_t held_items, int width) {
+  width = width == 0 ? row_width(step) : width;
   const ir::Size groups = floor_divide(step.body.columns, width);
   const DType dtype = prologue_dtype(step);
   writer.alias("Number", dtype);
@@ -244,6 +251,10 @@ void write_normalization(KernelWriter& writer, const fusion::Step& step, int tea
 }
 
 Choices normalize_kernels(const StepContext& context) {
+  if (!context.followers.empty()) {
+    const auto team = static_cast<int>(context.step.body.columns.value() / kFollowerWidth);
+    return {normalize_kernel(context, team, 1)};
+  }
   const fusion::Step& step = context.step;
   const ir::Size groups = floor_divide(step.body.columns, row_width(step));
   if (groups.is_literal()) {

@@ -145,7 +145,7 @@ std::vector<Tiling> rank_for_literal_rows(const GemmSizes& sizes, bool can_strea
     }
   }
   for (const Tile& tile : kStreamedTiles) {
-    if (can_stream) {
+    if (can_stream && (!sizes.has_partners || tile.columns % 64 == 0)) {
       tilings.push_back(
           {.tile = tile, .streams = true, .steps = divide_up(sizes.depth, kTileDepth)});
       fit_stages(tilings.back(), 6, gpu);

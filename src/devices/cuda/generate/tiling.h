@@ -18,6 +18,8 @@ struct GemmSizes {
   std::int64_t depth;
   /// A grouped convolution is so many such products, side by side.
   std::int64_t sections = 1;
+  /// A streamed tile must then have an even number of strips.
+  bool has_partners = false;
 };
 
 struct Tile {

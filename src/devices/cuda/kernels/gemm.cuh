@@ -75,6 +75,7 @@ struct Epilogue {
   index_t first_group;
   index_t section;
   Body bodies[kBatch];
+  Followers followers[kBatch];
 
   INLINE Place place(int item) const {
     constexpr index_t kGroups = kColumns / kWidth;
@@ -92,34 +93,43 @@ struct Epilogue {
       result.exists &= result.group < kGroups;
       result.group = lesser(result.group, kGroups - 1);
     }
-    result.group += section * kGroups;
+    result.group = column_of_slot<kWidth>(result.group * kWidth) / kWidth + section * kGroups;
     return result;
   }
 
   INLINE void prefetch(int first) {
     UNROLL for (int i = 0; i < kBatch; ++i) {
-      bodies[i].prefetch(arguments, place(first + i).row, place(first + i).group);
+      const Place at = place(first + i);
+      bodies[i].prefetch(arguments, at.row, at.group);
+      followers[i].prefetch(arguments, at.row, at.group);
     }
   }
 
   INLINE void fetch(int first) {
     UNROLL for (int i = 0; i < kBatch; ++i) {
-      bodies[i].fetch(arguments, place(first + i).row, place(first + i).group);
+      const Place at = place(first + i);
+      bodies[i].fetch(arguments, at.row, at.group);
+      followers[i].fetch(arguments, at.row, at.group);
     }
   }
 
-  INLINE void finish(int first) const {
+  INLINE void finish(int first) {
     UNROLL for (int i = 0; i < kBatch; ++i) {
       const Place at = place(first + i);
+      // The group's, and then its partner's.
+      float values[2 * kWidth];
+      UNROLL for (float& value : values) {
+        value = -0.0f;
+      }
       if (at.exists) {
-        float values[kWidth];
-        UNROLL for (float& value : values) {
-          value = -0.0f;
-        }
         UNROLL for (int split = 0; split < kSplits; ++split) {
           add_staged(values, staged_row(split, at.tile_row), at.tile_group, 1);
         }
         bodies[i].finish(arguments, at.row, at.group, values);
+      }
+      meet_partner(values, 1);
+      if (at.exists) {
+        followers[i].finish(arguments, at.row, at.group, values);
       }
     }
   }

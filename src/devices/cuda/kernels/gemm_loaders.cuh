@@ -76,7 +76,7 @@ struct RightLoader {
   index_t section;
 
   INLINE index_t column_of(int row) const {
-    return lesser<index_t>(first_column + row, kColumns - 1);
+    return column_of_slot<kWidth>(lesser<index_t>(first_column + row, kColumns - 1));
   }
 
   INLINE const uint32* codes_at(index_t column, index_t depth) const {
@@ -129,10 +129,11 @@ struct RightLoader {
   index_t section;
 
   INLINE bool find(int row, index_t depth, const Element*& source) const {
-    const index_t column = first_column + row;
+    const index_t slot = first_column + row;
+    const index_t column = column_of_slot<kWidth>(slot);
     source = arguments.right +
              ((section * kColumns + column) * kRightColumnPitch + depth * kRightDepthPitch);
-    return (kColumns % kTileColumns == 0 || column < kColumns) & (kWholeDepth || depth < kDepth);
+    return (kColumns % kTileColumns == 0 || slot < kColumns) & (kWholeDepth || depth < kDepth);
   }
 
   INLINE void load(uint32 stage, index_t first_depth) const {

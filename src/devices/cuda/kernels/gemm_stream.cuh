@@ -57,21 +57,41 @@ INLINE void copy_left(const Arguments& arguments, const Slot& slot, const Tensor
   }
 }
 
-INLINE void copy_right(const Slot& slot, const TensorMap& map, int column, int step) {
-  asm volatile(COPY_TENSOR("5d.shared::cluster.global") "{%3, 0, 0, 0, %4}], [%2];" ::"r"(
-                   slot.buffer() + kLeftBytes),
-               "l"(&map), "r"(slot.full()), "r"(step * kTileDepth), "r"(column / 32)
-               : "memory");
+INLINE void copy_right(const Slot& slot, const TensorMap& map, int first_slot, int step) {
+  UNROLL for (int first = 0; first < kTileColumns; first += kCopiedStrips * 32) {
+    asm volatile(COPY_TENSOR("5d.shared::cluster.global") "{%3, 0, 0, 0, %4}], [%2];" ::"r"(
+                     slot.buffer() + kLeftBytes + first * kRowBytes),
+                 "l"(&map), "r"(slot.full()), "r"(step * kTileDepth),
+                 "r"(int(column_of_slot<32>(first_slot + first) / 32))
+                 : "memory");
+  }
 }
+
+/// Tiles are numbered down each column of a band of kBandTiles rows, so that those in progress
+/// share their operands in the L2 cache (rasterization).
+struct Corner {
+  index_t row;
+  index_t column;
+
+  INLINE Corner(const Arguments& arguments, uint32 tile) {
+    const uint32 first = tile / (kBandTiles * kColumnTiles) * kBandTiles;
+    const uint32 place = tile % (kBandTiles * kColumnTiles);
+    const uint32 rows =
+        kBandTiles == 1 ? 1 : lesser<uint32>(kBandTiles, kTiles / kColumnTiles - first);
+    row = index_t(first + place % rows) * kTileRows;
+    column = index_t(place / rows) * kTileColumns;
+  }
+};
 
 INLINE void produce(const Arguments& arguments, const Maps& maps) {
   Slot slot(0);
   NO_UNROLL for (uint32 tile = blockIdx.x; tile < kTiles; tile += gridDim.x) {
+    const Corner corner(arguments, tile);
     NO_UNROLL for (int step = 0; step < kSteps; ++step, slot.advance()) {
       await_barrier(slot.free(), slot.phase ^ 1);
       expect_bytes(slot.full(), kStageBytes);
-      copy_left(arguments, slot, maps.left, tile / kColumnTiles * kTileRows, step);
-      copy_right(slot, maps.right, tile % kColumnTiles * kTileColumns, step);
+      copy_left(arguments, slot, maps.left, corner.row, step);
+      copy_right(slot, maps.right, corner.column, step);
     }
   }
 }
@@ -82,7 +102,10 @@ struct Epilogue {
   static constexpr int kStrips = kTileColumns / 32;
   static constexpr int kParts = kSlabs * 2;
   static constexpr int kSpareRegisters = 190 - kSlabs * kTileColumns / 2;
+  /// A strip's partner is the one beside it.
+  static constexpr int kTogether = kPartnerDistance > 0 ? 2 : 1;
   static constexpr int kAhead = lesser(kStrips, kSpareRegisters / (kParts * 4 + 12));
+  static_assert(kAhead >= kTogether);
 
   const Arguments& arguments;
   index_t first_row;
@@ -98,7 +121,8 @@ struct Epilogue {
   }
 
   INLINE index_t group(int strip) const {
-    return first_column / 8 + (has_strip(strip) ? strip * 4 : 0) + threadIdx.x % 4;
+    const index_t slot = first_column + (has_strip(strip) ? strip * 32 : 0);
+    return column_of_slot<32>(slot) / 8 + threadIdx.x % 4;
   }
 
   INLINE void fetch(int strip) {
@@ -115,19 +139,42 @@ struct Epilogue {
     }
   }
 
+  INLINE bool exists(int strip, int part) const {
+    return has_strip(strip) && (!kRaggedRows || row(part) < kRows);
+  }
+
+  /// Runs the followers on the values of one of kTogether strips.
+  INLINE void follow(int strip, int part, const float (&own)[8], const float (&partner)[8]) const {
+    float values[16];
+    UNROLL for (int lane = 0; lane < 16; ++lane) {
+      values[lane] = lane < 8 ? own[lane % 8] : partner[lane % 8];
+    }
+    if (exists(strip, part)) {
+      evaluate<Followers>(arguments, row(part), group(strip), values);
+    }
+  }
+
   INLINE void finish(const Sums& sums) {
-    UNROLL for (int strip = 0; strip < kStrips; ++strip) {
+    UNROLL for (int first = 0; first < kStrips; first += kTogether) {
       UNROLL for (int part = 0; part < kParts; ++part) {
-        float values[8];
-        UNROLL for (int lane = 0; lane < 8; ++lane) {
-          values[lane] = sums[part / 2][strip * 16 + lane / 2 * 4 + part % 2 * 2 + lane % 2];
+        float values[kTogether][8];
+        UNROLL for (int i = 0; i < kTogether; ++i) {
+          const int strip = first + i;
+          UNROLL for (int lane = 0; lane < 8; ++lane) {
+            values[i][lane] = sums[part / 2][strip * 16 + lane / 2 * 4 + part % 2 * 2 + lane % 2];
+          }
+          if (exists(strip, part)) {
+            bodies[strip][part].finish(arguments, row(part), group(strip), values[i]);
+          }
         }
-        if (has_strip(strip) && (!kRaggedRows || row(part) < kRows)) {
-          bodies[strip][part].finish(arguments, row(part), group(strip), values);
+        UNROLL for (int i = 0; i < kTogether; ++i) {
+          follow(first + i, part, values[i], values[kTogether - 1 - i]);
         }
       }
-      if (strip + kAhead < kStrips) {
-        fetch(strip + kAhead);
+      UNROLL for (int i = 0; i < kTogether; ++i) {
+        if (first + i + kAhead < kStrips) {
+          fetch(first + i + kAhead);
+        }
       }
     }
   }
@@ -137,8 +184,8 @@ INLINE void consume(const Arguments& arguments) {
   const uint32 team = kTeams == 1 ? 0 : threadIdx.x / 128;
   NO_UNROLL for (uint32 turn = team; blockIdx.x + turn * gridDim.x < kTiles; turn += kTeams) {
     const uint32 tile = blockIdx.x + turn * gridDim.x;
-    Epilogue epilogue{arguments, index_t(tile / kColumnTiles) * kTileRows,
-                      index_t(tile % kColumnTiles) * kTileColumns};
+    const Corner corner(arguments, tile);
+    Epilogue epilogue{arguments, corner.row, corner.column};
     epilogue.start();
 
     Sums sums = {};

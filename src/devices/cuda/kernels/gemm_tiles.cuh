@@ -4,6 +4,7 @@
 // 64 elements of depth in each row, with the row's chunks permuted as Hopper's 128-byte swizzle
 // wants them, which also spares ldmatrix any bank conflict.
 
+#include "followers.cuh"
 #include "tensor_core.cuh"
 
 constexpr int kTileDepth = 64;

@@ -3,9 +3,9 @@
 // kernel has ended. A team of kTeam threads multiplies kBatch columns in each round, taking kItems
 // steps to go through their depth.
 //
-// Every block makes the vector for itself, by a norm if HAS_NORM. FOLLOWERS lists elementwise steps
-// that go on from the result.
+// Every block makes the vector for itself, by a norm if HAS_NORM.
 
+#include "followers.cuh"
 #include "gemv_operands.cuh"
 #include "team.cuh"
 
@@ -23,12 +23,8 @@ struct SharedMemory {
 };
 static_assert(sizeof(SharedMemory) <= kSharedBytes);
 
-/// Blocks take the columns in the order of slots, where each lies next to its partner: the column
-/// kPartnerDistance away that a follower needs too. The distance is 0 if none does.
 INLINE constexpr index_t column_of(count_t slot) {
-  constexpr count_t kRun = kPartnerDistance == 0 ? 1 : kPartnerDistance;
-  const count_t pair = slot / 2;
-  return kRun == 1 ? slot : (pair / kRun * 2 + slot % 2) * kRun + pair % kRun;
+  return column_of_slot<1>(slot);
 }
 
 /// Blocks share the slots as evenly as they can, in units of kUnit.
@@ -167,28 +163,6 @@ struct Input {
 
 #endif
 
-/// A step of kHeight x kLength elements, each of which belongs to a column, from kFirst on.
-template <class Code, index_t kFirst, count_t kHeight, count_t kLength>
-struct Follower {
-  Code code;
-
-  template <class Action>
-  INLINE void at(index_t column, Action action) {
-    const count_t element = column - kFirst;
-    if (element < kHeight * kLength) {
-      action(code, element / kLength, element % kLength);
-    }
-  }
-};
-
-template <class... Each>
-struct Followers : Each... {
-  template <class Action>
-  INLINE void at(index_t column, Action action) {
-    (Each::at(column, action), ...);
-  }
-};
-
 INLINE void run(const Arguments& arguments) {
   SharedMemory& memory = *reinterpret_cast<SharedMemory*>(shared_memory);
   // The last threads finish the columns, since they have the least else to do.
@@ -200,18 +174,12 @@ INLINE void run(const Arguments& arguments) {
   }
   Input input(arguments);
   Body body;
-  Followers<FOLLOWERS> followers;
-  const auto prefetch = [&](auto& code, index_t row, index_t group) {
-    code.prefetch(arguments, row, group);
-  };
-  const auto fetch = [&](auto& code, index_t row, index_t group) {
-    code.fetch(arguments, row, group);
-  };
+  Followers followers;
 
   input.prefetch();
   if (has_column) {
-    prefetch(body, 0, column);
-    followers.at(column, prefetch);
+    body.prefetch(arguments, 0, column);
+    followers.prefetch(arguments, 0, column);
   }
   NO_UNROLL for (int step = 0; step < kStages; ++step) {
     load_step(arguments, memory, step);
@@ -223,7 +191,7 @@ INLINE void run(const Arguments& arguments) {
     let_next_kernel_start();
   }
   if (has_column) {
-    fetch(body, 0, column);
+    body.fetch(arguments, 0, column);
   }
   UNROLL for (int step = 0; step < kWarmSteps; ++step) {
     warm_step(arguments, kStages + step);
@@ -234,7 +202,7 @@ INLINE void run(const Arguments& arguments) {
   }
   __syncthreads();
   if (has_column) {
-    followers.at(column, fetch);
+    followers.fetch(arguments, 0, column);
   }
 #pragma unroll(kRingHoldsAll ? kRounds : 1)
   for (int round = 0; round < kRounds; ++round) {
@@ -251,12 +219,8 @@ INLINE void run(const Arguments& arguments) {
     values[0] *= kShrinkage;
     body.finish(arguments, 0, column, values);
   }
-  if constexpr (kPartnerDistance > 0) {
-    values[1] = shuffle(values[0], threadIdx.x ^ 1);
-  }
+  meet_partner(values, 1);
   if (has_column) {
-    followers.at(column, [&](auto& code, index_t row, index_t group) {
-      code.finish(arguments, row, group, values);
-    });
+    followers.finish(arguments, 0, column, values);
   }
 }

@@ -74,8 +74,7 @@ struct Stage {
                         int chunk) const {
     const index_t group = group_offset(column, chunk * kChunkDepth);
     const Pack<uint32, 4> words = codes[place][threadIdx.x];
-    const float zero =
-        HAS_ZEROS ? element_in<uint8>(groups[HAS_ZEROS][place][threadIdx.x], group) : kUsualZero;
+    const float zero = zero_of(place, group);
     float sum = 0;
     UNROLL for (int i = 0; i < kChunkDepth; ++i) {
       const float steps =
@@ -83,6 +82,24 @@ struct Stage {
       sum = fmaf(steps, inputs[i / kPieceDepth][i % kPieceDepth], sum);
     }
     return sum * element_in<Scale>(groups[0][place][threadIdx.x], group);
+  }
+
+  /// The weights, rounded to a half type.
+  INLINE void expand(Piece (&pieces)[kPieces], int place, index_t column, int chunk) const {
+    const index_t group = group_offset(column, chunk * kChunkDepth);
+    const Pack<uint32, 4> words = codes[place][threadIdx.x];
+    const float zero = zero_of(place, group);
+    const float scale = element_in<Scale>(groups[0][place][threadIdx.x], group);
+    const auto weight = [&](int i) {
+      return centered_code(words[i / kCodesPerWord], i % kCodesPerWord, zero) * scale;
+    };
+    UNROLL for (int i = 0; i < kChunkDepth; i += 2) {
+      pieces[i / 8].words[i % 8 / 2] = encode_pair<Element>(weight(i), weight(i + 1));
+    }
+  }
+
+  INLINE float zero_of(int place, index_t group) const {
+    return HAS_ZEROS ? element_in<uint8>(groups[HAS_ZEROS][place][threadIdx.x], group) : kUsualZero;
   }
 };
 
@@ -107,6 +124,10 @@ struct Stage {
       sum = fmaf(own[i], inputs[0][i], sum);
     }
     return sum;
+  }
+
+  INLINE void expand(Piece (&pieces)[kPieces], int place, index_t, int) const {
+    pieces[0] = weights[place][threadIdx.x];
   }
 };
 

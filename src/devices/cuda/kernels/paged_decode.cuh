@@ -23,6 +23,23 @@ struct Work {
   INLINE bool has(index_t key) const { return key >= first && key < limit; }
 };
 
+/// Brings the rows of kCount keys from `first` on into the L2 cache, by kLanes threads.
+template <int kCount, int kLanes>
+INLINE void prefetch_rows(const Arguments& arguments, const Work& work, index_t first) {
+  constexpr int kLineSize = 128 / sizeof(Stored);
+  constexpr int kLines = divide_up(kKeySize > kValueSize ? kKeySize : kValueSize, kLineSize);
+  UNROLL for (int start = 0; start < kCount * kLines; start += kLanes) {
+    const uint32 line = start + threadIdx.x % kLanes;
+    const index_t key = first + line / kLines;
+    const int element = line % kLines * kLineSize;
+    if (line < kCount * kLines && work.has(key)) {
+      const index_t row = work.span.row_of(work.group, key);
+      prefetch_to_l2(arguments.keys + (row * kKeySize + lesser(element, kKeySize - 1)));
+      prefetch_to_l2(arguments.values + (row * kValueSize + lesser(element, kValueSize - 1)));
+    }
+  }
+}
+
 /// For each head, what each warp found.
 using OfWarps = Partial<kValueSize>[kTileHeads][kWarps];
 
@@ -39,20 +56,6 @@ INLINE int count_splits(const Arguments& arguments, count_t keys) {
   const count_t steps = (keys + kStepKeys - 1) / kStepKeys;
   const count_t to_fill = steps <= kMostUnsplitSteps ? 1 : lesser<count_t>(steps, kFillingSplits);
   return lesser<count_t>(op::maximum<count_t>(to_fill, keys / kLongestSplit), kSplits);
-}
-
-INLINE void prefetch_rows(const Arguments& arguments, const Work& work) {
-  constexpr int kLineSize = 128 / sizeof(Stored);
-  const index_t end = lesser<index_t>(work.limit, work.first + kMostUnsplitSteps * kStepKeys);
-  for (index_t key = work.first + threadIdx.x; key < end; key += kThreads) {
-    const index_t row = work.span.row_of(work.group, key);
-    UNROLL for (int first = 0; first < kKeySize; first += kLineSize) {
-      prefetch_to_l2(arguments.keys + (row * kKeySize + first));
-    }
-    UNROLL for (int first = 0; first < kValueSize; first += kLineSize) {
-      prefetch_to_l2(arguments.values + (row * kValueSize + first));
-    }
-  }
 }
 
 /// Calls `action(head, column)` for this thread's share of the results.
@@ -96,7 +99,7 @@ INLINE void run(const Arguments& arguments) {
   work.limit = lesser(start_of(split + 1), seen_limit);
   const bool exists = work.span.count <= kShortSpan && query < work.span.count && split < splits;
   if (exists) {
-    prefetch_rows(arguments, work);
+    prefetch_rows<kStepsAhead * kStepKeys, kThreads>(arguments, work, work.first / 16 * 16);
   } else if (blockIdx.x > 0) {
     // One block's wait is enough to keep this kernel from ending before the last.
     return;

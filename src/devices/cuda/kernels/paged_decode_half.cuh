@@ -89,6 +89,7 @@ INLINE void attend(const Arguments& arguments, const Work& work, OfWarps& of_war
     UNROLL for (int tile = 0; tile < kTiles; ++tile) {
       tiles[tile].load(arguments, work, first + tile * 16);
     }
+    prefetch_rows<kTiles * 16, 32>(arguments, work, first + kStepsAhead * kStepKeys);
     float scores[kTiles][4] = {};
     UNROLL for (int tile = 0; tile < kTiles; ++tile) {
       tiles[tile].score(scores[tile], query);

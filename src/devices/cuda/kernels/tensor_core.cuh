@@ -47,7 +47,7 @@ INLINE int staged_column(int column) {
 }
 
 /// Adds `factor` times one group of such a row to `values`.
-INLINE void add_staged(float (&values)[kWidth], const float* row, int group, float factor) {
+INLINE void add_staged(float* values, const float* row, int group, float factor) {
   constexpr int kPiece = lesser(kWidth, 4);
   UNROLL for (int first = 0; first < kWidth; first += kPiece) {
     const auto piece = load_pack<kPiece>(row + staged_column(group * kWidth + first));
