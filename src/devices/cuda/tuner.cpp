@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <charconv>
-#include <cstdlib>
 #include <limits>
 
 #include "devices/cuda/recording.h"
@@ -70,7 +69,6 @@ std::size_t Tuner::choose(const Choices& choices, Loader& loader, const AddressB
     KernelCall call(*loader.load(launch), launch, bindings);
     call.bind(book);
     times.push_back(time_trial(call));
-    if (std::getenv("X_TRIALS")) fprintf(stderr, "T %s %.1f\n", launch.variant.c_str(), times.back() * 1000);
   }
   const std::size_t fastest = std::ranges::min_element(times) - times.begin();
   verdicts_[key_of(choices)] = fastest;

@@ -87,7 +87,7 @@ Launch tile_kernel(const StepContext& context, const GemmSizes& sizes, const Til
   writer.number("kSplits", tiling.splits);
   writer.number("kPendingProducts", context.gpu.has_wgmma() && tiling.stages > 3 ? 1 : 0);
   writer.number("kMaxBatch", is_short ? 8 : 2);
-  writer.number("kMaxEarlyItems", is_short ? 4 : 1);
+  writer.number("kMaxEarlyItems", is_short ? 4 : 1 + static_cast<int>(!followers.empty()));
   return writer.finish(ir::op_name(context.anchor()), "gemm.cuh",
                        {.blocks = count_blocks(sizes, tiling, context.gpu),
                         .threads = tiling.tile.warpgroups * 128,
@@ -169,10 +169,8 @@ bool suits_streaming(const StepContext& context, const Followers& followers) {
 /// The streaming kernel takes so many rows of tiles at a time through all the columns. Their left
 /// operand stays in the L2 cache, and the weights are read once for them all.
 std::int64_t count_band_tiles(const GemmSizes& sizes, const Tile& tile) {
-  constexpr std::int64_t kCachedWeights = 4 << 20;
-  std::int64_t kBandRows = 2048;
-  if (const char* x = std::getenv("X_BAND")) kBandRows = std::atoi(x);
-  return sizes.columns * sizes.depth <= kCachedWeights ? 1 : kBandRows / tile.rows;
+  constexpr std::int64_t kBandRows = 2048;
+  return sizes.are_weights_cached() ? 1 : kBandRows / tile.rows;
 }
 
 bool can_stream(const StepContext& context, const GemmSizes& sizes) {

@@ -178,7 +178,7 @@ Launch few_rows_kernel(const StepContext& context) {
   const std::int64_t warp_steps = divide_up(rows.dims[1].value(), 8 * chunk_depth(step));
   // As few teams as leave no warp without work, since each more is a coarser share for a block.
   int teams = kWarps / power_of_two(warp_steps, 1, kWarps);
-  while (teams < kWarps && (teams * kMaxRounds < wanted || wanted % (2 * teams) == 0)) {
+  while (teams < kWarps && teams * kMaxRounds < wanted) {
     teams *= 2;
   }
   const std::int64_t rounds = std::min(divide_up(wanted, teams), kMaxRounds);

@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
 
 #include "devices/cuda/generate/element_code.h"
 #include "devices/cuda/generate/kernels.h"
@@ -117,8 +116,7 @@ class Writer {
 
   /// Heads of 64 spend more on their softmax than on products, so a third warpgroup pays.
   [[nodiscard]] Launch streamed_kernel() const {
-    int consumers = key_size_ == 64 ? 3 : 2;
-    if (const char* x = std::getenv("X_CONSUMERS")) consumers = std::atoi(x);
+    const int consumers = key_size_ == 64 ? 3 : 2;
     const std::int64_t keys = key_size_ <= 128 ? 128 : 64;
     const std::int64_t stages = key_size_ == 64 ? 3 : 2;
     KernelWriter writer = begin(2, true);
@@ -189,12 +187,10 @@ class Writer {
   [[nodiscard]] Choices decoding_kernels() const {
     const ir::Size items = count_items();
     const std::int64_t one_wave = 2 * context_.gpu.multiprocessors;
-    int small = 128;
-    if (const char* x = std::getenv("X_SMALL")) small = std::atoi(x);
     if (items.is_literal() || surely_at_most(items, one_wave)) {
-      return {decoding_kernel(surely_at_most(items, one_wave) ? 256 : small)};
+      return {decoding_kernel(surely_at_most(items, one_wave) ? 256 : 128)};
     }
-    Choices choices = {decoding_kernel(256), decoding_kernel(small)};
+    Choices choices = {decoding_kernel(256), decoding_kernel(128)};
     choices[0].cost = [=](const ir::Bindings& bindings) { return items.evaluate(bindings); };
     choices[1].cost = [=](const ir::Bindings& /*bindings*/) { return one_wave; };
     return choices;
@@ -224,8 +220,6 @@ class Writer {
     writer.size("kSplits", splits);
     writer.size("kFillingSplits", maximum(filling, 1));
     writer.number("kLongestSplit", kLongestSplit);
-    writer.number("kMostUnsplitSteps", std::getenv("X_UNSPLIT") ? std::atoi(std::getenv("X_UNSPLIT")) : 3);
-    writer.number("kStepsAhead", std::getenv("X_AHEAD") ? std::atoi(std::getenv("X_AHEAD")) : 2);
     writer.flag("kSpansAreSettled", are_spans_settled());
     writer.flag("kNextMayStartEarly", context_.next_may_start_early);
     writer.scratch(minimum(splits - 1, 1) * splits * items * tile_heads() * partial_bytes);

@@ -61,6 +61,8 @@ constexpr double kLaunch = 3500;
 constexpr double kMultiplyUnit = 1.2;
 /// A row of 128 bytes from the L2 cache.
 constexpr double kLoadRow = 1.1;
+/// The same while the weights flow through that cache, and the GPU is at its limit of power.
+constexpr double kLoadUncachedRow = 1.45;
 constexpr double kStoreUnit = 10;
 }  // namespace streamed
 
@@ -103,8 +105,9 @@ double estimate_tiled(const GemmSizes& sizes, const Tiling& tiling, const Gpu& g
 double estimate_streamed(const GemmSizes& sizes, const Tiling& tiling, const Gpu& gpu) {
   const Tile& tile = tiling.tile;
   const std::int64_t tiles = divide_up(sizes.rows.value(), tile.rows) * tiles_in_row(sizes, tile);
+  const double load = sizes.are_weights_cached() ? streamed::kLoadRow : streamed::kLoadUncachedRow;
   const double multiply = tiling.steps * std::max(streamed::kMultiplyUnit * units(tile),
-                                                  streamed::kLoadRow * (tile.rows + tile.columns));
+                                                  load * (tile.rows + tile.columns));
   const double epilogue = streamed::kStoreUnit * units(tile) / tile.warpgroups;
   const double period =
       tile.warpgroups == 1 ? std::max(multiply, (multiply + epilogue) / 2) : multiply + epilogue;

@@ -20,6 +20,9 @@ struct GemmSizes {
   std::int64_t sections = 1;
   /// A streamed tile must then have an even number of strips.
   bool has_partners = false;
+
+  /// Whether the weights stay in the L2 cache while all the rows pass.
+  [[nodiscard]] bool are_weights_cached() const { return columns * depth <= 4 << 20; }
 };
 
 struct Tile {

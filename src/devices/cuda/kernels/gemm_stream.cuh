@@ -104,8 +104,8 @@ struct Epilogue {
   static constexpr int kSpareRegisters = 190 - kSlabs * kTileColumns / 2;
   /// A strip's partner is the one beside it.
   static constexpr int kTogether = kPartnerDistance > 0 ? 2 : 1;
-  static constexpr int kAhead = lesser(kStrips, kSpareRegisters / (kParts * 4 + 12));
-  static_assert(kAhead >= kTogether);
+  static constexpr int kFitting = kSpareRegisters / (kParts * 4 + 12);
+  static constexpr int kAhead = kFitting < kTogether ? kTogether : lesser(kStrips, kFitting);
 
   const Arguments& arguments;
   index_t first_row;

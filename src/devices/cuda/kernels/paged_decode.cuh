@@ -51,10 +51,10 @@ using OfWarps = Partial<kValueSize>[kTileHeads][kWarps];
 #endif
 
 /// Blocks divide the keys while multiprocessors would be idle, or while a long sequence would keep
-/// the others waiting. Merging takes as long as a step or two.
+/// the others waiting. Merging takes as long as a second step.
 INLINE int count_splits(const Arguments& arguments, count_t keys) {
   const count_t steps = (keys + kStepKeys - 1) / kStepKeys;
-  const count_t to_fill = steps <= kMostUnsplitSteps ? 1 : lesser<count_t>(steps, kFillingSplits);
+  const count_t to_fill = steps <= 2 ? 1 : lesser<count_t>(steps, kFillingSplits);
   return lesser<count_t>(op::maximum<count_t>(to_fill, keys / kLongestSplit), kSplits);
 }
 
@@ -99,7 +99,7 @@ INLINE void run(const Arguments& arguments) {
   work.limit = lesser(start_of(split + 1), seen_limit);
   const bool exists = work.span.count <= kShortSpan && query < work.span.count && split < splits;
   if (exists) {
-    prefetch_rows<kStepsAhead * kStepKeys, kThreads>(arguments, work, work.first / 16 * 16);
+    prefetch_rows<kStepKeys, kThreads>(arguments, work, work.first / 16 * 16);
   } else if (blockIdx.x > 0) {
     // One block's wait is enough to keep this kernel from ending before the last.
     return;

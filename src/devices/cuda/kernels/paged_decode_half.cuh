@@ -89,7 +89,8 @@ INLINE void attend(const Arguments& arguments, const Work& work, OfWarps& of_war
     UNROLL for (int tile = 0; tile < kTiles; ++tile) {
       tiles[tile].load(arguments, work, first + tile * 16);
     }
-    prefetch_rows<kTiles * 16, 32>(arguments, work, first + kStepsAhead * kStepKeys);
+    // Prefetching further ahead than this was slower than not prefetching at all.
+    prefetch_rows<kTiles * 16, 32>(arguments, work, first + kStepKeys);
     float scores[kTiles][4] = {};
     UNROLL for (int tile = 0; tile < kTiles; ++tile) {
       tiles[tile].score(scores[tile], query);
