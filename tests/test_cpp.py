@@ -10,7 +10,9 @@ import pytest
 import torch
 
 import envoi
+import envoi.language
 from support import cpp_examples
+from support.language import language_model
 from support.running import Pte, export
 
 PACKAGE = Path(envoi.__file__).parent
@@ -45,6 +47,19 @@ def test_the_example_on_our_interface(own_example, device):
     used, _, scores = cpp_examples.score(*own_example, device).stdout.partition(":")
     assert used == device
     cpp_examples.assert_scores(scores)
+
+
+def test_the_example_that_generates_two_sequences(own_example, device, tmp_path):
+    model, prompts = language_model("llama", tie_word_embeddings=False), [[5], [*range(40)]]
+    envoi.language.export(model, tmp_path / "model.envoi", cache_length=64)
+    command = [own_example[0].with_name("generate"), tmp_path / "model.envoi"]
+    command += [" ".join(map(str, prompt)) for prompt in prompts]
+    printed = subprocess.check_output(command, env={"ENVOI_DEVICE": device}, text=True)
+    *replies, summary = printed.splitlines()
+    for prompt, reply in zip(prompts, replies, strict=True):
+        expected = model.generate(torch.tensor([prompt]), max_new_tokens=8, do_sample=False)
+        assert [*map(int, reply.split())] == expected[0, len(prompt) :].tolist()
+    assert summary == f"8 steps on {device}"
 
 
 @pytest.mark.executorch

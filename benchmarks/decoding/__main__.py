@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import itertools
 import multiprocessing
+import random
 import statistics
 import sys
 import tempfile
@@ -53,8 +54,10 @@ def decoding_rate(cache: envoi.language.Cache, **sampling: Any) -> float:
 
 def prefill_rate(cache: envoi.language.Cache) -> float:
     cache.rollback(len(cache))
+    # A prompt that came before would be found in the cache.
+    prompt = random.choices(range(1000), k=PREFILLED)
     start = time.perf_counter()
-    cache.feed(range(PREFILLED))
+    cache.feed(prompt)
     return PREFILLED / (time.perf_counter() - start)
 
 

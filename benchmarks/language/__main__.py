@@ -20,7 +20,7 @@ MIB = 2**20
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.language", description=__doc__)
     add = parser.add_argument
-    add("llama_cpp", type=Path, help="the folder of llama-bench and llama-quantize")
+    add("llama_cpp", type=Path, help="the folder of llama.cpp's programs")
     add("--shapes", nargs="+", choices=files.SHAPES, default=list(files.SHAPES))
     add("--formats", nargs="+", choices=files.FORMATS, default=list(files.FORMATS))
     add("--threads", type=int, default=os.cpu_count())
@@ -50,7 +50,7 @@ def compare(arguments: argparse.Namespace, folder: Path, shape: str, quantize: s
     sizes = [path.stat().st_size for path in (model, peer)]
     print(f"{shape}, {quantize}: {sizes[0] / MIB:.0f} MiB, llama.cpp {sizes[1] / MIB:.0f} MiB")
     print(f"  logits are {error:.1e} from the unquantized model's")
-    for work in ("prefill", "decode"):
+    for work in ("prefill", "batch", "decode"):
         rate, peer_rate = (
             statistics.median(getattr(rates, work) for rates in rounds) for rounds in (ours, theirs)
         )

@@ -1,6 +1,7 @@
 """One round of each runtime, in tokens a second. Each runs in a process of its own."""
 
 import json
+import random
 import subprocess
 import time
 from dataclasses import dataclass
@@ -14,12 +15,15 @@ from benchmarks.language.files import CACHE_LENGTH, CHECKED_PROMPT
 PREFILLED = 512
 CACHED = 256
 DECODED = 64
+SEQUENCES = 8
 
 
 @dataclass(frozen=True)
 class Rates:
     prefill: float
     decode: float
+    #: Of SEQUENCES together.
+    batch: float
 
 
 def run_llama_cpp(programs: Path, model: Path, threads: int, options: list[str]) -> Rates:
@@ -29,11 +33,23 @@ def run_llama_cpp(programs: Path, model: Path, threads: int, options: list[str])
         finished = subprocess.run(arguments, check=True, capture_output=True)
         return max(result["avg_ts"] for result in json.loads(finished.stdout))
 
-    return Rates(rate("-p", PREFILLED, "-n", 0), rate("-p", 0, "-n", DECODED, "-d", CACHED))
+    def batch_rate(flash_attention: str) -> float:
+        command = [programs / "llama-batched-bench", "-m", model, "-t", threads, "-tb", threads]
+        work = ["-npp", CACHED, "-ntg", DECODED, "-npl", SEQUENCES, "-c", SEQUENCES * 2 * CACHED]
+        arguments = [*command, *work, "-fa", flash_attention, "--output-format", "jsonl"]
+        finished = subprocess.run([*map(str, arguments)], check=True, capture_output=True)
+        return float(json.loads(finished.stdout.strip().splitlines()[-1])["speed_tg"])
+
+    return Rates(
+        rate("-p", PREFILLED, "-n", 0),
+        rate("-p", 0, "-n", DECODED, "-d", CACHED),
+        max(batch_rate("on"), batch_rate("off")),
+    )
 
 
 def _prompt(length: int) -> list[int]:
-    return np.random.default_rng(0).integers(1000, size=length).tolist()
+    """A new one each time, since one that came before would be found in the cache."""
+    return random.choices(range(1000), k=length)
 
 
 def _decode(cache: envoi.language.Cache, count: int) -> None:
@@ -42,9 +58,23 @@ def _decode(cache: envoi.language.Cache, count: int) -> None:
         token = int(cache.feed([token]).argmax())
 
 
+def _batch_rate(model: envoi.language.LanguageModel) -> float:
+    """The time for one token is taken from that for many, after the same cached prompts."""
+    prompts = [_prompt(CACHED) for _ in range(SEQUENCES)]
+
+    def seconds(count: int) -> float:
+        start = time.perf_counter()
+        model.generate_batch(prompts, count)
+        return time.perf_counter() - start
+
+    seconds(2)
+    return SEQUENCES * DECODED / (seconds(DECODED + 1) - seconds(1))
+
+
 def run_envoi(model: Path, threads: int) -> tuple[Rates, np.ndarray]:
     """Also gives the logits of CHECKED_PROMPT. Like llama-bench, it runs each part once untimed."""
-    cache = envoi.language.load(model, "cpu", threads).cache()
+    loaded = envoi.language.load(model, "cpu", threads)
+    cache = loaded.cache()
     for token in CHECKED_PROMPT:
         logits = cache.feed([token])
     for _ in range(2):
@@ -55,7 +85,8 @@ def run_envoi(model: Path, threads: int) -> tuple[Rates, np.ndarray]:
     cache.rollback(PREFILLED - CACHED)
     start = time.perf_counter()
     _decode(cache, DECODED)
-    return Rates(prefill, DECODED / (time.perf_counter() - start)), logits
+    decode = DECODED / (time.perf_counter() - start)
+    return Rates(prefill, decode, _batch_rate(loaded)), logits
 
 
 def _memory(field: str) -> int:

@@ -25,8 +25,10 @@ class Chat:
 
         def answer(length: int) -> float:
             cache.rollback(len(cache))
+            # A prompt that came before would be found in the cache.
+            prompt = random.choices(range(1000), k=length)
             began = time.perf_counter()
-            list(cache.generate(range(length), max_tokens=2))
+            list(cache.generate(prompt, max_tokens=2))
             return time.perf_counter() - began
 
         answer(20)

@@ -20,6 +20,12 @@ bool reads(const Step& step, BufferId buffer) {
   return std::ranges::count(step.sources(), buffer) > 0;
 }
 
+bool is_norm(const Step& step) {
+  return step.anchor && step.result.dtype != DType::Float64 &&
+         (std::holds_alternative<ir::RmsNorm>(*step.anchor) ||
+          std::holds_alternative<ir::LayerNorm>(*step.anchor));
+}
+
 bool holds_floats(const Buffer& buffer) {
   return ir::compute_type(buffer.dtype) == DType::Float32;
 }
@@ -41,6 +47,11 @@ class Joiner {
       const auto first = target_.takes_in_norm(*step) ? join_norm(step) : step;
       if (target_.leads(*step)) {
         step = join_followers(first, step);
+      }
+    }
+    for (auto step = steps_.begin(); step != steps_.end(); ++step) {
+      if (target_.takes_in_norm(*step)) {
+        join_trailers(step);
       }
     }
   }
@@ -65,11 +76,9 @@ class Joiner {
   [[nodiscard]] bool feeds(const Step& step, const Step& gemv) const {
     const View& vector = gemv.operands[0];
     const Buffer& buffer = schedule_.buffers[vector.buffer];
-    const bool is_norm = step.anchor && (std::holds_alternative<ir::RmsNorm>(*step.anchor) ||
-                                         std::holds_alternative<ir::LayerNorm>(*step.anchor));
     const bool is_loaded_too =
         std::ranges::count(gemv.body.code, vector.buffer, &Instruction::buffer) > 0;
-    return is_norm && step.result.dtype != DType::Float64 && step.body.rows == 1 &&
+    return is_norm(step) && step.body.rows == 1 &&
            step.body.columns == vector.dims[1] && step.stores_densely() && !step.can_fail() &&
            buffer.kind == Buffer::Kind::Temporary && touches_[vector.buffer] == 2 &&
            !is_loaded_too && vector.is_dense() && buffer.count == vector.dims[1] &&
@@ -143,6 +152,27 @@ class Joiner {
       }
     }
     return last;
+  }
+
+  /// Of the kernel that has the step.
+  [[nodiscard]] Place end_of_kernel(Place step) const {
+    return std::ranges::find(step + 1, steps_.end(), false, &Step::joins_previous);
+  }
+
+  /// Trailers run side by side, so none may depend on another.
+  void join_trailers(Place gemv) {
+    const auto first = end_of_kernel(gemv);
+    for (auto norm = first; norm != steps_.end() && is_norm(*norm) && reads(*norm, gemv->target());) {
+      const auto end = end_of_kernel(norm);
+      const auto must_wait = [&](const Step& step) {
+        const bool is_next_gemv = step.anchor && step.joins_previous;
+        return is_next_gemv || step.can_fail() || depends_on_any(step, {first, norm});
+      };
+      if (std::any_of(norm, end, must_wait) || !target_.takes_in_trailers({first, end})) {
+        return;
+      }
+      std::exchange(norm, end)->joins_previous = true;
+    }
   }
 
   const Schedule& schedule_;

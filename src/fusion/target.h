@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "fusion/follower.h"
 #include "fusion/schedule.h"
@@ -43,12 +44,17 @@ class Target {
   /// Whether a Gather of short slices can compute its data, where strides do not describe that.
   [[nodiscard]] virtual bool gathers_from_formulas() const = 0;
 
-  /// Whether the step is a GEMV whose kernel can also run the norm before it, as join.h says.
+  /// Whether the step is a GEMV whose kernel can also run norms, as join.h says.
   [[nodiscard]] virtual bool takes_in_norm(const Step& /*step*/) const { return false; }
 
   /// Whether the step's kernel can run any follower, and whether it should run this one.
   [[nodiscard]] virtual bool leads(const Step& /*step*/) const { return false; }
   [[nodiscard]] virtual bool takes_in(const Step& /*leader*/, const Follower& /*follower*/) const {
+    return false;
+  }
+
+  /// Whether a GEMV's kernel can end with these steps: norms of its result, each with its followers.
+  [[nodiscard]] virtual bool takes_in_trailers(std::span<const Step> /*trailers*/) const {
     return false;
   }
 

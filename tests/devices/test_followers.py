@@ -71,7 +71,34 @@ def test_a_rotation_and_a_write_to_a_cache(rows, size, has_norm, device):
     for ours, theirs in zip(actual, expected, strict=True):
         assert_near(ours, theirs, torch.bfloat16)
     joined = model._core.describe_last_run().count(", then ")
-    assert joined == (2 if has_norm or rows <= 64 else 0)
+    assert joined == (4 if has_norm and rows == 1 else 2 if has_norm or rows <= 64 else 0)
+
+
+class NormsOfAProjection(torch.nn.Module):
+    def __init__(self, norm, heads, size):
+        super().__init__()
+        self.linear, self.norm = torch.nn.Linear(200, heads * size), norm(size)
+        torch.nn.init.normal_(self.norm.weight)
+
+    def forward(self, x, residual):
+        return residual + self.norm(self.linear(x).view(residual.shape))
+
+
+@pytest.mark.parametrize("device", ["cuda"])
+@pytest.mark.parametrize("norm", [torch.nn.RMSNorm, torch.nn.LayerNorm])
+@pytest.mark.parametrize(
+    ("heads", "size", "kernels"), [(1, 1152, 1), (1, 5376, 1), (37, 128, 1), (3, 7, 1), (96, 128, 2)]
+)
+def test_the_last_block_of_a_gemv_runs_its_norms(norm, heads, size, kernels, device):
+    torch.manual_seed(0)
+    module = NormsOfAProjection(norm, heads, size)
+    inputs = [torch.randn(1, 200).bfloat16(), torch.randn(heads, size).bfloat16()]
+    model, _, _ = run(module, inputs, device)
+    assert len(model._core.describe_last_run().splitlines()) == kernels
+    # A block that came too early would read the columns of the call before.
+    for scale in (0, 100, 1, -1) * 5:
+        x = inputs[0] * scale
+        assert_near(model(x, inputs[1]), module(x.double(), inputs[1].double()), torch.bfloat16)
 
 
 @pytest.mark.parametrize("rows", ROWS[1:])

@@ -133,14 +133,17 @@ def test_a_step_neither_copies_its_cache_nor_takes_many_kernels(family):
 
 
 @pytest.mark.parametrize("device", ["cuda"])
-@pytest.mark.parametrize(("family", "per_layer"), [("llama", 5), ("gpt2", 5), ("qwen3", 7)])
-def test_a_layer_is_a_few_kernels_on_cuda(family, per_layer, device):
-    """With more rows than one, its two norms are kernels of their own."""
+@pytest.mark.parametrize(("family", "norms"), [("llama", 2), ("gpt2", 2), ("qwen3", 4), ("gemma3_text", 6)])
+def test_a_layer_is_five_kernels_on_cuda(family, norms, device):
+    """With more rows than one, its norms are kernels of their own."""
     model = language.load(language.export(exported(family)[0], dtype="bfloat16"), device)
-    for rows, norms in ((1, 0), (5, 2), (40, 2)):
+    for rows, per_layer in ((1, 5), (5, 5 + norms), (40, 6 + norms)):
         model.generate_batch([[1]] * rows, 1)
         kernels = model._generator.describe_last_run().splitlines()
-        assert len(kernels) <= 2 * (per_layer + norms + (rows > 16)) + 12
+        anchors = [kernel for kernel in kernels if not kernel.startswith("map")]
+        # Besides the layers there are the last norm, the logits and the choice of a token.
+        assert 2 * 5 < len(anchors) <= 2 * per_layer + (2 if rows == 1 else 3)
+        assert len(kernels) - len(anchors) <= 10
 
 
 @pytest.mark.parametrize(

@@ -252,12 +252,16 @@ struct Kernels {
   /// `depth` rows of a quantized panel from `first` on, as a panel of floats.
   void (*expand_panel)(const QuantizedFormat& format, const std::byte* panel, std::int64_t first,
                        std::int64_t depth, float* to);
+  /// The most rows for which `multiply_rows` is faster than expanding the panels.
+  std::int64_t (*most_streamed_rows)(const QuantizedFormat& format);
   /// False for a row that is not finite, or so near the ends of the range that it would lose
   /// digits.
-  bool (*prepare_row)(const QuantizedFormat& format, const float* in, const PreparedRow& row);
-  /// Gives `panel_width` sums.
-  void (*multiply_row)(const QuantizedFormat& format, const std::byte* panel,
-                       const PreparedRow& row, float* out);
+  bool (*can_stream_row)(const float* in, std::int64_t count);
+  void (*prepare_row)(const QuantizedFormat& format, const float* in, const PreparedRows& rows,
+                      std::int64_t row);
+  /// Gives `panel_width` sums for each row.
+  void (*multiply_rows)(const QuantizedFormat& format, const std::byte* panel,
+                        const PreparedRows& rows, float* out);
   void (*slide)(const WindowRun& run);
   void (*winograd_input)(const WinogradTile& tile, const WinogradPatch& patch);
   /// For each channel the least sum of squares of a window, and then for each that of the patch.

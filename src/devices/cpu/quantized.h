@@ -31,12 +31,14 @@ struct QuantizedFormat {
   }
 };
 
-/// A row of the left operand, as `prepare_row` leaves it for `multiply_row`.
-struct PreparedRow {
-  /// One for each step of the depth, in a form that only the kernels know.
+/// Rows of the left operand, as `prepare_row` leaves them for `multiply_rows`. They are one stream:
+/// for each group, each row has a float for each step of the depth, in a form that only the kernels
+/// know, and then their sum.
+struct PreparedRows {
+  static constexpr std::int64_t kMost = 16;
+
   float* values;
-  /// One for each group.
-  float* sums;
+  std::int64_t rows;
   std::int64_t groups;
 };
 

@@ -124,8 +124,8 @@ StepPtr plan_fft(const bound::Step& step, Planner& planner);
 /// Matmul and Distance.
 StepPtr plan_matmul(const bound::Step& step, Planner& planner);
 StepPtr plan_quantized_matmul(const bound::Step& step, Planner& planner);
-/// The same for one row. `expanding` does the rows that Kernels::prepare_row turns down.
-StepPtr plan_quantized_row(const bound::Step& step, StepPtr expanding, Planner& planner);
+/// The same without expanding the weights, for as many rows as that suits. `expanding` does others.
+StepPtr plan_quantized_rows(const bound::Step& step, StepPtr expanding, Planner& planner);
 StepPtr plan_convolution(const bound::Step& step, Planner& planner);
 /// Pool, and a Convolution with one input and one output channel in each group.
 StepPtr plan_sliding(const bound::Step& step, Planner& planner);

@@ -72,8 +72,11 @@ std::vector<Choices> write_kernels(Route route, const StepContext& context) {
 struct Joined {
   Steps steps;
 
-  [[nodiscard]] bool has_norm() const { return steps.size() > 1 && steps[1].anchor; }
+  [[nodiscard]] bool has_norm() const {
+    return steps.size() > 1 && steps[1].anchor && route_of(steps[0]) == Route::Normalize;
+  }
   [[nodiscard]] const fusion::Step& main() const { return steps[has_norm() ? 1 : 0]; }
+  [[nodiscard]] Steps after_main() const { return steps.subspan(has_norm() ? 2 : 1); }
 };
 
 std::vector<Joined> split_into_kernels(Steps steps) {
@@ -149,6 +152,7 @@ Blueprint make_blueprint(const ir::Graph& graph, std::span<const fusion::Reuse> 
   for (auto kernel = kernels.begin(); kernel != kernels.end(); ++kernel) {
     const fusion::Step& step = kernel->main();
     const bool is_last = kernel + 1 == kernels.end();
+    const Steps after = kernel->after_main();
     const StepContext context{
         .schedule = schedule,
         .step = step,
@@ -159,11 +163,12 @@ Blueprint make_blueprint(const ir::Graph& graph, std::span<const fusion::Reuse> 
         .previous_shared_bytes = last_shared_bytes(blueprint),
         .next_may_start_early = !is_last && gains_from_early_start(kernel[1], *kernel, gpu),
         .norm = kernel->has_norm() ? kernel->steps.data() : nullptr,
-        .followers = kernel->steps.subspan(kernel->has_norm() ? 2 : 1)};
+        .followers = followers_among(after),
+        .trailers = after.subspan(followers_among(after).size())};
     const std::size_t position = &step - schedule.steps.data();
     for (Choices& choices : write_kernels(route_of(step), context)) {
       blueprint.tasks.push_back(
-          {position, kernel->has_norm(), context.followers.size(), std::move(choices)});
+          {position, kernel->has_norm(), after.size(), std::move(choices)});
     }
   }
   trim_choices(blueprint.tasks, effort);

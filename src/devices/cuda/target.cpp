@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "devices/cuda/generate/kernels.h"
+#include "devices/cuda/generate/trailers.h"
 #include "devices/cuda/libraries/matrix_layout.h"
 #include "devices/cuda/route.h"
 #include "fusion/target.h"
@@ -130,6 +131,10 @@ class CudaTarget final : public fusion::Target {
     const std::vector<fusion::Instruction>& code = follower.body.code;
     return is_in_groups(kStripColumns) && follower.partner_distance > 0 &&
            std::ranges::count(code, fusion::InstructionKind::Load, &fusion::Instruction::kind) == 0;
+  }
+
+  [[nodiscard]] bool takes_in_trailers(std::span<const fusion::Step> trailers) const override {
+    return fit_in_one_block(trailers);
   }
 
   [[nodiscard]] bool heeds_checks(const fusion::Step& step) const override {

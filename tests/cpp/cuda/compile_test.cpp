@@ -248,6 +248,27 @@ TEST_P(CompileTest, CachedAttention) {
   expect_compiles({Route::QueryAttention, Route::HalfAttention, Route::FloatAttention});
 }
 
+TEST_P(CompileTest, PagedAttention) {
+  const Value spans = input(DType::Int64, {kColumns, 3});
+  const Value table = input(DType::Int64, {kColumns, 40});
+  const Value scales = input(DType::Float32, {9, 2, 32});
+  const Value half = input(DType::BFloat16, {kRows, 8, 64});
+  const Value single = input(DType::Float32, {kRows, 8, 64});
+  const Value halves = input(DType::BFloat16, {9, 2, 32, 64});
+  const Value bytes = input(DType::Int8, {9, 2, 32, 64});
+  output(ir::emit(ir::PagedAttention{0.1}, {half, halves, halves, spans, table}));
+  output(ir::emit(ir::PagedAttention{0.1, 70, 30},
+                  {single, bytes, bytes, spans, table, scales, scales}));
+  expect_compiles({Route::PagedAttention});
+}
+
+TEST_P(CompileTest, FewRows) {
+  const Value x = input(DType::BFloat16, {5, 1024});
+  output(ir::emit(ir::QuantizedMatmul{4},
+                  {x, weight(DType::UInt8, {512, 512}), weight(DType::Float16, {512, 32})}));
+  expect_compiles({Route::FewRows});
+}
+
 TEST_P(CompileTest, QuantizedProducts) {
   const Value half = input(DType::BFloat16, {20, 8192});
   const Value single = input(DType::Float32, {20, 8192});
@@ -268,6 +289,17 @@ TEST_P(CompileTest, AGemvTakesInItsNormAndAGate) {
   const Value both = ir::emit(ir::Matmul{}, {normed, weight(x.dtype(), {576, 3072})});
   output(ir::apply(ElementOp::Silu, {ir::slice(both, 1, 0, 1536)}) *
          ir::slice(both, 1, 1536, 1536));
+  EXPECT_EQ(expect_compiles({Route::Gemv}), 1);
+}
+
+TEST_P(CompileTest, AGemvEndsWithTheNormsOfItsHeads) {
+  const Value x = input(DType::BFloat16, {1, 1024});
+  const Value both = ir::emit(ir::Matmul{}, {x, weight(x.dtype(), {1024, 40 * 128})});
+  for (const auto& [first, heads] : {std::pair(0, 32), std::pair(32, 8)}) {
+    const Value rows = ir::reshape(ir::slice(both, 1, first * 128, heads * 128), {heads, 128});
+    const Value normed = ir::emit(ir::RmsNorm{1e-6}, {rows, weight(x.dtype(), {128})});
+    output(normed + ir::emit(ir::Roll{1, 64}, {normed}));
+  }
   EXPECT_EQ(expect_compiles({Route::Gemv}), 1);
 }
 

@@ -1,9 +1,13 @@
 #pragma once
 
+#include <limits>
+
 #include "devices/cpu/simd/simd.h"
 
-// The ways to multiply one row by the codes of one group of a panel. Each has `prepare`, which puts
-// some of the row into its own form, of the same size, and `sum`.
+// The ways to multiply rows by the codes of one group of a panel. Each has `prepare`, which puts a
+// row into its own form, of the same size, and `sum`, which takes up to kTileRows of them and calls
+// `add(row, vector, sums)` once for each vector of results. Past kMostRows, it is faster to expand
+// the weights.
 
 HWY_BEFORE_NAMESPACE();
 namespace envoi::cpu::ENVOI_ISA {
@@ -33,8 +37,8 @@ HWY_INLINE void fetch_beyond(const std::byte* words) {
 template <int kBits>
 struct ByFloats {
   static constexpr int kPlaces = 16 / kBits;
-  /// Sums that do not wait for each other, for each vector of a panel.
-  static constexpr int kChains = 8 / kPanelVectors;
+  static constexpr int kTileRows = kLanes == 16 ? 8 : 4;
+  static constexpr std::int64_t kMostRows = PreparedRows::kMost;
 
   static void prepare(const float* in, std::int64_t count, float* out) {
     for (std::int64_t first = 0; first < count; first += kUnit) {
@@ -45,25 +49,37 @@ struct ByFloats {
     }
   }
 
-  static HWY_INLINE void sum(const std::byte* words, const float* values, std::int64_t count,
-                             PanelSums& sums) {
-    PanelSums chains[kChains];
+  template <int kRows, class Add>
+  static HWY_INLINE void sum(const std::byte* words, const float* values, std::int64_t stride,
+                             std::int64_t count, const Add& add) {
+    // So many sums for each result, which leaves about eight that do not wait for each other.
+    constexpr int kChains = std::max(8 / kPanelVectors / kRows, 1);
+    PanelSums chains[kRows][kChains];
     ENVOI_UNROLL
-    for (int i = 0; i < kChains * kPanelVectors; ++i) {
-      chains[i / kPanelVectors][i % kPanelVectors] = splat(0);
+    for (int i = 0; i < kRows * kPanelVectors; ++i) {
+      ENVOI_UNROLL
+      for (int chain = 0; chain < kChains; ++chain) {
+        chains[i / kPanelVectors][chain][i % kPanelVectors] = splat(0);
+      }
     }
     for (const float* end = values + count; values < end; values += 2 * kPlaces) {
-      add_words(words, values, chains);
+      add_words(words, values, stride, chains);
       words += kWordsBytes;
     }
     ENVOI_UNROLL
-    for (int i = 0; i < kChains * kPanelVectors; ++i) {
-      const int j = i % kPanelVectors;
-      sums[j] = hn::Add(sums[j], chains[i / kPanelVectors][j]);
+    for (int i = 0; i < kRows * kPanelVectors; ++i) {
+      Floats total = chains[i / kPanelVectors][0][i % kPanelVectors];
+      ENVOI_UNROLL
+      for (int chain = 1; chain < kChains; ++chain) {
+        total = hn::Add(total, chains[i / kPanelVectors][chain][i % kPanelVectors]);
+      }
+      add(i / kPanelVectors, i % kPanelVectors, total);
     }
   }
 
-  static HWY_INLINE void add_words(const std::byte* words, const float* values, PanelSums* chains) {
+  template <int kRows, int kChains>
+  static HWY_INLINE void add_words(const std::byte* words, const float* values, std::int64_t stride,
+                                   PanelSums (&chains)[kRows][kChains]) {
     fetch_beyond(words);
     Codes codes[kPanelVectors];
     ENVOI_UNROLL
@@ -72,12 +88,20 @@ struct ByFloats {
     }
     ENVOI_UNROLL
     for (int k = 0; k < 2 * kPlaces; ++k) {
-      const Floats value = splat(values[k]);
       const Codes mask = hn::Set(kCodes, ((1 << kBits) - 1) << (k % kPlaces * kBits));
+      PanelSums weights;
       ENVOI_UNROLL
       for (int j = 0; j < kPanelVectors; ++j) {
         codes[j] = k == kPlaces ? hn::ShiftRight<16>(codes[j]) : codes[j];
-        add_product(chains[k % kChains][j], value, hn::ConvertTo(kFloats, hn::And(codes[j], mask)));
+        weights[j] = hn::ConvertTo(kFloats, hn::And(codes[j], mask));
+      }
+      ENVOI_UNROLL
+      for (int i = 0; i < kRows; ++i) {
+        const Floats value = splat(values[i * stride + k]);
+        ENVOI_UNROLL
+        for (int j = 0; j < kPanelVectors; ++j) {
+          add_product(chains[i][k % kChains][j], value, weights[j]);
+        }
       }
     }
   }
@@ -89,10 +113,16 @@ struct ByFloats {
 /// For 4-bit codes, which floats cannot take as fast as memory gives them. A block of the row is
 /// rounded to 24-bit integers, so that its largest value keeps all but one of its bits, and each of
 /// their three signed bytes is multiplied by the codes. Highway 1.0 has no such operation.
+/// With VNNI, three instructions do the work of four on floats.
+template <bool kHasVnni>
 struct ByBytes {
   /// The sums of a block fit in 16 bits.
   static constexpr std::int64_t kDepth = 32;
   static constexpr int kDigits = 3;
+  static constexpr int kTileRows = kLanes == 16 ? 4 : 1;
+  static constexpr std::int64_t kMostRows =
+      kHasVnni ? std::numeric_limits<std::int64_t>::max() : 8;
+  using Digits = Codes[kPanelVectors][kDigits];
 
   /// Each 8 values become 8 words. For the even values, and then for the odd ones, a word holds
   /// their low bytes, one their middle and one their high bytes, and one the block's unit.
@@ -118,28 +148,48 @@ struct ByBytes {
     }
   }
 
-  static HWY_INLINE void sum(const std::byte* words, const float* values, std::int64_t count,
-                             PanelSums& sums) {
+  template <int kRows, class Add>
+  static HWY_INLINE void sum(const std::byte* words, const float* values, std::int64_t stride,
+                             std::int64_t count, const Add& add) {
+    if (count == kDepth) {
+      sum_block<kRows>(words, values, stride, add);
+      return;
+    }
+    PanelSums sums[kRows] = {};
+    const auto keep = [&](int i, int j, Floats sum)
+                          HWY_ATTR { sums[i][j] = hn::Add(sums[i][j], sum); };
     for (const float* end = values + count; values < end; values += kDepth) {
-      Codes digits[kPanelVectors][kDigits];
-      ENVOI_UNROLL
-      for (int half = 0; half < 2 * kDepth / kUnit; ++half) {
-        add_halves(words + half / 2 * kWordsBytes, half, values + 4 * half, digits);
-      }
+      sum_block<kRows>(words, values, stride, keep);
+      words += kDepth / kUnit * kWordsBytes;
+    }
+    ENVOI_UNROLL
+    for (int i = 0; i < kRows * kPanelVectors; ++i) {
+      add(i / kPanelVectors, i % kPanelVectors, sums[i / kPanelVectors][i % kPanelVectors]);
+    }
+  }
+
+  template <int kRows, class Add>
+  static HWY_INLINE void sum_block(const std::byte* words, const float* values, std::int64_t stride,
+                                   const Add& add) {
+    Digits digits[kRows];
+    ENVOI_UNROLL
+    for (int half = 0; half < 2 * kDepth / kUnit; ++half) {
+      add_halves(words + half / 2 * kWordsBytes, half, values + 4 * half, stride, digits);
+    }
+    ENVOI_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      const Floats unit = splat(values[i * stride + kDigits]);
       ENVOI_UNROLL
       for (int j = 0; j < kPanelVectors; ++j) {
-        const Codes low = hn::Add(add_pairs(digits[j][0], 1), add_pairs(digits[j][1], 256));
-        const Floats high = hn::ConvertTo(kFloats, add_pairs(digits[j][2], 1));
-        const Floats total = hn::MulAdd(high, splat(65536), hn::ConvertTo(kFloats, low));
-        sums[j] = hn::MulAdd(total, splat(values[kDigits]), sums[j]);
+        add(i, j, hn::Mul(join(digits[i][j]), unit));
       }
-      words += kDepth / kUnit * kWordsBytes;
     }
   }
 
   /// An even `half` takes the low codes of each byte, and an odd one the high codes.
+  template <int kRows>
   static HWY_INLINE void add_halves(const std::byte* words, int half, const float* values,
-                                    Codes (&digits)[kPanelVectors][kDigits]) {
+                                    std::int64_t stride, Digits (&digits)[kRows]) {
     if (half % 2 == 0) {
       fetch_beyond(words);
     }
@@ -150,16 +200,32 @@ struct ByBytes {
       codes[j] = hn::And(codes[j], hn::Set(kCodes, 0x0f0f0f0f));
     }
     ENVOI_UNROLL
-    for (int digit = 0; digit < kDigits; ++digit) {
-      const Codes bytes = hn::BitCast(kCodes, splat(values[digit]));
+    for (int at = 0; at < kRows * kDigits; ++at) {
+      const Codes bytes = hn::BitCast(kCodes, splat(values[at / kDigits * stride + at % kDigits]));
       ENVOI_UNROLL
       for (int j = 0; j < kPanelVectors; ++j) {
-        const Codes products = multiply_bytes(codes[j], bytes);
-        digits[j][digit] = half == 0 ? products : add_shorts(digits[j][digit], products);
-        // Left to itself, GCC does all the multiplications first and spills them.
-        asm volatile("" : "+v"(digits[j][digit].raw));
+        add_products(digits[at / kDigits][j][at % kDigits], half == 0, codes[j], bytes);
       }
     }
+  }
+
+  static HWY_INLINE void add_products(Codes& sums, bool is_first, Codes codes, Codes bytes) {
+    if constexpr (kHasVnni) {
+      sums = is_first ? hn::Zero(kCodes) : sums;
+      asm volatile("vpdpbusd %2, %1, %0" : "+v"(sums.raw) : "v"(codes.raw), "v"(bytes.raw));
+    } else {
+      const Codes products = multiply_bytes(codes, bytes);
+      sums = is_first ? products : add_shorts(sums, products);
+      // Left to itself, GCC does all the multiplications first and spills them.
+      asm volatile("" : "+v"(sums.raw));
+    }
+  }
+
+  static HWY_INLINE Floats join(const Codes (&digits)[kDigits]) {
+    const Codes low = kHasVnni ? hn::Add(digits[0], hn::ShiftLeft<8>(digits[1]))
+                               : hn::Add(add_pairs(digits[0], 1), add_pairs(digits[1], 256));
+    const Floats high = hn::ConvertTo(kFloats, kHasVnni ? digits[2] : add_pairs(digits[2], 1));
+    return hn::MulAdd(high, splat(65536), hn::ConvertTo(kFloats, low));
   }
 
   static HWY_INLINE Codes add_shorts(Codes left, Codes right) {

@@ -7,6 +7,9 @@ HWY_BEFORE_NAMESPACE();
 namespace envoi::cpu::ENVOI_ISA {
 namespace {
 
+constexpr hn::CappedTag<float, kUnit> kUnits;
+constexpr std::int64_t kUnitLanes = hn::MaxLanes(kUnits);
+
 // These two are for one vector of a group's columns.
 
 HWY_INLINE Floats load_scales(const QuantizedFormat& format, const std::byte* group, int vector) {
@@ -23,40 +26,90 @@ HWY_INLINE Floats load_zeros(const QuantizedFormat& format, const std::byte* gro
   return hn::ConvertTo(kFloats, hn::PromoteTo(kCodes, zeros));
 }
 
-template <class Method>
-void multiply_panel(const QuantizedFormat format, const std::byte* group, const PreparedRow row,
-                    float* out) {
-  const std::int64_t header_bytes = kPanelWidth * format.header_bytes();
-  const std::int64_t group_bytes = kPanelWidth * format.group_bytes();
-  std::fill_n(out, kPanelWidth, 0);
-  for (std::int64_t number = 0; number < row.groups; ++number, group += group_bytes) {
-    fetch_beyond(group);
-    PanelSums sums;
-    ENVOI_UNROLL
-    for (int j = 0; j < kPanelVectors; ++j) {
-      sums[j] = hn::Mul(load_zeros(format, group, j), splat(-row.sums[number]));
-    }
-    Method::sum(group + header_bytes, row.values + number * format.group, format.group, sums);
-    ENVOI_UNROLL
-    for (int j = 0; j < kPanelVectors; ++j) {
-      float* totals = out + j * kLanes;
-      store(hn::MulAdd(sums[j], load_scales(format, group, j), load(totals)), totals);
+/// One group of a panel, which every row multiplies while it is in the L1 cache.
+struct Group {
+  PanelSums scales;
+  PanelSums zeros;
+  const std::byte* words;
+  std::int64_t size;
+};
+
+/// Takes tiles of kRows rows, and then a smaller one.
+template <class Method, int kRows>
+HWY_INLINE void multiply_group(const Group& group, const float* row,
+                               std::int64_t rows, float* out) {
+  const std::int64_t stride = group.size + 1;
+  for (; rows >= kRows; rows -= kRows, row += kRows * stride, out += kRows * kPanelWidth) {
+    const auto add = [&](int i, int j, Floats sum) HWY_ATTR {
+      float* totals = out + i * kPanelWidth + j * kLanes;
+      sum = hn::NegMulAdd(group.zeros[j], splat(row[i * stride + group.size]), sum);
+      store(hn::MulAdd(sum, group.scales[j], load(totals)), totals);
+    };
+    Method::template sum<kRows>(group.words, row, stride, group.size, add);
+  }
+  if constexpr (kRows > 1) {
+    if (rows > 0) {
+      multiply_group<Method, kRows - 1>(group, row, rows, out);
     }
   }
 }
 
+template <class Method>
+void prepare_groups(std::int64_t size, const float* in, const PreparedRows rows, std::int64_t row) {
+  for (std::int64_t number = 0; number < rows.groups; ++number, in += size) {
+    float* out = rows.values + (number * rows.rows + row) * (size + 1);
+    Method::prepare(in, size, out);
+    auto sum = hn::Zero(kUnits);
+    for (std::int64_t k = 0; k < size; k += kUnitLanes) {
+      sum = hn::Add(sum, hn::LoadU(kUnits, in + k));
+    }
+    out[size] = hn::GetLane(hn::SumOfLanes(kUnits, sum));
+  }
+}
+
+template <class Method, bool kIsOneRow>
+void multiply_panel(const QuantizedFormat format, const std::byte* stored, const PreparedRows rows,
+                    float* out) {
+  const std::int64_t header_bytes = kPanelWidth * format.header_bytes();
+  const std::int64_t group_bytes = kPanelWidth * format.group_bytes();
+  std::fill_n(out, rows.rows * kPanelWidth, 0);
+  for (std::int64_t number = 0; number < rows.groups; ++number, stored += group_bytes) {
+    fetch_beyond(stored);
+    Group group{.scales = {},
+                .zeros = {},
+                .words = stored + header_bytes,
+                .size = format.group};
+    ENVOI_UNROLL
+    for (int j = 0; j < kPanelVectors; ++j) {
+      group.scales[j] = load_scales(format, stored, j);
+      group.zeros[j] = load_zeros(format, stored, j);
+    }
+    const std::int64_t count = kIsOneRow ? 1 : rows.rows;
+    multiply_group<Method, kIsOneRow ? 1 : Method::kTileRows>(
+        group, rows.values + number * count * (format.group + 1), count, out);
+  }
+}
+
 struct RowMethod {
-  void (*prepare)(const float* in, std::int64_t count, float* out);
-  decltype(&multiply_panel<ByFloats<4>>) multiply;
+  decltype(&prepare_groups<ByFloats<4>>) prepare;
+  decltype(&multiply_panel<ByFloats<4>, true>) multiply_one;
+  decltype(&multiply_panel<ByFloats<4>, true>) multiply_several;
+  std::int64_t most_rows;
 };
 
 template <class Method>
-constexpr RowMethod kRowMethod{Method::prepare, multiply_panel<Method>};
+constexpr RowMethod kRowMethod{prepare_groups<Method>, multiply_panel<Method, true>,
+                               multiply_panel<Method, false>, Method::kMostRows};
 
-RowMethod row_method(const QuantizedFormat& format) {
+const RowMethod& row_method(const QuantizedFormat& format) {
 #ifdef ENVOI_MULTIPLIES_BYTES
-  if (format.bits == 4 && format.group % ByBytes::kDepth == 0) {
-    return kRowMethod<ByBytes>;
+  if (format.bits == 4 && format.group % ByBytes<false>::kDepth == 0) {
+#if HWY_TARGET != HWY_AVX2
+    if (__builtin_cpu_supports("avx512vnni")) {
+      return kRowMethod<ByBytes<true>>;
+    }
+#endif
+    return kRowMethod<ByBytes<false>>;
   }
 #endif
   return format.bits == 4 ? kRowMethod<ByFloats<4>> : kRowMethod<ByFloats<8>>;
@@ -100,27 +153,27 @@ void expand_panel(const QuantizedFormat& format, const std::byte* panel, std::in
   }
 }
 
-bool prepare_row(const QuantizedFormat& format, const float* in, const PreparedRow& row) {
-  row_method(format).prepare(in, row.groups * format.group, row.values);
-  const hn::CappedTag<float, kUnit> tag;
-  const auto lanes = static_cast<std::int64_t>(hn::MaxLanes(tag));
-  auto magnitude = hn::Zero(tag);
-  for (std::int64_t number = 0; number < row.groups; ++number) {
-    auto sum = hn::Zero(tag);
-    for (std::int64_t k = number * format.group; k < (number + 1) * format.group; k += lanes) {
-      const auto value = hn::LoadU(tag, in + k);
-      sum = hn::Add(sum, value);
-      magnitude = hn::Add(magnitude, hn::Abs(value));
-    }
-    row.sums[number] = hn::GetLane(hn::SumOfLanes(tag, sum));
+std::int64_t most_streamed_rows(const QuantizedFormat& format) {
+  return row_method(format).most_rows;
+}
+
+bool can_stream_row(const float* in, std::int64_t count) {
+  auto magnitude = hn::Zero(kUnits);
+  for (std::int64_t k = 0; k < count; k += kUnitLanes) {
+    magnitude = hn::Add(magnitude, hn::Abs(hn::LoadU(kUnits, in + k)));
   }
-  const float total = hn::GetLane(hn::SumOfLanes(tag, magnitude));
+  const float total = hn::GetLane(hn::SumOfLanes(kUnits, magnitude));
   return total == 0 || (total > 0x1p-60F && total < 0x1p100F);
 }
 
-void multiply_row(const QuantizedFormat& format, const std::byte* panel, const PreparedRow& row,
-                  float* out) {
-  row_method(format).multiply(format, panel, row, out);
+void prepare_row(const QuantizedFormat& format, const float* in, const PreparedRows& rows, std::int64_t row) {
+  row_method(format).prepare(format.group, in, rows, row);
+}
+
+void multiply_rows(const QuantizedFormat& format, const std::byte* panel, const PreparedRows& rows,
+                   float* out) {
+  const RowMethod& method = row_method(format);
+  (rows.rows == 1 ? method.multiply_one : method.multiply_several)(format, panel, rows, out);
 }
 
 }  // namespace envoi::cpu::ENVOI_ISA

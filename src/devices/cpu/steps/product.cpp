@@ -254,8 +254,7 @@ StepPtr plan_matmul(const bound::Step& step, Planner& planner) {
 
 StepPtr plan_quantized_matmul(const bound::Step& step, Planner& planner) {
   StepPtr expanding = plan_product(step, std::make_unique<QuantizedPanels>(step, planner), planner);
-  return step.body.rows == 1 ? plan_quantized_row(step, std::move(expanding), planner)
-                             : std::move(expanding);
+  return plan_quantized_rows(step, std::move(expanding), planner);
 }
 
 StepPtr plan_convolution(const bound::Step& step, Planner& planner) {

@@ -4,13 +4,14 @@
 #include "devices/cuda/generate/element_code.h"
 #include "devices/cuda/generate/followers.h"
 #include "devices/cuda/generate/kernels.h"
+#include "devices/cuda/generate/trailers.h"
 #include "devices/cuda/generate/weights.h"
 
 namespace envoi::cuda {
 namespace {
 
 constexpr int kWarp = 32;
-constexpr int kThreads = 256;
+constexpr int kThreads = kGemvThreads;
 constexpr int kMaxBatch = 4;
 
 /// How kernels/gemv.cuh divides its work, under the names that it explains.
@@ -156,6 +157,7 @@ Launch gemv_kernel(const StepContext& context) {
   writer.number("kUnit", division.unit);
   writer.size("kBlocks", division.blocks);
   write_input(writer, context);
+  write_trailers(writer, context);
   Launch launch = writer.finish(ir::op_name(context.anchor()), "gemv.cuh",
                                 {.blocks = division.blocks,
                                  .threads = kThreads,

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstddef>
@@ -25,9 +26,11 @@ struct StepContext {
   std::int64_t previous_shared_bytes = 0;
   /// The kernel after this one may start before this one has waited.
   bool next_may_start_early = false;
-  /// What the kernel takes in: the norm that makes a GEMV's vector, and the step's followers.
+  /// What the kernel takes in: the norm that makes a GEMV's vector, the step's followers, and a
+  /// GEMV's trailers with theirs.
   const fusion::Step* norm = nullptr;
   std::span<const fusion::Step> followers = {};
+  std::span<const fusion::Step> trailers = {};
 
   [[nodiscard]] KernelWriter writer() const { return {schedule, gpu, conditions}; }
 
@@ -35,6 +38,12 @@ struct StepContext {
   [[nodiscard]] const ir::Op& anchor() const;
   [[nodiscard]] const fusion::Kernel& prologue() const;
 };
+
+/// Of the steps that are joined after a leader, those before the first trailer.
+inline std::span<const fusion::Step> followers_among(std::span<const fusion::Step> steps) {
+  const auto has_anchor = [](const fusion::Step& step) { return step.anchor.has_value(); };
+  return {steps.begin(), std::ranges::find_if(steps, has_anchor)};
+}
 
 Launch pointwise_kernel(const StepContext& context);
 Choices normalize_kernels(const StepContext& context);
@@ -80,6 +89,13 @@ std::vector<Choices> paged_attention_kernels(const StepContext& context);
 void write_normalization(KernelWriter& writer, const fusion::Step& step, int team,
                          std::int64_t held_items, int width = 0);
 
+/// The same for the context's own step, and what kernels/normalized_row.cuh expects besides.
+void write_normalized_row(KernelWriter& writer, const StepContext& context, int team,
+                          std::int64_t held_items);
+
+/// How many groups a row of a norm has, as a kernel takes it with or without followers.
+ir::Size count_row_groups(const fusion::Step& norm, bool has_followers);
+
 /// How many groups of a row each of a team holds. 0 if that is too many, or depends on the sizes.
 std::int64_t held_items(const fusion::Step& step, int team);
 
@@ -99,6 +115,7 @@ inline constexpr std::int64_t kMaxFloatHeadSize = 128;
 /// The rows of a product are the 8 columns of an mma if they are few, and one tile if short.
 inline constexpr std::int64_t kMaxFewRows = 8;
 inline constexpr std::int64_t kMaxShortRows = 64;
+inline constexpr int kGemvThreads = 256;
 /// The columns that a thread's followers take in a GEMM or a norm, and that TMA fetches together.
 inline constexpr int kFollowerWidth = 8;
 inline constexpr int kStripColumns = 32;

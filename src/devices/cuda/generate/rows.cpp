@@ -84,12 +84,7 @@ Launch normalize_kernel(const StepContext& context, int team, std::int64_t held)
   const ir::Size& rows = context.step.body.rows;
   const int threads = std::max(team, std::min(threads_for(rows * team, context.gpu), 128));
   KernelWriter writer = context.writer();
-  const Followers followers(context);
-  fusion::Step norm = context.step;
-  norm.body = followers.body();
-  const int width = followers.empty() ? row_width(norm) : kFollowerWidth;
-  write_normalization(writer, norm, team, held, width);
-  followers.write(writer, width);
+  write_normalized_row(writer, context, team, held);
   writer.flag("kNextMayStartEarly", context.next_may_start_early);
   return writer.finish(ir::op_name(context.anchor()), "normalize.cuh",
                        {.blocks = divide_up(rows, threads / team), .threads = threads});
@@ -250,13 +245,26 @@ void write_normalization(KernelWriter& writer, const fusion::Step& step, int tea
   write_code(writer, "Shift", operand_or(1, -0.0), width);
 }
 
+void write_normalized_row(KernelWriter& writer, const StepContext& context, int team,
+                          std::int64_t held_items) {
+  const Followers followers(context);
+  fusion::Step norm = context.step;
+  norm.body = followers.body();
+  const int width = followers.empty() ? row_width(norm) : kFollowerWidth;
+  write_normalization(writer, norm, team, held_items, width);
+  followers.write(writer, width);
+}
+
+ir::Size count_row_groups(const fusion::Step& norm, bool has_followers) {
+  return floor_divide(norm.body.columns, has_followers ? kFollowerWidth : row_width(norm));
+}
+
 Choices normalize_kernels(const StepContext& context) {
-  if (!context.followers.empty()) {
-    const auto team = static_cast<int>(context.step.body.columns.value() / kFollowerWidth);
-    return {normalize_kernel(context, team, 1)};
-  }
   const fusion::Step& step = context.step;
-  const ir::Size groups = floor_divide(step.body.columns, row_width(step));
+  const ir::Size groups = count_row_groups(step, !context.followers.empty());
+  if (!context.followers.empty()) {
+    return {normalize_kernel(context, static_cast<int>(groups.value()), 1)};
+  }
   if (groups.is_literal()) {
     const int team = normalizing_team(typical(step.body.rows), groups.value(), context.gpu);
     return {normalize_kernel(context, team, held_items(step, team))};

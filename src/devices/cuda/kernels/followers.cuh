@@ -18,14 +18,14 @@ INLINE constexpr index_t column_of_slot(count_t slot) {
   }
 }
 
-/// It has kGroups of each row, from kFirst on.
-template <class Code, index_t kFirst, count_t kGroups>
+/// It has kOwnGroups of each row, from kFirst on.
+template <class Code, index_t kFirst, count_t kOwnGroups>
 struct Follower {
   Code code;
 
   template <class Action>
   INLINE void at(index_t group, Action action) {
-    if (const count_t own = group - kFirst; own < kGroups) {
+    if (const count_t own = group - kFirst; own < kOwnGroups) {
       action(code, own);
     }
   }
@@ -52,9 +52,9 @@ struct AllFollowers : Each... {
 using Followers = AllFollowers<FOLLOWERS>;
 
 /// Fills the second half of the values from the lane so far away. The whole warp must call it.
-template <int kCount>
+template <index_t kDistance = kPartnerDistance, int kCount>
 INLINE void meet_partner(float (&values)[kCount], int lanes) {
-  if constexpr (kPartnerDistance > 0) {
+  if constexpr (kDistance > 0) {
     UNROLL for (int i = 0; i < kCount / 2; ++i) {
       values[kCount / 2 + i] = shuffle(values[i], threadIdx.x ^ lanes);
     }

@@ -8,6 +8,9 @@
 #include "followers.cuh"
 #include "gemv_operands.cuh"
 #include "team.cuh"
+#if HAS_TRAILERS
+#include "trailers.cuh"
+#endif
 
 constexpr int kTeams = kThreads / kTeam;
 constexpr int kItems = divide_up(kChunks, kTeam);
@@ -184,6 +187,10 @@ INLINE void run(const Arguments& arguments) {
   NO_UNROLL for (int step = 0; step < kStages; ++step) {
     load_step(arguments, memory, step);
   }
+#if HAS_TRAILERS
+  Trailers trailers(arguments);
+  trailers.prefetch();
+#endif
 
   await_previous_kernel();
   input.fetch();
@@ -223,4 +230,7 @@ INLINE void run(const Arguments& arguments) {
   if (has_column) {
     followers.finish(arguments, 0, column, values);
   }
+#if HAS_TRAILERS
+  trailers.finish(arguments);
+#endif
 }

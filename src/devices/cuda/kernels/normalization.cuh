@@ -34,12 +34,12 @@ struct Share {
         total = combine(total, term(value));
       }
     });
-    return combine_team<kTeam>(total, combine);
+    return total;
   }
 
   template <class Term>
   INLINE Number sum(Term term) {
-    return fold(0, term, [](Number a, Number b) { return a + b; });
+    return sum_team<kTeam>(fold(0, term, [](Number a, Number b) { return a + b; }));
   }
 };
 
@@ -113,7 +113,7 @@ struct Normalization {
     Number factor;
     if constexpr (kSoftmax) {
       const auto larger = [](Number a, Number b) { return op::maximum(a, b); };
-      center = share.fold(decode<float>(0xff800000), itself, larger);
+      center = combine_team<kTeam>(share.fold(decode<float>(0xff800000), itself, larger), larger);
       factor = 1 / share.sum([&](Number x) { return exp(x - center); });
     } else {
       if constexpr (kCentered) {

@@ -1,0 +1,116 @@
+// Few rows times quantized weights, which is what decoding spends its time on.
+
+#include <algorithm>
+#include <array>
+#include <utility>
+#include <vector>
+
+#include "devices/cpu/steps/epilogue.h"
+#include "devices/cpu/steps/float_view.h"
+#include "devices/cpu/steps/grid.h"
+#include "devices/cpu/steps/quantized_panels.h"
+#include "devices/cpu/thread_pool.h"
+
+namespace envoi::cpu {
+namespace {
+
+constexpr std::int64_t kWidestPanel = 32;
+
+/// Streams the codes straight into sums, without expanding them.
+class QuantizedRowsStep : public Step {
+ public:
+  QuantizedRowsStep(const bound::Step& step, StepPtr expanding, Planner& planner)
+      : kernels_(planner.kernels),
+        expanding_(std::move(expanding)),
+        input_(step.operands[0], planner),
+        weights_(step, planner),
+        epilogue_(step.body, Epilogue::Support::Addend, planner),
+        depth_(step.operands[0].dims.back()) {
+    // Small enough that no thread is left waiting for another's last one.
+    constexpr std::int64_t kWeightsInTask = 32768;
+    const std::int64_t rows = step.body.rows;
+    const std::int64_t columns = step.body.columns;
+    blocks_ = Grid(rows, columns,
+                   {.rows = PreparedRows::kMost,
+                    .columns = even_part(columns, kWeightsInTask / depth_, kernels_.panel_width)});
+    epilogue_.reserve(blocks_.block().count(), planner);
+    prepared_ = planner.each_thread.reserve(blocks_.block().rows * (depth_ + weights_.groups()) * sizeof(float));
+    threads_ = planner.threads_for(static_cast<double>((rows + 1) * depth_ * columns) / 16);
+
+    bound::View left = step.operands[0];
+    left.offset = 0;
+    const std::int64_t matrix_rows = left.dims.end()[-2];
+    for (std::int64_t row = 0; row < rows; ++row) {
+      starts_.push_back(matrix_offset(left, row / matrix_rows) +
+                        row % matrix_rows * left.strides.end()[-2]);
+    }
+  }
+
+  void run(Call& call) const override {
+    const float* input = input_.prepare(call);
+    const auto can_stream = [&](std::int64_t start) {
+      return kernels_.can_stream_row(input + start, depth_);
+    };
+    if (!std::ranges::all_of(starts_, can_stream)) {
+      expanding_->run(call);
+      return;
+    }
+    parallel(threads_, blocks_.size(), [&](Tasks& tasks) {
+      Epilogue::Writer writer(epilogue_, call, tasks.thread());
+      auto* prepared = call.scratch<float>(tasks.thread(), prepared_);
+      std::int64_t prepared_row = -1;
+      while (const auto task = tasks.next()) {
+        const Box block = blocks_[*task];
+        const PreparedRows rows{prepared, block.rows, weights_.groups()};
+        if (std::exchange(prepared_row, block.row) != block.row) {
+          for (std::int64_t row = 0; row < block.rows; ++row) {
+            kernels_.prepare_row(weights_.format(), input + starts_[block.row + row], rows, row);
+          }
+        }
+        compute(rows, block, writer.open(block));
+        writer.close(block);
+      }
+    });
+  }
+
+  [[nodiscard]] std::string_view method() const override { return "streamed"; }
+
+ private:
+  void compute(const PreparedRows& rows, const Box& block, const Destination out) const {
+    const std::int64_t width = kernels_.panel_width;
+    alignas(64) std::array<float, PreparedRows::kMost * kWidestPanel> sums;
+    for (std::int64_t first = 0; first < block.columns; first += width) {
+      kernels_.multiply_rows(weights_.format(), weights_.panel(block.column + first), rows,
+                             sums.data());
+      const std::int64_t count = std::min(block.columns - first, width);
+      for (std::int64_t row = 0; row < block.rows; ++row) {
+        for (std::int64_t column = 0; column < count; ++column) {
+          out.finish(row, first + column, sums[row * width + column]);
+        }
+      }
+    }
+  }
+
+  const Kernels& kernels_;
+  StepPtr expanding_;
+  FloatView input_;
+  QuantizedPanels weights_;
+  Epilogue epilogue_;
+  std::int64_t depth_;
+  /// Where each row is in `input_`.
+  std::vector<std::int64_t> starts_;
+  Grid blocks_;
+  std::size_t prepared_;
+  int threads_;
+};
+
+}  // namespace
+
+StepPtr plan_quantized_rows(const bound::Step& step, StepPtr expanding, Planner& planner) {
+  if (step.body.rows > planner.kernels.most_streamed_rows(QuantizedPanels::format_of(step))) {
+    return expanding;
+  }
+  return std::make_unique<QuantizedRowsStep>(step, std::move(expanding), planner);
+}
+
+}  // namespace envoi::cpu
