@@ -51,7 +51,7 @@ class Joiner {
     }
     for (auto step = steps_.begin(); step != steps_.end(); ++step) {
       if (target_.takes_in_norm(*step)) {
-        join_trailers(step);
+        step = join_trailers(step);
       }
     }
   }
@@ -159,19 +159,31 @@ class Joiner {
     return std::ranges::find(step + 1, steps_.end(), false, &Step::joins_previous);
   }
 
-  /// Trailers run side by side, so none may depend on another.
-  void join_trailers(Place gemv) {
-    const auto first = end_of_kernel(gemv);
-    for (auto norm = first; norm != steps_.end() && is_norm(*norm) && reads(*norm, gemv->target());) {
-      const auto end = end_of_kernel(norm);
+  /// Trailers run side by side, so none may depend on another. Elementwise steps that lie in the
+  /// way go before the kernel. Gives the GEMV's new place.
+  Place join_trailers(Place gemv) {
+    auto trailers = end_of_kernel(gemv);
+    for (auto end = trailers;;) {
+      const auto first = gemv->joins_previous ? gemv - 1 : gemv;
+      const auto must_stay = [&](const Step& step) {
+        return step.anchor || depends_on_any(step, {first, end});
+      };
+      const auto norm = std::find_if(end, steps_.end(), must_stay);
+      if (norm == steps_.end() || !is_norm(*norm) || !reads(*norm, gemv->target())) {
+        return gemv;
+      }
+      std::rotate(first, end, norm);
+      gemv += norm - end;
+      trailers += norm - end;
+      end = end_of_kernel(norm);
       const auto must_wait = [&](const Step& step) {
         const bool is_next_gemv = step.anchor && step.joins_previous;
-        return is_next_gemv || step.can_fail() || depends_on_any(step, {first, norm});
+        return is_next_gemv || step.can_fail() || depends_on_any(step, {trailers, norm});
       };
-      if (std::any_of(norm, end, must_wait) || !target_.takes_in_trailers({first, end})) {
-        return;
+      if (std::any_of(norm, end, must_wait) || !target_.takes_in_trailers({trailers, end})) {
+        return gemv;
       }
-      std::exchange(norm, end)->joins_previous = true;
+      norm->joins_previous = true;
     }
   }
 

@@ -15,6 +15,8 @@ TOLERANCES = {"float32": 2e-5, "float16": 2e-3, "bfloat16": 1.5e-2}
 DECODING = ((0, 1), (31, 1), (32, 1), (700, 1), (15, 1))
 GUESSING = ((290, 5), (61, 1), (0, 3))
 MIXED = ((40, 1), (0, 300), (333, 1), (77, 130), (256, 128), (30, 2), (0, 17))
+#: Too few queries to fill a GPU, after many keys.
+SHORT_TURNS = ((5000, 20), (40, 1), (900, 140), (10, 30))
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,9 @@ CASES = {
     "one_token": Case(((0, 1),), heads=1, groups=1),
     "long": Case(((9000, 1), (3, 1)), heads=3, groups=1),
     "long_128": Case(((4500, 1),), size=128, heads=2, groups=1),
+    "short_turns": Case(SHORT_TURNS, heads=4),
+    "short_turns_128": Case(SHORT_TURNS, size=128, heads=2, window=1100, soft_cap=5.0),
+    "short_turns_256": Case(SHORT_TURNS, "float16", size=256, heads=2, groups=1),
     "many_heads": Case(GUESSING, heads=11, groups=1),
     "window": Case(MIXED, window=45),
     "window_of_one": Case(MIXED, size=128, heads=2, window=1),
@@ -135,3 +140,5 @@ def test_each_span_sees_only_its_own_keys(name, device):
         assert error.max() < TOLERANCES[case.dtype] * rounds
     has_kernel = device == "cpu" or (device == "cuda" and name != "odd_size")
     assert ("paged_attention" in function.describe_last_run()) == has_kernel
+    if name.startswith("short_turns") and "streamed" in function.describe_last_run():
+        assert "split keys" in function.describe_last_run()

@@ -259,6 +259,7 @@ TEST_P(CompileTest, PagedAttention) {
   output(ir::emit(ir::PagedAttention{0.1}, {half, halves, halves, spans, table}));
   output(ir::emit(ir::PagedAttention{0.1, 70, 30},
                   {single, bytes, bytes, spans, table, scales, scales}));
+  effort_.choices = 2;
   expect_compiles({Route::PagedAttention});
 }
 

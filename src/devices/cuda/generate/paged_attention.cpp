@@ -12,6 +12,7 @@ using Op = ir::PagedAttention;
 
 /// If no span can be longer than this, the decoding kernel takes each token by itself.
 constexpr std::int64_t kLongestShortSpan = 16;
+constexpr std::int64_t kCounters = kCounterBytes / sizeof(std::uint32_t);
 /// TMA's coordinates have 32 bits.
 constexpr std::int64_t kMaxStreamedRows = (std::int64_t{1} << 31) - 1;
 
@@ -43,7 +44,7 @@ class Writer {
   [[nodiscard]] std::vector<Choices> write() const {
     std::vector<Choices> launches;
     if (all_are_short_ != 1) {
-      launches.push_back({can_stream() ? streamed_kernel() : tiled_kernel()});
+      launches.push_back(can_stream() ? streamed_kernels() : Choices{tiled_kernel()});
     }
     launches.push_back(decoding_kernels());
     return launches;
@@ -115,24 +116,57 @@ class Writer {
   }
 
   /// Heads of 64 spend more on their softmax than on products, so a third warpgroup pays.
-  [[nodiscard]] Launch streamed_kernel() const {
-    const int consumers = key_size_ == 64 ? 3 : 2;
+  [[nodiscard]] int count_consumers() const { return key_size_ == 64 ? 3 : 2; }
+
+  /// The most that a query sees, from the start of a page.
+  [[nodiscard]] ir::Size most_seen_keys() const {
+    return op_.window > 0 ? minimum(most_keys(), op_.window + page_size_) : most_keys();
+  }
+
+  [[nodiscard]] std::int64_t partial_bytes() const { return (value_size_ + 4) * 4; }
+
+  /// The second divides the keys among as many blocks as would fill the GPU if one span were long.
+  [[nodiscard]] Choices streamed_kernels() const {
+    constexpr std::int64_t kMostSplits = 16;
+    constexpr std::int64_t kShortestSplit = 256;
+    const std::int64_t queries = std::int64_t{64} * count_consumers();
+    const ir::Size busy = divide_up(maximum(tokens_ - spans_ + 1, 1), queries) * heads_;
+    const ir::Size wanted = minimum(floor_divide(context_.gpu.multiprocessors, busy),
+                                    floor_divide(most_seen_keys(), kShortestSplit));
+    const ir::Size counters = maximum(count_tile_blocks(queries) * count_consumers(), 1);
+    const ir::Size splits = maximum(minimum(wanted, kMostSplits) * is_at_most(counters, kCounters), 1);
+    if (splits.is_literal()) {
+      return {streamed_kernel(splits)};
+    }
+    Choices choices = {streamed_kernel(1), streamed_kernel(splits)};
+    choices[0].cost = [=](const ir::Bindings& bindings) { return splits.evaluate(bindings); };
+    choices[1].cost = [](const ir::Bindings& /*bindings*/) { return 1.5; };
+    return choices;
+  }
+
+  [[nodiscard]] Launch streamed_kernel(const ir::Size& splits) const {
+    const int consumers = count_consumers();
     const std::int64_t keys = key_size_ <= 128 ? 128 : 64;
     const std::int64_t stages = key_size_ == 64 ? 3 : 2;
     KernelWriter writer = begin(2, true);
     writer.number("kConsumers", consumers);
     writer.number("kTileKeys", keys);
     writer.number("kStages", stages);
+    writer.size("kSplits", splits);
+    writer.condition("MAY_SPLIT", splits != 1);
+    if (splits != 1) {
+      writer.scratch(minimum(splits - 1, 1) * splits * tokens_ * heads_ * partial_bytes());
+    }
     write_wgmma(writer, "score_first", WgmmaForm::Replace, dtype_, keys);
     write_wgmma(writer, "score_more", WgmmaForm::Add, dtype_, keys);
     write_wgmma(writer, "mix", WgmmaForm::AddFromRegisters, dtype_, value_size_);
     const std::int64_t queries = std::int64_t{64} * consumers;
     Launch launch =
         writer.finish("paged_prefill", "paged_prefill.cuh",
-                      {.blocks = count_tile_blocks(queries),
+                      {.blocks = count_tile_blocks(queries) * splits,
                        .threads = (consumers + 1) * 128,
                        .shared_bytes = (queries + 2 * stages * keys) * key_size_ * 2 + stages * 32});
-    launch.variant = ir::text("streamed, tile ", queries, "x", keys);
+    launch.variant = ir::text("streamed, tile ", queries, "x", keys, splits != 1 ? ", split keys" : "");
     return launch;
   }
 
@@ -203,14 +237,13 @@ class Writer {
     const bool is_half = ir::is_half(dtype_);
     const int resident_blocks = (is_half && key_size_ + value_size_ > 256 ? 256 : 512) / threads;
     const ir::Size items = count_items();
-    const ir::Size keys = op_.window > 0 ? minimum(most_keys(), op_.window + 32) : most_keys();
+    const ir::Size keys = most_seen_keys();
     const ir::Size filling = floor_divide(resident_blocks * context_.gpu.multiprocessors, items);
     const ir::Size wanted = maximum(minimum(filling, floor_divide(keys, kShortestSplit)),
                                     floor_divide(keys, kLongestSplit));
     // Each item that is split takes one of few counters.
     const ir::Size splits = maximum(
-        minimum(wanted, kMostSplits) * is_at_most(items, kCounterBytes / sizeof(std::uint32_t)), 1);
-    const std::int64_t partial_bytes = (value_size_ + 4) * 4;
+        minimum(wanted, kMostSplits) * is_at_most(items, kCounters), 1);
 
     KernelWriter writer = begin(1);
     writer.condition("USES_TENSOR_CORES", is_half);
@@ -222,11 +255,11 @@ class Writer {
     writer.number("kLongestSplit", kLongestSplit);
     writer.flag("kSpansAreSettled", are_spans_settled());
     writer.flag("kNextMayStartEarly", context_.next_may_start_early);
-    writer.scratch(minimum(splits - 1, 1) * splits * items * tile_heads() * partial_bytes);
+    writer.scratch(minimum(splits - 1, 1) * splits * items * tile_heads() * partial_bytes());
     Launch launch = writer.finish("paged_decode", "paged_decode.cuh",
                                   {.blocks = items * splits,
                                    .threads = threads,
-                                   .shared_bytes = tile_heads() * threads / 32 * partial_bytes,
+                                   .shared_bytes = tile_heads() * threads / 32 * partial_bytes(),
                                    .resident_blocks = resident_blocks});
     launch.variant = ir::text("decoding, ", tile_heads(), " heads, ", threads, " threads");
     return launch;

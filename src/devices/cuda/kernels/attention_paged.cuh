@@ -9,7 +9,7 @@ struct Assignment : QueryTile<kTileQueries> {
   index_t head;
 
   INLINE explicit Assignment(const Arguments& arguments)
-      : QueryTile(arguments, tile_of_block(arguments)), head(head_of_block(arguments)) {}
+      : QueryTile(arguments, tile_of_block()), head(head_of_block()) {}
 
   INLINE index_t query_count(const Arguments&) const { return count; }
   INLINE index_t row_of(const Arguments&, index_t query) const { return first_token + query; }

@@ -3,10 +3,12 @@
 // of one head with wgmma. It scores the next tile while it weighs the last one's values, and the
 // warpgroups take turns to issue, so that one's softmax hides behind another's products.
 //
-// A tile lies in parts of 64 columns. Tiles are taken from the last to the first.
+// A tile lies in parts of 64 columns. Tiles are taken from the last to the first. Where the queries
+// are too few to fill the GPU, as in a short turn of a long chat, up to kSplits blocks divide the keys.
 
 #include "hopper.cuh"
 #include "pages.cuh"
+#include "partials.cuh"
 #include "team.cuh"
 
 struct Maps {
@@ -50,17 +52,32 @@ struct Work : QueryTile<kTileQueries> {
   /// The keys that any of its queries sees.
   index_t first;
   index_t limit;
+  /// This block's part of them.
+  int split;
+  int splits = 1;
   int steps;
+  index_t last_start;
 
   INLINE explicit Work(const Arguments& arguments)
-      : QueryTile(arguments, tile_of_block(arguments)),
-        head(head_of_block(arguments)),
+      : QueryTile(arguments, tile_of_block(kSplits)),
+        head(head_of_block(kSplits)),
         first(first_key(first_query)),
         limit(first_position + lesser<index_t>(first_query + kTileQueries, count)),
-        steps((limit - start() + kTileKeys - 1) / kTileKeys) {}
+        split(blockIdx.x % uint32(kSplits)) {
+    // Merging takes as long as about four steps.
+    constexpr int kFewestToSplit = 8;
+    const index_t start = first / kPageSize * kPageSize;
+    const int all = (limit - start + kTileKeys - 1) / kTileKeys;
+    if (MAY_SPLIT && all >= kFewestToSplit) {
+      splits = lesser<int>(all / 2, kSplits);
+    }
+    const int end = all * (split + 1) / splits;
+    steps = end - all * split / splits;
+    last_start = start + (end - 1) * kTileKeys;
+  }
 
-  INLINE index_t start() const { return first / kPageSize * kPageSize; }
-  INLINE index_t tile_start(int step) const { return start() + (steps - 1 - step) * kTileKeys; }
+  INLINE bool exists() const { return QueryTile::exists() && split < splits; }
+  INLINE index_t tile_start(int step) const { return last_start - step * kTileKeys; }
 };
 
 /// Lane p < kTilePages looks after page p of a tile.
@@ -155,7 +172,9 @@ struct Consumer {
   float totals[2];
   float decays[2];
 
-  INLINE Consumer(const Work& work, int group) : work(work), group(group) {
+  INLINE Consumer(const Work& work, int group) : work(work), group(group) { clear(); }
+
+  INLINE void clear() {
     UNROLL for (int i = 0; i < kValueSize / 2; ++i) {
       sums[i] = 0;
     }
@@ -181,6 +200,10 @@ struct Consumer {
     commit_copies();
     await_copies<0>();
     publish_tile();
+    sync_group();
+  }
+
+  INLINE void sync_group() const {
     asm volatile("bar.sync %0, 128;" ::"r"(kQueryBarriers + group) : "memory");
   }
 
@@ -273,9 +296,77 @@ struct Consumer {
     }
   }
 
-  INLINE void store(const Arguments& arguments) const {
+#if MAY_SPLIT
+  INLINE Partial<kValueSize>* partials(const Arguments& arguments, int half) const {
+    const int64 token = work.first_token + lesser(query(half), work.count - 1);
+    auto* all = reinterpret_cast<Partial<kValueSize>*>(arguments.workspace);
+    return all + (token * kHeads + work.head) * kSplits;
+  }
+
+  /// As `arrives_last`, for one warpgroup of each split.
+  INLINE bool is_last_to_arrive(const Arguments& arguments) const {
+    uint32* counter = arguments.counters + blockIdx.x / uint32(kSplits) * kConsumers + group;
+    __threadfence();
+    sync_group();
+    uint32 last = threadIdx.x % 128 == 0 && atomicInc(counter, work.splits - 1) == work.splits - 1;
+    asm volatile(
+        "{\n .reg .pred own, any;\n setp.ne.u32 own, %0, 0;\n"
+        " bar.red.or.pred any, %1, 128, own;\n selp.u32 %0, 1, 0, any;\n}"
+        : "+r"(last)
+        : "r"(kQueryBarriers + group)
+        : "memory");
+    __threadfence();
+    return last != 0;
+  }
+
+  INLINE void take_in(const Partial<kValueSize>& part, int half) {
+    const float peak = larger(peaks[half], part.peak);
+    const float decay = quick_exp2((peaks[half] - offset_for(peak)) * log2_unit());
+    const float weight = quick_exp2((part.peak - offset_for(peak)) * log2_unit());
+    peaks[half] = peak;
+    totals[half] = fmaf(totals[half], decay, part.total * weight);
+    UNROLL for (int i = 0; i < kValueSize / 4; i += 2) {
+      const Pack<float, 2> pair = load_pack<2>(part.sums + i * 4 + threadIdx.x % 4 * 2);
+      UNROLL for (int j = 0; j < 2; ++j) {
+        sums[place(half, i + j)] = fmaf(sums[place(half, i + j)], decay, pair[j] * weight);
+      }
+    }
+  }
+
+  /// Tells whether this block ended last, and so has the results. It adds the splits up in order.
+  INLINE bool merge_splits(const Arguments& arguments) {
     UNROLL for (int half = 0; half < 2; ++half) {
-      const float factor = normalizer(sum_team<4>(totals[half]));
+      UNROLL for (int i = 0; i < kValueSize / 4; i += 2) {
+        const Partial<2> own = {
+            {sums[place(half, i)], sums[place(half, i + 1)]}, peaks[half], totals[half]};
+        if (query(half) < work.count) {
+          put(partials(arguments, half)[work.split], i * 4 + threadIdx.x % 4 * 2, own);
+        }
+      }
+    }
+    if (first_query() >= work.count || !is_last_to_arrive(arguments)) {
+      return false;
+    }
+    clear();
+#pragma unroll(kValueSize <= 128 ? 2 : 1)
+    for (int split = 0; split < work.splits; ++split) {
+      take_in(partials(arguments, 0)[split], 0);
+      take_in(partials(arguments, 1)[split], 1);
+    }
+    return true;
+  }
+#endif
+
+  INLINE void store(const Arguments& arguments) {
+    totals[0] = sum_team<4>(totals[0]);
+    totals[1] = sum_team<4>(totals[1]);
+#if MAY_SPLIT
+    if (work.splits > 1 && !merge_splits(arguments)) {
+      return;
+    }
+#endif
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const float factor = normalizer(totals[half]);
       UNROLL for (int i = 0; i < kValueSize / 4; i += 2) {
         const float pair[2] = {sums[place(half, i)] * factor, sums[place(half, i + 1)] * factor};
         if (query(half) < work.count) {

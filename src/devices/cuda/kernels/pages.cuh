@@ -79,10 +79,10 @@ struct QueryTile : Span {
 
 /// The later tiles of a span take longer, so they start first. The heads of a group are
 /// neighbours, so that they find each other's keys in the L2 cache.
-INLINE index_t tile_of_block(const Arguments& arguments) {
-  return (gridDim.x - 1 - blockIdx.x) / uint32(kHeads);
+INLINE index_t tile_of_block(uint32 splits = 1) {
+  return (gridDim.x - 1 - blockIdx.x) / splits / uint32(kHeads);
 }
 
-INLINE index_t head_of_block(const Arguments& arguments) {
-  return blockIdx.x % uint32(kHeads);
+INLINE index_t head_of_block(uint32 splits = 1) {
+  return blockIdx.x / splits % uint32(kHeads);
 }
