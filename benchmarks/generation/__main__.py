@@ -47,7 +47,9 @@ def idle_memory() -> str:
     for number, cache in enumerate(caches):
         cache.feed(range(number, number + 20))
     above = used_memory() - before - len(program._core.to_bytes())
-    return f"{len(caches)} idle conversations of 20 tokens take {above / 1e6:.0f} MB above the weights"
+    return (
+        f"{len(caches)} idle conversations of 20 tokens take {above / 1e6:.0f} MB above the weights"
+    )
 
 
 def main() -> int:

@@ -47,7 +47,9 @@ SHAPES: dict[str, dict[str, Any]] = {
 
 def random_model(shape: str) -> Any:
     """In bfloat16 on the GPU."""
-    config = transformers.AutoConfig.for_model(**SHAPES[shape], max_position_embeddings=CACHE_LENGTH)
+    config = transformers.AutoConfig.for_model(
+        **SHAPES[shape], max_position_embeddings=CACHE_LENGTH
+    )
     torch.manual_seed(0)
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)

@@ -33,7 +33,10 @@ bool holds_floats(const Buffer& buffer) {
 class Joiner {
  public:
   Joiner(Schedule& schedule, const Target& target)
-      : schedule_(schedule), target_(target), steps_(schedule.steps), touches_(schedule.buffers.size()) {
+      : schedule_(schedule),
+        target_(target),
+        steps_(schedule.steps),
+        touches_(schedule.buffers.size()) {
     for (const Step& step : steps_) {
       ++touches_[step.target()];
       for (const BufferId source : step.sources()) {
@@ -78,11 +81,10 @@ class Joiner {
     const Buffer& buffer = schedule_.buffers[vector.buffer];
     const bool is_loaded_too =
         std::ranges::count(gemv.body.code, vector.buffer, &Instruction::buffer) > 0;
-    return is_norm(step) && step.body.rows == 1 &&
-           step.body.columns == vector.dims[1] && step.stores_densely() && !step.can_fail() &&
-           buffer.kind == Buffer::Kind::Temporary && touches_[vector.buffer] == 2 &&
-           !is_loaded_too && vector.is_dense() && buffer.count == vector.dims[1] &&
-           !depends(gemv, step, vector.buffer);
+    return is_norm(step) && step.body.rows == 1 && step.body.columns == vector.dims[1] &&
+           step.stores_densely() && !step.can_fail() && buffer.kind == Buffer::Kind::Temporary &&
+           touches_[vector.buffer] == 2 && !is_loaded_too && vector.is_dense() &&
+           buffer.count == vector.dims[1] && !depends(gemv, step, vector.buffer);
   }
 
   /// Gives the first step of the GEMV's kernel.
@@ -107,7 +109,8 @@ class Joiner {
     }
     const std::optional<Follower> follower = as_follower(step, leader);
     const std::int64_t distance = follower ? follower->partner_distance : 0;
-    if (!follower || !target_.takes_in(leader, *follower) || (distance != 0 && partner_distance != 0 && distance != partner_distance)) {
+    if (!follower || !target_.takes_in(leader, *follower) ||
+        (distance != 0 && partner_distance != 0 && distance != partner_distance)) {
       return false;
     }
     partner_distance = std::max(partner_distance, distance);
@@ -118,7 +121,8 @@ class Joiner {
   /// that join it, and the rest. Gives the kernel's last step.
   Place join_followers(Place first, Place leader) {
     const Buffer& result = schedule_.buffers[leader->target()];
-    if (!holds_floats(result) || result.count != leader->body.rows * leader->body.columns || !leader->stores_densely()) {
+    if (!holds_floats(result) || result.count != leader->body.rows * leader->body.columns ||
+        !leader->stores_densely()) {
       return leader;
     }
     auto end = leader + std::min(kReach, steps_.end() - leader);

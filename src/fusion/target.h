@@ -53,7 +53,8 @@ class Target {
     return false;
   }
 
-  /// Whether a GEMV's kernel can end with these steps: norms of its result, each with its followers.
+  /// Whether a GEMV's kernel can end with these steps: norms of its result, each with its
+  /// followers.
   [[nodiscard]] virtual bool takes_in_trailers(std::span<const Step> /*trailers*/) const {
     return false;
   }

@@ -53,7 +53,8 @@ class PagedDecoder final : public Decoder {
     if (wanted <= capacity_) {
       return;
     }
-    const std::int64_t least = capacity_ + static_cast<std::int64_t>(kLeastGrowthBytes / page_bytes());
+    const std::int64_t least =
+        capacity_ + static_cast<std::int64_t>(kLeastGrowthBytes / page_bytes());
     const std::int64_t capacity = std::min(std::max({wanted, least, capacity_ * 5 / 4}), most);
     runtime::Device& device = executor_.device();
     // A failure ends every reply, so nothing has to be kept then.
@@ -76,7 +77,8 @@ class PagedDecoder final : public Decoder {
     std::vector<std::int64_t> offsets;
     std::vector<std::int64_t> spans;
     std::vector<std::int64_t> rows;
-    std::size_t width = executor_.device().planning() == runtime::Planning::EachSize ? 1 : kLeastWidth;
+    std::size_t width =
+        executor_.device().planning() == runtime::Planning::EachSize ? 1 : kLeastWidth;
     for (const Span& span : batch.spans) {
       spans.insert(spans.end(), {std::ssize(tokens), std::ssize(span.tokens), span.first_position});
       tokens.insert(tokens.end(), span.tokens.begin(), span.tokens.end());

@@ -63,8 +63,8 @@ CacheLayout Runner::divide_budget(const GeneratorOptions& options) {
   draft_bytes_ = options.draft ? whole / kDraftShare : 0;
   const std::size_t budget = whole - draft_bytes_;
   if (budget < least) {
-    throw InputError(ir::text("cache_bytes gives the model ", budget,
-                              " bytes, but one sequence needs ", least));
+    throw InputError(
+        ir::text("cache_bytes gives the model ", budget, " bytes, but one sequence needs ", least));
   }
   layout.pages = static_cast<std::int64_t>(
       std::min<std::size_t>(budget / page_bytes, std::numeric_limits<PageId>::max()));

@@ -62,7 +62,8 @@ std::uint64_t key_of(std::uint64_t seed, std::int64_t position) {
   return scramble(scramble(seed + kIncrement) + kIncrement * static_cast<std::uint64_t>(position));
 }
 
-/// Calls `visit(span, row, length)`, where `length` tokens come before the one that the row chooses.
+/// Calls `visit(span, row, length)`, where `length` tokens come before the one that the row
+/// chooses.
 template <class Visitor>
 void for_each_row(const Batch& batch, const Visitor& visit) {
   std::int64_t row = 0;
@@ -184,7 +185,8 @@ Choice Sampler::run(const Array& logits, const Upload& upload) {
   }
 
   const ir::Dims dims = {rows, features_.report_width()};
-  const Array report{DType::Int64, {dims}, reports_.next(device, ir::product(dims) * sizeof(Token))};
+  const Array report{
+      DType::Int64, {dims}, reports_.next(device, ir::product(dims) * sizeof(Token))};
   std::vector<Array> inputs = {logits, report};
   for (const Upload::Handle& handle : handles_) {
     inputs.push_back(upload[handle]);

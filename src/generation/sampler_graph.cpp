@@ -133,7 +133,8 @@ class Builder {
         (pick(scores_, order) - broadcast(best, ranks)) / column(reals_, kTemperature, ranks);
     const Value weights = select(~in_top_k, 0, exp(exponents));
     const Value reached = emit(ir::Scan{Reduction::Sum}, {weights});
-    const Value wanted = column(reached, features_.candidates - 1, ranks) * column(reals_, kTopP, ranks);
+    const Value wanted =
+        column(reached, features_.candidates - 1, ranks) * column(reals_, kTopP, ranks);
     // The token that reaches top-p is the last.
     const Value before_last = reduce(Reduction::Sum, cast(reached < wanted, DType::Int64), {1});
     const Value last = pick(order, smaller(before_last, top_k - 1));

@@ -66,7 +66,8 @@ void require_valid(const GeneratorOptions& options) {
                   options.max_step_tokens);
   const DType dtype = options.cache_dtype.value_or(DType::Float32);
   require_setting(dtype == DType::Int8 || ir::compute_type(dtype) == DType::Float32,
-                  "cache_dtype must be float32, bfloat16, float16 or int8, not ", dtype_name(dtype));
+                  "cache_dtype must be float32, bfloat16, float16 or int8, not ",
+                  dtype_name(dtype));
 }
 
 void require_valid_inputs(const std::vector<Tensor>& inputs, const StepMethod& step) {

@@ -348,7 +348,15 @@ struct CachedAttention {
 /// float32 scales [N, G, P]. Kernels trust the spans and the table, so a file cannot hold this.
 struct PagedAttention {
   static constexpr std::string_view kName = "paged_attention";
-  enum Operand : std::uint8_t { kQueries, kKeys, kValues, kSpans, kTable, kKeyScales, kValueScales };
+  enum Operand : std::uint8_t {
+    kQueries,
+    kKeys,
+    kValues,
+    kSpans,
+    kTable,
+    kKeyScales,
+    kValueScales
+  };
   double scale = 1;
   std::int64_t window = 0;
   double soft_cap = 0;

@@ -200,7 +200,7 @@ class Expander {
   }
 
   [[nodiscard]] Value attention(const ir::Attention& op, const Values& inputs,
- double soft_cap = 0) const {
+                                double soft_cap = 0) const {
     const Shape& sizes = inputs[0].shape();
     const Size& batch = sizes[0];
     const Size& queries = sizes[1];

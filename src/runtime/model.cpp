@@ -73,7 +73,8 @@ struct Loaded {
         device_name(runtime::resolve_device(options.device)),
         executor(runtime::open_device(device_name, {.threads = options.threads})) {
     for (const ir::Method& method : program.contents().program.methods) {
-      routines.emplace_back(method.graph, executor, runtime::state_donations(method), method.input_names);
+      routines.emplace_back(method.graph, executor, runtime::state_donations(method),
+                            method.input_names);
     }
   }
 

@@ -42,8 +42,9 @@ TEST_P(Language, QuantizedMatmul) {
   const Case cases[] = {{1, 4, 32, DType::Float16, false}, {1, 4, 96, DType::Float32, true},
                         {1, 4, 24, DType::BFloat16, true}, {1, 8, 64, DType::Float16, true},
                         {9, 4, 32, DType::Float16, true},  {2, 8, 1344, DType::Float32, false},
-{6, 4, 96, DType::Float16, true}, {7, 4, 24, DType::Float16, false}, {15, 8, 64, DType::Float16, true},
-{35, 4, 32, DType::Float16, false}, {35, 8, 32, DType::Float16, true}};
+                        {6, 4, 96, DType::Float16, true},  {7, 4, 24, DType::Float16, false},
+                        {15, 8, 64, DType::Float16, true}, {35, 4, 32, DType::Float16, false},
+                        {35, 8, 32, DType::Float16, true}};
   constexpr int64_t kDepth = 1344;
   constexpr int64_t kColumns = 37;
   for (const auto [rows, bits, group, scale_type, has_zeros] : cases) {
@@ -72,7 +73,7 @@ TEST_P(Language, QuantizedMatmul) {
     }
     EXPECT_TRUE(are_close(run(ir::emit(ir::QuantizedMatmul{bits}, operands)), expected, 1e-5));
     EXPECT_TRUE(kernels().starts_with("quantized_matmul")) << kernels();
-    EXPECT_TRUE(rows > 8 || kernels().find("streamed") != std::string::npos) << kernels();
+    EXPECT_EQ(kernels().find("streamed") != std::string::npos, rows <= 16) << kernels();
   }
 }
 

@@ -87,7 +87,8 @@ class NormsOfAProjection(torch.nn.Module):
 @pytest.mark.parametrize("device", ["cuda"])
 @pytest.mark.parametrize("norm", [torch.nn.RMSNorm, torch.nn.LayerNorm])
 @pytest.mark.parametrize(
-    ("heads", "size", "kernels"), [(1, 1152, 1), (1, 5376, 1), (37, 128, 1), (3, 7, 1), (96, 128, 2)]
+    ("heads", "size", "kernels"),
+    [(1, 1152, 1), (1, 5376, 1), (37, 128, 1), (3, 7, 1), (96, 128, 2)],
 )
 def test_the_last_block_of_a_gemv_runs_its_norms(norm, heads, size, kernels, device):
     torch.manual_seed(0)

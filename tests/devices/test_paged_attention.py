@@ -96,7 +96,9 @@ def operands_of(case):
         codes, scales, exact = stored_form(rows, case.stored or case.dtype)
         is_seen = torch.zeros(table.numel(), PAGE, dtype=torch.bool)
         for pages, (first, count) in zip(table, case.spans, strict=True):
-            seen = torch.arange(max(first - case.window + 1, 0) if case.window else 0, first + count)
+            seen = torch.arange(
+                max(first - case.window + 1, 0) if case.window else 0, first + count
+            )
             is_seen[pages[seen // PAGE], seen % PAGE] = True
         (codes if scales is None else scales).transpose(1, 2)[~is_seen] = torch.nan
         pools.append(codes)

@@ -106,7 +106,9 @@ def test_a_model_may_have_a_template_for_tools(prompt_of):
     exported = language.export(source()[0], tokenizer=byte_tokenizer(templates), cache_length=128)
     model = language.load(exported, "cpu")
     assert model.tokenizer.decode(prompt_of(model.chat(HISTORY))) == "Be brief."
-    assert json.loads(model.tokenizer.decode(prompt_of(model.chat(HISTORY, [WEATHER])))) == [WEATHER]
+    assert json.loads(model.tokenizer.decode(prompt_of(model.chat(HISTORY, [WEATHER])))) == [
+        WEATHER
+    ]
 
 
 def test_a_reply_that_is_closed_or_dropped_never_runs(model):

@@ -133,7 +133,9 @@ def test_a_step_neither_copies_its_cache_nor_takes_many_kernels(family):
 
 
 @pytest.mark.parametrize("device", ["cuda"])
-@pytest.mark.parametrize(("family", "norms"), [("llama", 2), ("gpt2", 2), ("qwen3", 4), ("gemma3_text", 6)])
+@pytest.mark.parametrize(
+    ("family", "norms"), [("llama", 2), ("gpt2", 2), ("qwen3", 4), ("gemma3_text", 6)]
+)
 def test_a_layer_is_five_kernels_on_cuda(family, norms, device):
     """With more rows than one, its norms are kernels of their own."""
     model = language.load(language.export(exported(family)[0], dtype="bfloat16"), device)
@@ -157,7 +159,9 @@ def test_batches_in_bfloat16(family, quantize, device):
     reference = converted(source, torch.float32, quantize)
     for lengths in ([1], [3, 1, 2], [2] * 7, [1] * 40, [290, 5, 1]):
         prompts = [np.random.default_rng(x).integers(256, size=x).tolist() for x in lengths]
-        for prompt, reply in zip(prompts, model.generate_batch(prompts, 3, logprobs=5), strict=True):
+        for prompt, reply in zip(
+            prompts, model.generate_batch(prompts, 3, logprobs=5), strict=True
+        ):
             for place, entry in enumerate(reply.logprobs):
                 logits = torch.from_numpy(logits_of(reference, prompt + reply[:place]))
                 wanted = logits.log_softmax(0)[[*entry.top]]

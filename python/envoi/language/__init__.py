@@ -13,7 +13,18 @@ from envoi.language._speech import SpeechModel
 if TYPE_CHECKING:
     from envoi.language._export import export
 
-__all__ = ["Cache", "Completion", "Conversation", "LanguageModel", "Reply", "SpeechModel", "Stats", "TokenLogprobs", "export", "load",]
+__all__ = [
+    "Cache",
+    "Completion",
+    "Conversation",
+    "LanguageModel",
+    "Reply",
+    "SpeechModel",
+    "Stats",
+    "TokenLogprobs",
+    "export",
+    "load",
+]
 
 
 def __getattr__(name: str) -> Any:

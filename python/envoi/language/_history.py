@@ -17,7 +17,9 @@ def plain_data(name: str, value: Any) -> Any:
 
 
 def _is_text_part(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
+    return (
+        isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
+    )
 
 
 def _read_message(name: str, given: object, tags: set[int]) -> Message:

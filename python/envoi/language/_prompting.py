@@ -69,7 +69,8 @@ class ChatEncoder:
             inside
             for text in self._controls.values()
             for inside in (text[1:-1], re.sub(r"^\W+|\W+$", "", text))
-            if inside and inside not in _ROLES
+            if inside
+            and inside not in _ROLES
             and not re.search(rf"""['".]{re.escape(inside)}\b""", template)
         }
         #: Tags such as <think>, which can neither end a turn nor open one.
@@ -151,7 +152,10 @@ class ChatEncoder:
         texts = list(texts_in(list(given.values())))
         characters = set("".join(texts))
         require_unicode("".join(characters))
-        brackets = {*filter(self._is_bracket, characters), *(x[0] for x in self._insides & {*texts})}
+        brackets = {
+            *filter(self._is_bracket, characters),
+            *(x[0] for x in self._insides & {*texts}),
+        }
         taken = characters.union(text, self._template)
         free = (x for x in map(chr, itertools.count(_FIRST_STAND_IN)) if x not in taken)
         return dict(zip(sorted(brackets), free, strict=False))

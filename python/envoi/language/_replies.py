@@ -31,7 +31,9 @@ class _Written:
 class Reply(Iterator[str]):
     """A model's reply, in pieces as it writes them. Its properties cover what has been read."""
 
-    def __init__(self, written: _Written, outputs: Outputs, pieces: Generator[str, None, None]) -> None:
+    def __init__(
+        self, written: _Written, outputs: Outputs, pieces: Generator[str, None, None]
+    ) -> None:
         self._written, self._outputs, self._pieces = written, outputs, pieces
 
     def __next__(self) -> str:

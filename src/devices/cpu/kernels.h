@@ -252,8 +252,6 @@ struct Kernels {
   /// `depth` rows of a quantized panel from `first` on, as a panel of floats.
   void (*expand_panel)(const QuantizedFormat& format, const std::byte* panel, std::int64_t first,
                        std::int64_t depth, float* to);
-  /// The most rows for which `multiply_rows` is faster than expanding the panels.
-  std::int64_t (*most_streamed_rows)(const QuantizedFormat& format);
   /// False for a row that is not finite, or so near the ends of the range that it would lose
   /// digits.
   bool (*can_stream_row)(const float* in, std::int64_t count);

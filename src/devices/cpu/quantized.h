@@ -32,9 +32,10 @@ struct QuantizedFormat {
 };
 
 /// Rows of the left operand, as `prepare_row` leaves them for `multiply_rows`. They are one stream:
-/// for each group, each row has a float for each step of the depth, in a form that only the kernels
-/// know, and then their sum.
+/// for each kDepthUnit steps of a group, each row has so many floats, in a form that only the
+/// kernels know, and then each has the sum of its group.
 struct PreparedRows {
+  /// For more rows, it is faster to expand the weights.
   static constexpr std::int64_t kMost = 16;
 
   float* values;

@@ -167,8 +167,7 @@ Blueprint make_blueprint(const ir::Graph& graph, std::span<const fusion::Reuse> 
         .trailers = after.subspan(followers_among(after).size())};
     const std::size_t position = &step - schedule.steps.data();
     for (Choices& choices : write_kernels(route_of(step), context)) {
-      blueprint.tasks.push_back(
-          {position, kernel->has_norm(), after.size(), std::move(choices)});
+      blueprint.tasks.push_back({position, kernel->has_norm(), after.size(), std::move(choices)});
     }
   }
   trim_choices(blueprint.tasks, effort);

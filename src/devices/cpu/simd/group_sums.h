@@ -1,13 +1,11 @@
 #pragma once
 
-#include <limits>
-
 #include "devices/cpu/simd/simd.h"
 
 // The ways to multiply rows by the codes of one group of a panel. Each has `prepare`, which puts a
 // row into its own form, of the same size, and `sum`, which takes up to kTileRows of them and calls
-// `add(row, vector, sums)` once for each vector of results. Past kMostRows, it is faster to expand
-// the weights.
+// `add(row, vector, sums)` once for each vector of results. A row lies in units of kUnit floats
+// that are `stride` apart, and the next row's unit follows each.
 
 HWY_BEFORE_NAMESPACE();
 namespace envoi::cpu::ENVOI_ISA {
@@ -38,13 +36,12 @@ template <int kBits>
 struct ByFloats {
   static constexpr int kPlaces = 16 / kBits;
   static constexpr int kTileRows = kLanes == 16 ? 8 : 4;
-  static constexpr std::int64_t kMostRows = PreparedRows::kMost;
 
-  static void prepare(const float* in, std::int64_t count, float* out) {
-    for (std::int64_t first = 0; first < count; first += kUnit) {
+  static void prepare(const float* in, std::int64_t count, float* out, std::int64_t stride) {
+    for (const float* end = in + count; in < end; in += kUnit, out += stride) {
       ENVOI_UNROLL
       for (int k = 0; k < kUnit; ++k) {
-        out[first + k] = in[first + k] / static_cast<float>(1 << (k % kPlaces * kBits));
+        out[k] = in[k] / static_cast<float>(1 << (k % kPlaces * kBits));
       }
     }
   }
@@ -53,33 +50,32 @@ struct ByFloats {
   static HWY_INLINE void sum(const std::byte* words, const float* values, std::int64_t stride,
                              std::int64_t count, const Add& add) {
     // So many sums for each result, which leaves about eight that do not wait for each other.
-    constexpr int kChains = std::max(8 / kPanelVectors / kRows, 1);
-    PanelSums chains[kRows][kChains];
+    constexpr int kResults = kRows * kPanelVectors;
+    constexpr int kChains = std::max(8 / kResults, 1);
+    Floats sums[kChains * kResults];
     ENVOI_UNROLL
-    for (int i = 0; i < kRows * kPanelVectors; ++i) {
-      ENVOI_UNROLL
-      for (int chain = 0; chain < kChains; ++chain) {
-        chains[i / kPanelVectors][chain][i % kPanelVectors] = splat(0);
-      }
+    for (Floats& each : sums) {
+      each = splat(0);
     }
-    for (const float* end = values + count; values < end; values += 2 * kPlaces) {
-      add_words(words, values, stride, chains);
-      words += kWordsBytes;
+    do {
+      ENVOI_UNROLL
+      for (int k = 0; k < kUnit; k += 2 * kPlaces, words += kWordsBytes) {
+        add_words<kRows, kChains>(words, values + k, sums);
+      }
+      values += stride;
+    } while ((count -= kUnit) > 0);
+    ENVOI_UNROLL
+    for (int i = kResults; i < kChains * kResults; ++i) {
+      sums[i % kResults] = hn::Add(sums[i % kResults], sums[i]);
     }
     ENVOI_UNROLL
-    for (int i = 0; i < kRows * kPanelVectors; ++i) {
-      Floats total = chains[i / kPanelVectors][0][i % kPanelVectors];
-      ENVOI_UNROLL
-      for (int chain = 1; chain < kChains; ++chain) {
-        total = hn::Add(total, chains[i / kPanelVectors][chain][i % kPanelVectors]);
-      }
-      add(i / kPanelVectors, i % kPanelVectors, total);
+    for (int i = 0; i < kResults; ++i) {
+      add(i / kPanelVectors, i % kPanelVectors, sums[i]);
     }
   }
 
   template <int kRows, int kChains>
-  static HWY_INLINE void add_words(const std::byte* words, const float* values, std::int64_t stride,
-                                   PanelSums (&chains)[kRows][kChains]) {
+  static HWY_INLINE void add_words(const std::byte* words, const float* values, Floats* sums) {
     fetch_beyond(words);
     Codes codes[kPanelVectors];
     ENVOI_UNROLL
@@ -97,10 +93,10 @@ struct ByFloats {
       }
       ENVOI_UNROLL
       for (int i = 0; i < kRows; ++i) {
-        const Floats value = splat(values[i * stride + k]);
+        const Floats value = splat(values[i * kUnit + k]);
         ENVOI_UNROLL
         for (int j = 0; j < kPanelVectors; ++j) {
-          add_product(chains[i][k % kChains][j], value, weights[j]);
+          add_product(sums[(k % kChains * kRows + i) * kPanelVectors + j], value, weights[j]);
         }
       }
     }
@@ -119,14 +115,12 @@ struct ByBytes {
   /// The sums of a block fit in 16 bits.
   static constexpr std::int64_t kDepth = 32;
   static constexpr int kDigits = 3;
-  static constexpr int kTileRows = kLanes == 16 ? 4 : 1;
-  static constexpr std::int64_t kMostRows =
-      kHasVnni ? std::numeric_limits<std::int64_t>::max() : 8;
+  static constexpr int kTileRows = kHasVnni ? 4 : 1;
   using Digits = Codes[kPanelVectors][kDigits];
 
   /// Each 8 values become 8 words. For the even values, and then for the odd ones, a word holds
   /// their low bytes, one their middle and one their high bytes, and one the block's unit.
-  static void prepare(const float* in, std::int64_t count, float* out) {
+  static void prepare(const float* in, std::int64_t count, float* out, std::int64_t stride) {
     constexpr float kLargest = 0x7f0000;
     const __m256i halfway = _mm256_set1_epi32(0x808080);
     const __m256i evens_first = _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7);
@@ -138,12 +132,12 @@ struct ByBytes {
         peaks = hn::Max(peaks, hn::Abs(load(in + k)));
       }
       const float unit = hn::GetLane(hn::MaxOfLanes(kFloats, peaks)) / kLargest;
-      for (std::int64_t k = block; k < block + kDepth; k += kUnit) {
+      for (std::int64_t k = block; k < block + kDepth; k += kUnit, out += stride) {
         const __m256 units = _mm256_set1_ps(unit);
         __m256i digits = _mm256_cvtps_epi32(_mm256_div_ps(_mm256_loadu_ps(in + k), units));
         digits = _mm256_xor_si256(_mm256_add_epi32(digits, halfway), halfway);
         digits = _mm256_shuffle_epi8(_mm256_permutevar8x32_epi32(digits, evens_first), by_digit);
-        _mm256_storeu_ps(out + k, _mm256_blend_ps(_mm256_castsi256_ps(digits), units, 0x88));
+        _mm256_storeu_ps(out, _mm256_blend_ps(_mm256_castsi256_ps(digits), units, 0x88));
       }
     }
   }
@@ -158,8 +152,9 @@ struct ByBytes {
     PanelSums sums[kRows] = {};
     const auto keep = [&](int i, int j, Floats sum)
                           HWY_ATTR { sums[i][j] = hn::Add(sums[i][j], sum); };
-    for (const float* end = values + count; values < end; values += kDepth) {
+    for (; count > 0; count -= kDepth) {
       sum_block<kRows>(words, values, stride, keep);
+      values += kDepth / kUnit * stride;
       words += kDepth / kUnit * kWordsBytes;
     }
     ENVOI_UNROLL
@@ -174,11 +169,12 @@ struct ByBytes {
     Digits digits[kRows];
     ENVOI_UNROLL
     for (int half = 0; half < 2 * kDepth / kUnit; ++half) {
-      add_halves(words + half / 2 * kWordsBytes, half, values + 4 * half, stride, digits);
+      add_halves(words + half / 2 * kWordsBytes, half, values + half / 2 * stride + half % 2 * 4,
+                 digits);
     }
     ENVOI_UNROLL
     for (int i = 0; i < kRows; ++i) {
-      const Floats unit = splat(values[i * stride + kDigits]);
+      const Floats unit = splat(values[i * kUnit + kDigits]);
       ENVOI_UNROLL
       for (int j = 0; j < kPanelVectors; ++j) {
         add(i, j, hn::Mul(join(digits[i][j]), unit));
@@ -189,7 +185,7 @@ struct ByBytes {
   /// An even `half` takes the low codes of each byte, and an odd one the high codes.
   template <int kRows>
   static HWY_INLINE void add_halves(const std::byte* words, int half, const float* values,
-                                    std::int64_t stride, Digits (&digits)[kRows]) {
+                                    Digits (&digits)[kRows]) {
     if (half % 2 == 0) {
       fetch_beyond(words);
     }
@@ -201,7 +197,7 @@ struct ByBytes {
     }
     ENVOI_UNROLL
     for (int at = 0; at < kRows * kDigits; ++at) {
-      const Codes bytes = hn::BitCast(kCodes, splat(values[at / kDigits * stride + at % kDigits]));
+      const Codes bytes = hn::BitCast(kCodes, splat(values[at / kDigits * kUnit + at % kDigits]));
       ENVOI_UNROLL
       for (int j = 0; j < kPanelVectors; ++j) {
         add_products(digits[at / kDigits][j][at % kDigits], half == 0, codes[j], bytes);

@@ -32,24 +32,28 @@ struct Group {
   PanelSums zeros;
   const std::byte* words;
   std::int64_t size;
+  /// The group's part of the PreparedRows.
+  const float* values;
+  std::int64_t rows;
 };
 
-/// Takes tiles of kRows rows, and then a smaller one.
+/// Takes tiles of kRows rows from `row` on, and then a smaller one.
 template <class Method, int kRows>
-HWY_INLINE void multiply_group(const Group& group, const float* row,
-                               std::int64_t rows, float* out) {
-  const std::int64_t stride = group.size + 1;
-  for (; rows >= kRows; rows -= kRows, row += kRows * stride, out += kRows * kPanelWidth) {
+HWY_INLINE void multiply_group(const Group& group, std::int64_t row, float* out) {
+  for (; row + kRows <= group.rows; row += kRows) {
+    const float* row_sums = group.values + group.rows * group.size + row;
+    float* tile = out + row * kPanelWidth;
     const auto add = [&](int i, int j, Floats sum) HWY_ATTR {
-      float* totals = out + i * kPanelWidth + j * kLanes;
-      sum = hn::NegMulAdd(group.zeros[j], splat(row[i * stride + group.size]), sum);
+      float* totals = tile + i * kPanelWidth + j * kLanes;
+      sum = hn::NegMulAdd(group.zeros[j], splat(row_sums[i]), sum);
       store(hn::MulAdd(sum, group.scales[j], load(totals)), totals);
     };
-    Method::template sum<kRows>(group.words, row, stride, group.size, add);
+    Method::template sum<kRows>(group.words, group.values + row * kUnit, group.rows * kUnit,
+                                group.size, add);
   }
   if constexpr (kRows > 1) {
-    if (rows > 0) {
-      multiply_group<Method, kRows - 1>(group, row, rows, out);
+    if (row < group.rows) {
+      multiply_group<Method, kRows - 1>(group, row, out);
     }
   }
 }
@@ -57,13 +61,13 @@ HWY_INLINE void multiply_group(const Group& group, const float* row,
 template <class Method>
 void prepare_groups(std::int64_t size, const float* in, const PreparedRows rows, std::int64_t row) {
   for (std::int64_t number = 0; number < rows.groups; ++number, in += size) {
-    float* out = rows.values + (number * rows.rows + row) * (size + 1);
-    Method::prepare(in, size, out);
+    float* out = rows.values + number * rows.rows * (size + 1);
+    Method::prepare(in, size, out + row * kUnit, rows.rows * kUnit);
     auto sum = hn::Zero(kUnits);
     for (std::int64_t k = 0; k < size; k += kUnitLanes) {
       sum = hn::Add(sum, hn::LoadU(kUnits, in + k));
     }
-    out[size] = hn::GetLane(hn::SumOfLanes(kUnits, sum));
+    out[rows.rows * size + row] = hn::GetLane(hn::SumOfLanes(kUnits, sum));
   }
 }
 
@@ -72,47 +76,51 @@ void multiply_panel(const QuantizedFormat format, const std::byte* stored, const
                     float* out) {
   const std::int64_t header_bytes = kPanelWidth * format.header_bytes();
   const std::int64_t group_bytes = kPanelWidth * format.group_bytes();
-  std::fill_n(out, rows.rows * kPanelWidth, 0);
+  const std::int64_t count = kIsOneRow ? 1 : rows.rows;
+  std::fill_n(out, count * kPanelWidth, 0);
   for (std::int64_t number = 0; number < rows.groups; ++number, stored += group_bytes) {
     fetch_beyond(stored);
     Group group{.scales = {},
                 .zeros = {},
                 .words = stored + header_bytes,
-                .size = format.group};
+                .size = format.group,
+                .values = rows.values + number * count * (format.group + 1),
+                .rows = count};
     ENVOI_UNROLL
     for (int j = 0; j < kPanelVectors; ++j) {
       group.scales[j] = load_scales(format, stored, j);
       group.zeros[j] = load_zeros(format, stored, j);
     }
-    const std::int64_t count = kIsOneRow ? 1 : rows.rows;
-    multiply_group<Method, kIsOneRow ? 1 : Method::kTileRows>(
-        group, rows.values + number * count * (format.group + 1), count, out);
+    multiply_group<Method, kIsOneRow ? 1 : Method::kTileRows>(group, 0, out);
   }
 }
 
 struct RowMethod {
   decltype(&prepare_groups<ByFloats<4>>) prepare;
-  decltype(&multiply_panel<ByFloats<4>, true>) multiply_one;
-  decltype(&multiply_panel<ByFloats<4>, true>) multiply_several;
-  std::int64_t most_rows;
+  decltype(&multiply_panel<ByFloats<4>, true>) multiply;
 };
 
 template <class Method>
-constexpr RowMethod kRowMethod{prepare_groups<Method>, multiply_panel<Method, true>,
-                               multiply_panel<Method, false>, Method::kMostRows};
+RowMethod method_for(std::int64_t rows) {
+  return {prepare_groups<Method>,
+          rows == 1 ? multiply_panel<Method, true> : multiply_panel<Method, false>};
+}
 
-const RowMethod& row_method(const QuantizedFormat& format) {
+RowMethod row_method(const QuantizedFormat& format, std::int64_t rows) {
 #ifdef ENVOI_MULTIPLIES_BYTES
   if (format.bits == 4 && format.group % ByBytes<false>::kDepth == 0) {
 #if HWY_TARGET != HWY_AVX2
     if (__builtin_cpu_supports("avx512vnni")) {
-      return kRowMethod<ByBytes<true>>;
+      return method_for<ByBytes<true>>(rows);
     }
 #endif
-    return kRowMethod<ByBytes<false>>;
+    // Several rows share the conversion to floats, which is then the quicker way.
+    if (rows == 1) {
+      return {prepare_groups<ByBytes<false>>, multiply_panel<ByBytes<false>, true>};
+    }
   }
 #endif
-  return format.bits == 4 ? kRowMethod<ByFloats<4>> : kRowMethod<ByFloats<8>>;
+  return format.bits == 4 ? method_for<ByFloats<4>>(rows) : method_for<ByFloats<8>>(rows);
 }
 
 template <int kBits>
@@ -153,10 +161,6 @@ void expand_panel(const QuantizedFormat& format, const std::byte* panel, std::in
   }
 }
 
-std::int64_t most_streamed_rows(const QuantizedFormat& format) {
-  return row_method(format).most_rows;
-}
-
 bool can_stream_row(const float* in, std::int64_t count) {
   auto magnitude = hn::Zero(kUnits);
   for (std::int64_t k = 0; k < count; k += kUnitLanes) {
@@ -166,14 +170,14 @@ bool can_stream_row(const float* in, std::int64_t count) {
   return total == 0 || (total > 0x1p-60F && total < 0x1p100F);
 }
 
-void prepare_row(const QuantizedFormat& format, const float* in, const PreparedRows& rows, std::int64_t row) {
-  row_method(format).prepare(format.group, in, rows, row);
+void prepare_row(const QuantizedFormat& format, const float* in, const PreparedRows& rows,
+                 std::int64_t row) {
+  row_method(format, rows.rows).prepare(format.group, in, rows, row);
 }
 
 void multiply_rows(const QuantizedFormat& format, const std::byte* panel, const PreparedRows& rows,
                    float* out) {
-  const RowMethod& method = row_method(format);
-  (rows.rows == 1 ? method.multiply_one : method.multiply_several)(format, panel, rows, out);
+  row_method(format, rows.rows).multiply(format, panel, rows, out);
 }
 
 }  // namespace envoi::cpu::ENVOI_ISA

@@ -93,9 +93,9 @@ void multiply(const Product& product);
 void subtract_product(DType dtype, const RankUpdate& update);
 void expand_panel(const QuantizedFormat& format, const std::byte* panel, std::int64_t first,
                   std::int64_t depth, float* to);
-std::int64_t most_streamed_rows(const QuantizedFormat& format);
 bool can_stream_row(const float* in, std::int64_t count);
-void prepare_row(const QuantizedFormat& format, const float* in, const PreparedRows& rows, std::int64_t row);
+void prepare_row(const QuantizedFormat& format, const float* in, const PreparedRows& rows,
+                 std::int64_t row);
 void multiply_rows(const QuantizedFormat& format, const std::byte* panel, const PreparedRows& rows,
                    float* out);
 void slide(const WindowRun& run);

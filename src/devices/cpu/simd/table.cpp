@@ -29,7 +29,6 @@ const Kernels kKernels = {
     .multiply = multiply,
     .subtract_product = subtract_product,
     .expand_panel = expand_panel,
-    .most_streamed_rows = most_streamed_rows,
     .can_stream_row = can_stream_row,
     .prepare_row = prepare_row,
     .multiply_rows = multiply_rows,

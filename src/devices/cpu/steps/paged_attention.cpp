@@ -186,7 +186,7 @@ class PagedAttentionStep : public Step {
 
   /// Of the products in the thread's scores. It caps them, if the operator does.
   [[nodiscard]] Scores scores_of(const Work& work, std::int64_t rows, std::int64_t keys) const {
-    Scores scores{work.floats(scores_), kScoreStride, rows, keys, keys,
+    Scores scores{work.floats(scores_),         kScoreStride, rows, keys, keys,
                   static_cast<float>(op_.scale)};
     if (op_.soft_cap == 0) {
       return scores;

@@ -43,7 +43,8 @@ FloatRows PagedRows::read(const Call& call, const Span& span, std::int64_t group
   } else {
     const cpu::Operand codes{stored};
     kernels_.cast(rows_.dtype, DType::Float32)(spare, &codes, positions.size() * size());
-    kernels_.scale_rows({spare, size()}, call.buffer<float>(scales_->buffer) + scales_->offset + row,
+    kernels_.scale_rows({spare, size()},
+                        call.buffer<float>(scales_->buffer) + scales_->offset + row,
                         positions.size(), size());
   }
   return {spare, size(), positions.size(), size()};

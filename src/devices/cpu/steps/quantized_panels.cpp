@@ -15,9 +15,7 @@ constexpr std::size_t kZeros = 3;
 
 constexpr std::int64_t kWord = sizeof(std::uint32_t);
 
-}  // namespace
-
-QuantizedFormat QuantizedPanels::format_of(const bound::Step& step) {
+QuantizedFormat format_of(const bound::Step& step) {
   const bound::View& scales = step.operands[kScales];
   return {.bits = anchor_of<ir::QuantizedMatmul>(step).bits,
           .group = step.operands[0].dims.back() / scales.dims.back(),
@@ -25,6 +23,8 @@ QuantizedFormat QuantizedPanels::format_of(const bound::Step& step) {
           .scale_bytes = static_cast<std::int64_t>(dtype_size(scales.dtype)),
           .has_zeros = step.operands.size() > kZeros};
 }
+
+}  // namespace
 
 struct QuantizedPanels::Stored {
   const std::byte* codes;

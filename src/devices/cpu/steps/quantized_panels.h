@@ -12,7 +12,6 @@ class QuantizedPanels final : public RightOperand {
  public:
   /// Whether the node's weights are constants, in groups that the kernels take.
   static bool can_pack(const ir::Graph& graph, const ir::Node& node);
-  static QuantizedFormat format_of(const bound::Step& step);
 
   QuantizedPanels(const bound::Step& step, Planner& planner);
 

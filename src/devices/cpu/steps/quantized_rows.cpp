@@ -31,10 +31,10 @@ class QuantizedRowsStep : public Step {
     const std::int64_t rows = step.body.rows;
     const std::int64_t columns = step.body.columns;
     blocks_ = Grid(rows, columns,
-                   {.rows = PreparedRows::kMost,
+                   {.rows = rows,
                     .columns = even_part(columns, kWeightsInTask / depth_, kernels_.panel_width)});
     epilogue_.reserve(blocks_.block().count(), planner);
-    prepared_ = planner.each_thread.reserve(blocks_.block().rows * (depth_ + weights_.groups()) * sizeof(float));
+    prepared_ = planner.each_thread.reserve(rows * (depth_ + weights_.groups()) * sizeof(float));
     threads_ = planner.threads_for(static_cast<double>((rows + 1) * depth_ * columns) / 16);
 
     bound::View left = step.operands[0];
@@ -57,16 +57,13 @@ class QuantizedRowsStep : public Step {
     }
     parallel(threads_, blocks_.size(), [&](Tasks& tasks) {
       Epilogue::Writer writer(epilogue_, call, tasks.thread());
-      auto* prepared = call.scratch<float>(tasks.thread(), prepared_);
-      std::int64_t prepared_row = -1;
+      const PreparedRows rows{call.scratch<float>(tasks.thread(), prepared_), std::ssize(starts_),
+                              weights_.groups()};
+      for (std::int64_t row = 0; row < rows.rows; ++row) {
+        kernels_.prepare_row(weights_.format(), input + starts_[row], rows, row);
+      }
       while (const auto task = tasks.next()) {
         const Box block = blocks_[*task];
-        const PreparedRows rows{prepared, block.rows, weights_.groups()};
-        if (std::exchange(prepared_row, block.row) != block.row) {
-          for (std::int64_t row = 0; row < block.rows; ++row) {
-            kernels_.prepare_row(weights_.format(), input + starts_[block.row + row], rows, row);
-          }
-        }
         compute(rows, block, writer.open(block));
         writer.close(block);
       }
@@ -107,7 +104,7 @@ class QuantizedRowsStep : public Step {
 }  // namespace
 
 StepPtr plan_quantized_rows(const bound::Step& step, StepPtr expanding, Planner& planner) {
-  if (step.body.rows > planner.kernels.most_streamed_rows(QuantizedPanels::format_of(step))) {
+  if (step.body.rows > PreparedRows::kMost) {
     return expanding;
   }
   return std::make_unique<QuantizedRowsStep>(step, std::move(expanding), planner);

@@ -58,8 +58,9 @@ void Followers::write(KernelWriter& writer, int width) const {
     const fusion::Follower& follower = followers_[position];
     const std::string name = ir::text("Body", position);
     write_code(writer, name, follower.body, width);
-    list += ir::text(position == 0 ? "" : ", ", "Follower<", name, ", ",
-                     follower.first_column / width, ", ", follower.body.columns.value() / width, ">");
+    list +=
+        ir::text(position == 0 ? "" : ", ", "Follower<", name, ", ", follower.first_column / width,
+                 ", ", follower.body.columns.value() / width, ">");
   }
   writer.line("#define FOLLOWERS ", list);
   writer.flag("kHasFollowers", !empty());

@@ -70,15 +70,17 @@ void write_tiles(KernelWriter& writer, const StepContext& context, const GemmSiz
   followers.write(writer, width);
 }
 
-Launch tile_kernel(const StepContext& context, const GemmSizes& sizes, const Tiling& tiling, const Followers& followers) {
+Launch tile_kernel(const StepContext& context, const GemmSizes& sizes, const Tiling& tiling,
+                   const Followers& followers) {
   const fusion::Step& step = context.step;
   const bool is_short = step.body.code.size() <= kMaxShortBody && followers.empty();
 
   KernelWriter writer = context.writer();
   writer.operand("left", step.operands[0]);
   write_right(writer, context, sizes);
-  write_tiles(writer, context, sizes, tiling, followers,
-              followers.empty() ? dividing_width(natural_width(step.body), sizes.columns) : kFollowerWidth);
+  write_tiles(
+      writer, context, sizes, tiling, followers,
+      followers.empty() ? dividing_width(natural_width(step.body), sizes.columns) : kFollowerWidth);
   const std::int64_t inputs = step.operands[0].dims.back().value() / sizes.sections;
   writer.size("kSections", sizes.sections);
   writer.size("kSectionInputs", inputs);
@@ -181,7 +183,8 @@ bool can_stream(const StepContext& context, const GemmSizes& sizes) {
          left_map(context, 1) && context.conditions.assume_at_most(sizes.rows, kMaxStreamedRows);
 }
 
-Launch stream_kernel(const StepContext& context, const GemmSizes& sizes, const Tiling& tiling, const Followers& followers) {
+Launch stream_kernel(const StepContext& context, const GemmSizes& sizes, const Tiling& tiling,
+                     const Followers& followers) {
   const Tile& tile = tiling.tile;
   const fusion::View weights = weight_matrix(context, sizes);
   const ir::Size& pitch = weights.strides[0];
@@ -257,13 +260,14 @@ Choices gemm_kernels(const StepContext& context) {
                                      ? step.operands[0].dims.back().value()
                                      : ir::product(step.operands[1].dims).value() / columns,
                         .sections = groups,
- .has_partners = followers.partner_distance() > 0};
+                        .has_partners = followers.partner_distance() > 0};
   const bool is_trivial =
       surely_less(sizes.rows, divide_up(kMinWorkToChoose, columns * sizes.depth));
   Choices choices;
   const bool streams = suits_streaming(context, followers) && can_stream(context, sizes);
   for (const Tiling& tiling : ranked_tilings(sizes, streams, context.gpu)) {
-    choices.push_back((tiling.streams ? stream_kernel : tile_kernel)(context, sizes, tiling, followers));
+    choices.push_back(
+        (tiling.streams ? stream_kernel : tile_kernel)(context, sizes, tiling, followers));
     choices.back().variant = ir::text("depth ", sizes.depth, ", ", to_string(tiling));
     if (!sizes.rows.is_literal()) {
       choices.back().cost = [sizes, tiling, gpu = context.gpu](const ir::Bindings& bindings) {

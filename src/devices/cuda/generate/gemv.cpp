@@ -42,7 +42,8 @@ std::int64_t exclusive_shared_bytes(const Gpu& gpu) {
 /// A kernel that starts while another runs may get two blocks on one multiprocessor, and then takes
 /// twice as long. Asking for over half of the shared memory prevents that, and the next GEMV then
 /// finds room for just one block beside each.
-std::int64_t reserved_shared_bytes(const StepContext& context, std::int64_t blocks, std::int64_t needed) {
+std::int64_t reserved_shared_bytes(const StepContext& context, std::int64_t blocks,
+                                   std::int64_t needed) {
   const Gpu& gpu = context.gpu;
   if (!gpu.overlaps_launches() || blocks > gpu.multiprocessors) {
     return needed;
@@ -146,7 +147,8 @@ Launch gemv_kernel(const StepContext& context) {
   const fusion::Step& step = context.step;
   const Followers followers(context);
   const Division division = best_division(context, followers.partner_distance());
-  const std::int64_t shared_bytes = reserved_shared_bytes(context, division.blocks, division.shared_bytes);
+  const std::int64_t shared_bytes =
+      reserved_shared_bytes(context, division.blocks, division.shared_bytes);
 
   KernelWriter writer = begin_kernel(context, followers, division.batch);
   writer.number("kTeam", division.team);
@@ -205,8 +207,8 @@ Launch few_rows_kernel(const StepContext& context) {
   Launch launch = writer.finish(
       ir::op_name(context.anchor()), "gemv_rows.cuh",
       {.blocks = blocks, .threads = kThreads, .shared_bytes = shared_bytes, .resident_blocks = 2});
-  launch.variant = ir::text("few rows, depth ", rows.dims[1], ", teams ", teams, ", stages ", stages,
-                            " of ", steps);
+  launch.variant = ir::text("few rows, depth ", rows.dims[1], ", teams ", teams, ", stages ",
+                            stages, " of ", steps);
   return launch;
 }
 

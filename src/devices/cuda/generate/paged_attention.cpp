@@ -134,7 +134,8 @@ class Writer {
     const ir::Size wanted = minimum(floor_divide(context_.gpu.multiprocessors, busy),
                                     floor_divide(most_seen_keys(), kShortestSplit));
     const ir::Size counters = maximum(count_tile_blocks(queries) * count_consumers(), 1);
-    const ir::Size splits = maximum(minimum(wanted, kMostSplits) * is_at_most(counters, kCounters), 1);
+    const ir::Size splits =
+        maximum(minimum(wanted, kMostSplits) * is_at_most(counters, kCounters), 1);
     if (splits.is_literal()) {
       return {streamed_kernel(splits)};
     }
@@ -161,12 +162,13 @@ class Writer {
     write_wgmma(writer, "score_more", WgmmaForm::Add, dtype_, keys);
     write_wgmma(writer, "mix", WgmmaForm::AddFromRegisters, dtype_, value_size_);
     const std::int64_t queries = std::int64_t{64} * consumers;
-    Launch launch =
-        writer.finish("paged_prefill", "paged_prefill.cuh",
-                      {.blocks = count_tile_blocks(queries) * splits,
-                       .threads = (consumers + 1) * 128,
-                       .shared_bytes = (queries + 2 * stages * keys) * key_size_ * 2 + stages * 32});
-    launch.variant = ir::text("streamed, tile ", queries, "x", keys, splits != 1 ? ", split keys" : "");
+    Launch launch = writer.finish(
+        "paged_prefill", "paged_prefill.cuh",
+        {.blocks = count_tile_blocks(queries) * splits,
+         .threads = (consumers + 1) * 128,
+         .shared_bytes = (queries + 2 * stages * keys) * key_size_ * 2 + stages * 32});
+    launch.variant =
+        ir::text("streamed, tile ", queries, "x", keys, splits != 1 ? ", split keys" : "");
     return launch;
   }
 
@@ -175,7 +177,8 @@ class Writer {
     const bool is_half = ir::is_half(dtype_);
     const std::int64_t queries = is_half ? 64 : 16;
     const std::int64_t keys = key_size_ + value_size_ <= 256 ? 64 : 16;
-    KernelWriter writer = begin(is_half ? dividing_width(natural_width(context_.step.body), value_size_) : 1);
+    KernelWriter writer =
+        begin(is_half ? dividing_width(natural_width(context_.step.body), value_size_) : 1);
     writer.line("struct QueryPitch {");
     writer.accessor("element", "1");
     writer.line("};\nusing KeyPitch = QueryPitch;\nusing ValuePitch = QueryPitch;");
@@ -242,8 +245,7 @@ class Writer {
     const ir::Size wanted = maximum(minimum(filling, floor_divide(keys, kShortestSplit)),
                                     floor_divide(keys, kLongestSplit));
     // Each item that is split takes one of few counters.
-    const ir::Size splits = maximum(
-        minimum(wanted, kMostSplits) * is_at_most(items, kCounters), 1);
+    const ir::Size splits = maximum(minimum(wanted, kMostSplits) * is_at_most(items, kCounters), 1);
 
     KernelWriter writer = begin(1);
     writer.condition("USES_TENSOR_CORES", is_half);

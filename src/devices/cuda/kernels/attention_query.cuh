@@ -61,10 +61,8 @@ INLINE Partial<kLaneSize> attend(const Arguments& arguments, const Assignment& w
     UNROLL for (int pass = 0; pass < kPasses; ++pass) {
       const index_t key = key_of(pass);
       const bool exists = key < share.limit;
-      keys[pass] =
-          load_part<kKeySize>(work.key(arguments, key).elements, exists);
-      values[pass] = load_part<kValueSize>(
-          work.value(arguments, key).elements, exists);
+      keys[pass] = load_part<kKeySize>(work.key(arguments, key).elements, exists);
+      values[pass] = load_part<kValueSize>(work.value(arguments, key).elements, exists);
       biases[pass].fetch(arguments, work, work.first_query, key);
     }
 

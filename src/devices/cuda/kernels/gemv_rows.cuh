@@ -36,7 +36,9 @@ struct Work {
                     threadIdx.x % 4) {}
 
   INLINE int chunk(int turn) const { return first_chunk + turn * 4; }
-  INLINE bool has(int turn) const { return kChunks % (kTeamWarps * 8) == 0 || chunk(turn) < kChunks; }
+  INLINE bool has(int turn) const {
+    return kChunks % (kTeamWarps * 8) == 0 || chunk(turn) < kChunks;
+  }
   INLINE index_t column(int half) const { return column_of(first_slot + half * 8); }
 };
 

@@ -58,9 +58,9 @@ struct KeyTile {
       UNROLL for (int i = 0; i < 4; ++i) {
         uint32 left[4];
         UNROLL for (int part = 0; part < 4; ++part) {
-          left[part] = __byte_perm(values[part / 2 * 2][round].pair(i),
-                                   values[part / 2 * 2 + 1][round].pair(i),
-                                   part % 2 == 0 ? 0x5410 : 0x7632);
+          left[part] =
+              __byte_perm(values[part / 2 * 2][round].pair(i),
+                          values[part / 2 * 2 + 1][round].pair(i), part % 2 == 0 ? 0x5410 : 0x7632);
         }
         multiply_add(sums[round][i], left, low, high);
       }

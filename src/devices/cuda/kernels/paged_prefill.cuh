@@ -1,10 +1,11 @@
-// Flash attention on Hopper for the long spans of a PagedAttention, after FlashAttention-3. One warp
-// has TMA fetch pages into rings of kStages tiles. Each of kConsumers warpgroups takes 64 queries
-// of one head with wgmma. It scores the next tile while it weighs the last one's values, and the
-// warpgroups take turns to issue, so that one's softmax hides behind another's products.
+// Flash attention on Hopper for the long spans of a PagedAttention, after FlashAttention-3. One
+// warp has TMA fetch pages into rings of kStages tiles. Each of kConsumers warpgroups takes 64
+// queries of one head with wgmma. It scores the next tile while it weighs the last one's values,
+// and the warpgroups take turns to issue, so that one's softmax hides behind another's products.
 //
 // A tile lies in parts of 64 columns. Tiles are taken from the last to the first. Where the queries
-// are too few to fill the GPU, as in a short turn of a long chat, up to kSplits blocks divide the keys.
+// are too few to fill the GPU, as in a short turn of a long chat, up to kSplits blocks divide the
+// keys.
 
 #include "hopper.cuh"
 #include "pages.cuh"
