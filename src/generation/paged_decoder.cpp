@@ -16,8 +16,12 @@ constexpr std::array<std::int64_t, 4> kMostTokens = {1, 8, 64, std::int64_t{1} <
 constexpr std::int64_t kMostPages = std::int64_t{1} << 31;
 /// Each width of the tables is a size to bind, so there are few. A recipe reads all of a table.
 constexpr std::size_t kLeastWidth = 8;
-/// Growing copies the cache, so it adds a quarter, and at least this.
-constexpr std::size_t kLeastGrowthBytes = 16 << 20;
+
+/// Growing copies the cache and binds every plan again, so a small cache doubles. A large one adds
+/// a quarter.
+std::size_t growth_bytes(std::size_t bytes) {
+  return std::max(std::clamp<std::size_t>(bytes, 16 << 20, 64 << 20), bytes / 4);
+}
 
 class PagedDecoder final : public Decoder {
  public:
@@ -53,9 +57,8 @@ class PagedDecoder final : public Decoder {
     if (wanted <= capacity_) {
       return;
     }
-    const std::int64_t least =
-        capacity_ + static_cast<std::int64_t>(kLeastGrowthBytes / page_bytes());
-    const std::int64_t capacity = std::min(std::max({wanted, least, capacity_ * 5 / 4}), most);
+    const auto added = static_cast<std::int64_t>(growth_bytes(allocated_bytes()) / page_bytes());
+    const std::int64_t capacity = std::min(std::max(wanted, capacity_ + added), most);
     runtime::Device& device = executor_.device();
     // A failure ends every reply, so nothing has to be kept then.
     const std::int64_t kept = std::exchange(capacity_, 0);

@@ -147,7 +147,7 @@ def features(request, monkeypatch):
 def test_linear_layers(dtype, device):
     rows = [
         (nn.Sequential(nn.Linear(768, 520), nn.GELU()), (2, 77, 768)),
-        (nn.Linear(2048, 1000), (2, 2048)),
+        (nn.Linear(2048, 1000), (9, 2048)),
         (nn.Linear(45, 7), (300, 45)),
         (nn.Linear(256, 512), (9000, 256)),
     ]

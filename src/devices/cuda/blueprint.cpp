@@ -91,8 +91,12 @@ std::vector<Joined> split_into_kernels(Steps steps) {
 
 /// Such a kernel's time is that of starting it. A larger one's loads would delay those before it.
 /// Behind a norm, whose loads are few, a product of few rows starts as if the norm were its own.
+/// One token's attention needs a head start, to look up its pages and prefetch them.
 bool gains_from_early_start(const Joined& kernel, const Joined& before, const Gpu& gpu) {
   const Route route = route_of(kernel.main());
+  if (route == Route::PagedAttention) {
+    return route_of(before.main()) == Route::Gemv;
+  }
   if (route == Route::FewRows && route_of(before.main()) == Route::Normalize) {
     return true;
   }
