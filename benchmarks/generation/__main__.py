@@ -12,14 +12,11 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
-import envoi.language
 from benchmarks.cuda import costs
-from benchmarks.decoding.__main__ import print_table, used_memory
-from benchmarks.generation import shapes
+from benchmarks.decoding.__main__ import print_table
 from benchmarks.generation.subject import Subject
 
 CASES = ["llama32_1b", "llama32_1b:int4", "qwen3_06b", "gemma3_1b", "smollm2_135m", "llama31_8b"]
-IDLE_CONVERSATIONS = 100
 
 
 @functools.cache
@@ -37,25 +34,9 @@ def measure(case: str, bandwidth: float) -> tuple[dict[str, str], list[str]]:
     return subject.row(bandwidth), [f"Wrong: {case}: {fault}" for fault in subject.faults]
 
 
-def idle_memory() -> str:
-    """In float32, whose cache is the largest."""
-    program = envoi.language.export(shapes.random_model("smollm2_135m").cpu(), cache_length=8192)
-    torch.cuda.empty_cache()
-    before = used_memory()
-    model = envoi.language.load(program, "cuda")
-    caches = [model.cache() for _ in range(IDLE_CONVERSATIONS)]
-    for number, cache in enumerate(caches):
-        cache.feed(range(number, number + 20))
-    above = used_memory() - before - len(program._core.to_bytes())
-    return (
-        f"{len(caches)} idle conversations of 20 tokens take {above / 1e6:.0f} MB above the weights"
-    )
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.generation", description=__doc__)
     parser.add_argument("cases", nargs="*", default=CASES, help="SHAPE, or SHAPE:int8 or :int4")
-    parser.add_argument("--memory", action="store_true", help="also measure idle conversations")
     arguments = parser.parse_args()
     rows, faults = [], []
     with contextlib.ExitStack() as stack:
@@ -72,7 +53,7 @@ def main() -> int:
             faults += own_faults
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {bandwidth / 1e12:.2f} TB/s")
     print_table(" | ".join(rows[0]), [[*row.values()] for row in rows])
-    print("", *([idle_memory()] if arguments.memory else []), *faults, sep="\n")
+    print("", *faults, sep="\n")
     return 1 if faults else 0
 
 

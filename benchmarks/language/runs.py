@@ -89,7 +89,7 @@ def run_envoi(model: Path, threads: int) -> tuple[Rates, np.ndarray]:
     return Rates(prefill, decode, _batch_rate(loaded)), logits
 
 
-def _memory(field: str) -> int:
+def process_memory(field: str) -> int:
     """Linux's count, which takes in the pages of mapped files."""
     status = Path("/proc/self/status").read_text()
     return int(status.split(field + ":")[1].split()[0]) * 1024
@@ -97,10 +97,10 @@ def _memory(field: str) -> int:
 
 def measure_memory(model: Path, threads: int) -> tuple[int, int, int]:
     """Bytes above the bare process: early in decoding, with a full cache, and at the peak."""
-    bare = _memory("VmRSS")
+    bare = process_memory("VmRSS")
     cache = envoi.language.load(model, "cpu", threads).cache()
     cache.feed(_prompt(32))
     _decode(cache, 16)
-    early = _memory("VmRSS")
+    early = process_memory("VmRSS")
     _decode(cache, CACHE_LENGTH - len(cache))
-    return early - bare, _memory("VmRSS") - bare, _memory("VmHWM") - bare
+    return early - bare, process_memory("VmRSS") - bare, process_memory("VmHWM") - bare

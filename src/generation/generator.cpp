@@ -94,8 +94,12 @@ std::vector<std::vector<Output>> Generator::generate(std::span<const std::vector
     // It frees its pages as soon as it has been read.
     Sequence reader = std::move(each);
     std::vector<Output>& reply = replies.emplace_back();
-    while (std::optional<Output> output = reader.next()) {
-      reply.push_back(std::move(*output));
+    try {
+      while (std::optional<Output> output = reader.next()) {
+        reply.push_back(std::move(*output));
+      }
+    } catch (const generation::NotFinite& error) {
+      throw Error(ir::text("prompt ", replies.size() - 1, ": ", error.what()));
     }
   }
   return replies;

@@ -214,6 +214,8 @@ def test_logits_that_are_not_finite_end_only_their_own_reply(device):
         with pytest.raises(envoi.Error, match="not finite"):
             next(doomed)
         assert model.generate_batch([healthy], 5) == [expected("llama", healthy, 5)]
+    with pytest.raises(envoi.Error, match=r"prompt 1: .*not finite"):
+        model.generate_batch([healthy, [13]], 5)
 
     # They share a page within one step.
     model, other = language.load(program, device), (*healthy, 14)
