@@ -96,3 +96,34 @@ def test_computing_only_the_used_rows_gives_the_same_rows(device, rows, causal):
     inputs = (torch.randn(2, 7, 16), torch.randn(7, 7))
     model = envoi.load(envoi.export(module, inputs), device=device)
     torch.testing.assert_close(model(*inputs), module(*inputs))
+
+
+class TiedEmbedding(nn.Module):
+    def __init__(self, weight):
+        super().__init__()
+        self.weight = nn.Parameter(weight, requires_grad=False)
+
+    def forward(self, tokens, x):
+        return F.embedding(tokens, self.weight), F.linear(x, self.weight)
+
+
+@pytest.mark.parametrize("isa", ["baseline", None])
+@pytest.mark.parametrize("rows", [1, 7, 150])
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16, None])
+def test_weights_that_fit_in_16_bits_are_held_so(half, rows, isa, monkeypatch):
+    if isa:
+        monkeypatch.setenv("ENVOI_CPU_ISA", isa)
+    torch.manual_seed(0)
+    weight = torch.randn(301, 1201).to(half or torch.bfloat16).float()
+    weight[0, :4] = torch.tensor([-0.0, 2.0**-24, 2.0**15, torch.inf])
+    if half is None:
+        # One bit of one weight is enough to keep float32.
+        weight[-1, -1] = 1 + 2.0**-23
+    tokens, x = torch.tensor([0, 300, 17]), torch.randn(rows, 1201)
+    x[rows // 2, 5:] = 0
+    model = envoi.load(envoi.export(TiedEmbedding(weight), (tokens, x)), "cpu")
+    embedded, product = model(tokens, x)
+    assert torch.equal(embedded.view(torch.int32), weight[tokens].view(torch.int32))
+    expected = F.linear(x.double(), weight.double()).float()
+    torch.testing.assert_close(product, expected, rtol=1e-5, atol=2e-4)
+    assert ("in 16 bits" in model._core.describe_last_run()) == (half is not None)

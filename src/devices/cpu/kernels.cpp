@@ -56,23 +56,27 @@ const Kernels& select_kernels() {
   throw DeviceError(ir::text("ENVOI_CPU_ISA is '", wanted, "', but this processor runs: ", names));
 }
 
-void widen(const Kernels& kernels, float* to, const void* from, DType dtype, std::int64_t count) {
-  if (dtype == DType::Float32) {
-    std::memcpy(to, from, count * sizeof(float));
+void convert(const Kernels& kernels, void* to, DType to_type, const void* from, DType from_type,
+             std::int64_t count) {
+  const std::size_t to_bytes = dtype_size(to_type);
+  const std::size_t from_bytes = dtype_size(from_type);
+  if (to_type == from_type) {
+    std::memcpy(to, from, count * to_bytes);
     return;
   }
-  const Map convert = kernels.cast(dtype, DType::Float32);
+  const Map cast = kernels.cast(from_type, to_type);
   const std::int64_t rest = count % kBlock;
   const std::int64_t whole = count - rest;
   Operand operand{from};
-  convert(to, &operand, whole);
+  cast(to, &operand, whole);
   if (rest > 0) {
-    std::array<std::uint16_t, kBlock> halves{};
-    std::array<float, kBlock> floats{};
-    std::memcpy(halves.data(), static_cast<const std::uint16_t*>(from) + whole, rest * 2);
-    operand.data = halves.data();
-    convert(floats.data(), &operand, rest);
-    std::memcpy(to + whole, floats.data(), rest * sizeof(float));
+    std::array<float, kBlock> source{};
+    std::array<float, kBlock> target{};
+    std::memcpy(source.data(), static_cast<const std::byte*>(from) + whole * from_bytes,
+                rest * from_bytes);
+    operand.data = source.data();
+    cast(target.data(), &operand, rest);
+    std::memcpy(static_cast<std::byte*>(to) + whole * to_bytes, target.data(), rest * to_bytes);
   }
 }
 

@@ -116,8 +116,9 @@ struct Product {
   std::int64_t table_offset = 0;
   /// The table's entry for a tap that may be skipped, or null.
   const float* padding = nullptr;
-  /// Panels of [taps * depth, Kernels::panel_width].
-  const float* right = nullptr;
+  /// Panels of [taps * depth, Kernels::panel_width]. Only a plain product takes a half type.
+  const void* right = nullptr;
+  DType right_type = DType::Float32;
   std::int64_t panel_stride = 0;
   /// The stored panels that the next product will take. They are fetched while this one computes.
   const void* upcoming = nullptr;
@@ -292,7 +293,13 @@ struct Kernels {
 /// The best that the processor runs, or the set that ENVOI_CPU_ISA names. Throws DeviceError.
 const Kernels& select_kernels();
 
-/// Converts exactly `count` elements of a half type or float32.
-void widen(const Kernels& kernels, float* to, const void* from, DType dtype, std::int64_t count);
+/// Converts exactly `count` elements, between float32 and itself or a half type.
+void convert(const Kernels& kernels, void* to, DType to_type, const void* from, DType from_type,
+             std::int64_t count);
+
+inline void widen(const Kernels& kernels, float* to, const void* from, DType dtype,
+                  std::int64_t count) {
+  convert(kernels, to, DType::Float32, from, dtype, count);
+}
 
 }  // namespace envoi::cpu

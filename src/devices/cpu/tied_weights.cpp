@@ -60,11 +60,11 @@ void look_up_in_panels(bound::Schedule& schedule, Planner planner) {
     }
     for (Instruction* load : found->second) {
       load->buffer = static_cast<fusion::BufferId>(schedule.buffers.size());
+      load->storage = packed->dtype;
       load->index = packed->position(divide(load->index, packed->row_length),
                                      modulo(load->index, packed->row_length));
     }
-    schedule.buffers.push_back(
-        {bound::Buffer::Kind::Constant, step.operands[1].dtype, packed->count});
+    schedule.buffers.push_back({bound::Buffer::Kind::Constant, packed->dtype, packed->count});
     planner.addresses.push_back(const_cast<std::byte*>(packed->data));
     lookups.erase(found);
   }

@@ -33,10 +33,17 @@ const std::byte* WeightForms::stored(const ir::WeightPtr& weight) {
 const std::byte* WeightForms::derived(const ir::WeightPtr& weight, Form form, ir::Dims details,
                                       std::size_t bytes, const Fill& fill,
                                       std::vector<ir::WeightPtr> other_sources) {
+  const Measure measure = [bytes](const std::byte* /*stored*/) { return bytes; };
+  return derived(weight, form, std::move(details), measure, fill, std::move(other_sources));
+}
+
+const std::byte* WeightForms::derived(const ir::WeightPtr& weight, Form form, ir::Dims details,
+                                      const Measure& measure, const Fill& fill,
+                                      std::vector<ir::WeightPtr> other_sources) {
   const auto make = [&]() -> ir::Bytes {
     // Read anew even if it is kept as stored, since letting go of it frees a mapped file's pages.
     const ir::Bytes source = weight->read();
-    const std::shared_ptr<std::byte> memory = allocate(bytes);
+    const std::shared_ptr<std::byte> memory = allocate(measure(source.get()));
     fill(memory.get(), source.get());
     return memory;
   };

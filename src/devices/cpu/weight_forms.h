@@ -22,6 +22,7 @@ class WeightForms {
     Quantized,
     IsFinite
   };
+  using Measure = std::function<std::size_t(const std::byte* stored)>;
   using Fill = std::function<void(std::byte* to, const std::byte* stored)>;
 
   /// The weight as it is. Like every result here, it is valid as long as the weight lives.
@@ -30,6 +31,11 @@ class WeightForms {
   /// `bytes` that `fill` makes of the weight, once for each form and `details`.
   const std::byte* derived(const ir::WeightPtr& weight, Form form, ir::Dims details,
                            std::size_t bytes, const Fill& fill,
+                           std::vector<ir::WeightPtr> other_sources = {});
+
+  /// The same, where the size depends on the weight's contents.
+  const std::byte* derived(const ir::WeightPtr& weight, Form form, ir::Dims details,
+                           const Measure& measure, const Fill& fill,
                            std::vector<ir::WeightPtr> other_sources = {});
 
   /// Frees what was made of weights that no longer exist.

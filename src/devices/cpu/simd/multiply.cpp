@@ -1,5 +1,6 @@
 // The micro-kernel of every matmul, convolution and attention.
 
+#include "devices/cpu/simd/halves.h"
 #include "devices/cpu/simd/simd.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -33,7 +34,19 @@ HWY_INLINE void add_term(Floats& sum, Floats left, Floats right) {
   }
 }
 
-template <int kRows, int kVectors, Term kTerm>
+template <DType kType>
+using Stored = std::conditional_t<kType == DType::Float32, float, Half>;
+
+template <DType kType>
+HWY_INLINE Floats load_right(const Stored<kType>* from) {
+  if constexpr (kType == DType::Float32) {
+    return load(from);
+  } else {
+    return load_widened(reinterpret_cast<const std::byte*>(from), kType);
+  }
+}
+
+template <int kRows, int kVectors, Term kTerm, DType kType>
 struct Tile {
   Floats sums[kRows][kVectors];
 
@@ -48,12 +61,13 @@ struct Tile {
     }
   }
 
-  HWY_INLINE void step(const float* const* left, std::int64_t k, const float* right,
+  HWY_INLINE void step(const float* const* left, std::int64_t k, const Stored<kType>* right,
                        std::int64_t panel_stride) {
     Floats weights[kVectors];
     ENVOI_UNROLL
     for (int j = 0; j < kVectors; ++j) {
-      weights[j] = load(right + j / kPanelVectors * panel_stride + j % kPanelVectors * kLanes);
+      weights[j] =
+          load_right<kType>(right + j / kPanelVectors * panel_stride + j % kPanelVectors * kLanes);
     }
     ENVOI_UNROLL
     for (int i = 0; i < kRows; ++i) {
@@ -115,7 +129,8 @@ struct Lookahead {
 };
 
 /// The tiles of kRows rows from `row`, between two columns. Tiles of several panels must be whole.
-template <int kRows, int kVectors, bool kIndirect, Term kTerm = Term::Product>
+template <int kRows, int kVectors, bool kIndirect, Term kTerm = Term::Product,
+          DType kType = DType::Float32>
 HWY_NOINLINE void multiply_rows(const Product& product, std::int64_t row, std::int64_t column,
                                 std::int64_t end, Lookahead ahead) {
   constexpr int kPanels = divide_up(kVectors, kPanelVectors);
@@ -127,7 +142,7 @@ HWY_NOINLINE void multiply_rows(const Product& product, std::int64_t row, std::i
   for (; column < end; column += kPanels * kPanelWidth) {
     const bool whole = kPanels > 1 || column + kVectors * kLanes <= end;
     const std::int64_t panel = column / kPanelWidth;
-    const float* right = product.right + panel * panel_stride;
+    const auto* right = static_cast<const Stored<kType>*>(product.right) + panel * panel_stride;
     std::uintptr_t upcoming = ahead.address + panel * upcoming_stride;
 
     if (depth >= kDepthThatHidesAMiss) {
@@ -143,7 +158,8 @@ HWY_NOINLINE void multiply_rows(const Product& product, std::int64_t row, std::i
       }
     }
 
-    Tile<kRows, kVectors, kTerm> tile(whole && out.bias != nullptr ? out.bias + column : nullptr);
+    Tile<kRows, kVectors, kTerm, kType> tile(whole && out.bias != nullptr ? out.bias + column
+                                                                          : nullptr);
     for (std::int64_t tap = 0; tap < (kIndirect ? product.taps : 1); ++tap) {
       if (kIndirect && is_all_padding<kRows>(product, row, tap)) {
         right += depth * kPanelWidth;
@@ -194,14 +210,24 @@ HWY_NOINLINE void multiply_rows(const Product& product, std::int64_t row, std::i
   }
 }
 
-template <int kVectors, bool kIndirect>
+template <int kVectors, bool kIndirect, DType kType = DType::Float32>
 constexpr decltype(&multiply_rows<1, 1, false>) kByRows[kTileRows] = {
-    multiply_rows<1, kVectors, kIndirect>, multiply_rows<2, kVectors, kIndirect>,
-    multiply_rows<3, kVectors, kIndirect>, multiply_rows<4, kVectors, kIndirect>,
-    multiply_rows<5, kVectors, kIndirect>, multiply_rows<6, kVectors, kIndirect>};
+    multiply_rows<1, kVectors, kIndirect, Term::Product, kType>,
+    multiply_rows<2, kVectors, kIndirect, Term::Product, kType>,
+    multiply_rows<3, kVectors, kIndirect, Term::Product, kType>,
+    multiply_rows<4, kVectors, kIndirect, Term::Product, kType>,
+    multiply_rows<5, kVectors, kIndirect, Term::Product, kType>,
+    multiply_rows<6, kVectors, kIndirect, Term::Product, kType>};
 
 template <int kVectors>
 auto by_rows(const Product& product) {
+  // Half types are for few rows, which wait for the memory whatever their tiles.
+  if (product.right_type == DType::BFloat16) {
+    return kByRows<kPanelVectors, false, DType::BFloat16>;
+  }
+  if (product.right_type == DType::Float16) {
+    return kByRows<kPanelVectors, false, DType::Float16>;
+  }
   return product.table != nullptr ? kByRows<kVectors, true> : kByRows<kVectors, false>;
 }
 

@@ -1,12 +1,54 @@
 #include "devices/cpu/steps/panels.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
+#include <span>
 #include <utility>
+#include <vector>
 
 #include "devices/cpu/thread_pool.h"
 
 namespace envoi::cpu {
+namespace {
+
+/// A smaller weight stays in the caches, where widening it would only take time.
+constexpr std::int64_t kFewestNarrowed = 1 << 16;
+/// Up to so many rows widen a half type in registers. More share a block that is widened once.
+constexpr std::int64_t kMostRowsOfHalves = 24;
+/// Packed panels follow their dtype, and keep their alignment.
+constexpr std::size_t kHeaderBytes = 64;
+
+/// Ordinary float32 weights fail in the first chunk.
+bool holds_exactly(const Kernels& kernels, DType half, const std::byte* floats,
+                   std::int64_t count) {
+  constexpr std::int64_t kChunk = 2048;
+  std::array<std::uint16_t, kChunk> narrowed;
+  std::array<float, kChunk> widened;
+  for (; count > 0; count -= kChunk, floats += kChunk * sizeof(float)) {
+    const std::int64_t size = std::min(count, kChunk);
+    convert(kernels, narrowed.data(), half, floats, DType::Float32, size);
+    widen(kernels, widened.data(), narrowed.data(), half, size);
+    if (std::memcmp(floats, std::as_bytes(std::span(widened)).data(), size * sizeof(float)) != 0) {
+      return false;
+    }
+  }
+  return true;
+}
+
+/// Most checkpoints of language models are in a half type, and their decoding waits for memory.
+DType narrowest_type(const Kernels& kernels, const ir::Type& type, const std::byte* stored) {
+  if (type.dtype == DType::Float32 && type.count() >= kFewestNarrowed) {
+    for (const DType half : {DType::BFloat16, DType::Float16}) {
+      if (holds_exactly(kernels, half, stored, type.count())) {
+        return half;
+      }
+    }
+  }
+  return type.dtype;
+}
+
+}  // namespace
 
 void pack_panels(const Kernels& kernels, void* to, const Matrix& matrix) {
   const std::int64_t width = kernels.panel_width;
@@ -46,7 +88,8 @@ Panels::Panels(bound::View view, Planner& planner)
       view_(std::move(view)),
       depth_(view_.dims.end()[-2]),
       columns_(view_.dims.back()),
-      element_bytes_(static_cast<std::int64_t>(dtype_size(view_.dtype))) {
+      element_bytes_(static_cast<std::int64_t>(dtype_size(view_.dtype))),
+      packed_type_(view_.dtype) {
   // Leading axes that only repeat the rest need no copies of their own.
   while (view_.dims.size() > 2 && (view_.strides[0] == 0 || view_.dims[0] == 1)) {
     view_.dims.erase(view_.dims.begin());
@@ -66,11 +109,11 @@ PackedRows Panels::packed_rows() const {
                                                 const bound::Index& column) {
     return (divide(row, width) * depth + column) * width + modulo(row, width);
   };
-  return {packed_, round_up(columns_, width) * depth_, depth_, position};
+  return {packed_, packed_type_, round_up(columns_, width) * depth_, depth_, position};
 }
 
 void Panels::reserve(const Box& largest, Planner& planner) {
-  if (packed_ == nullptr || view_.dtype != DType::Float32) {
+  if (packed_ == nullptr || packed_type_ != DType::Float32) {
     const std::int64_t count = largest.rows * round_up(largest.columns, kernels_.panel_width);
     floats_ = planner.each_thread.reserve(count * sizeof(float));
     staging_ = planner.each_thread.reserve(count * sizeof(std::uint16_t));
@@ -80,22 +123,38 @@ void Panels::reserve(const Box& largest, Planner& planner) {
 void Panels::pack_constant(const ir::WeightPtr& weight, Planner& planner) {
   const std::int64_t width = kernels_.panel_width;
   const std::int64_t panels = divide_up(columns_, width);
-  const std::int64_t panel_bytes = depth_ * width * element_bytes_;
+  std::size_t panel_bytes = 0;
+  const auto measure = [&](const std::byte* stored) {
+    packed_type_ = narrowest_type(kernels_, weight->type, stored);
+    panel_bytes = depth_ * width * dtype_size(packed_type_);
+    return kHeaderBytes + matrices_ * panels * panel_bytes;
+  };
   const auto fill = [&](std::byte* to, const std::byte* stored) {
+    std::memcpy(to, &packed_type_, sizeof(packed_type_));
     const int threads = planner.threads_for(0.1 * static_cast<double>(weight->type.count()));
     parallel(threads, matrices_ * panels, [&](Tasks& tasks) {
+      std::vector<float> floats(is_narrowed() ? depth_ * width : 0);
       while (const auto task = tasks.next()) {
         const std::int64_t column = *task % panels * width;
         const Box panel{0, column, depth_, std::min(width, columns_ - column)};
-        pack_panels(kernels_, to + *task * panel_bytes, part(stored, *task / panels, panel));
+        const Matrix source = part(stored, *task / panels, panel);
+        std::byte* target = to + kHeaderBytes + *task * panel_bytes;
+        if (is_narrowed()) {
+          pack_panels(kernels_, floats.data(), source);
+          convert(kernels_, target, packed_type_, floats.data(), DType::Float32, depth_ * width);
+        } else {
+          pack_panels(kernels_, target, source);
+        }
       }
     });
   };
   ir::Dims details = view_.dims;
   details.insert(details.end(), view_.strides.begin(), view_.strides.end());
   details.push_back(view_.offset);
-  packed_ = planner.weights.derived(weight, WeightForms::Form::Panels, std::move(details),
-                                    matrices_ * panels * panel_bytes, fill);
+  const std::byte* packed =
+      planner.weights.derived(weight, WeightForms::Form::Panels, std::move(details), measure, fill);
+  std::memcpy(&packed_type_, packed, sizeof(packed_type_));
+  packed_ = packed + kHeaderBytes;
 }
 
 Matrix Panels::part(const std::byte* buffer, std::int64_t number, const Box& block) const {
@@ -108,14 +167,17 @@ Matrix Panels::part(const std::byte* buffer, std::int64_t number, const Box& blo
 const std::byte* Panels::packed_at(std::int64_t number, const Box& block) const {
   const std::int64_t width = kernels_.panel_width;
   const std::int64_t column = number % matrices_ * round_up(columns_, width) + block.column;
-  return packed_ + (column * depth_ + block.row * width) * element_bytes_;
+  return packed_ + (column * depth_ + block.row * width) * dtype_size(packed_type_);
 }
 
 void Panels::provide(Product& product, Call& call, int thread, std::int64_t number,
                      const Box& block) const {
   const std::int64_t width = kernels_.panel_width;
-  if (packed_ != nullptr && view_.dtype == DType::Float32) {
-    product.right = reinterpret_cast<const float*>(packed_at(number, block));
+  const bool takes_halves = product.rows <= kMostRowsOfHalves && product.table == nullptr &&
+                            product.term == Term::Product;
+  if (packed_ != nullptr && (packed_type_ == DType::Float32 || takes_halves)) {
+    product.right = packed_at(number, block);
+    product.right_type = packed_type_;
     product.panel_stride = depth_ * width;
     return;
   }
@@ -129,14 +191,14 @@ void Panels::provide(Product& product, Call& call, int thread, std::int64_t numb
   }
   for (std::int64_t column = 0; column < block.columns; column += width) {
     widen(kernels_, floats + column * block.rows,
-          packed_at(number, {block.row, block.column + column}), view_.dtype, block.rows * width);
+          packed_at(number, {block.row, block.column + column}), packed_type_, block.rows * width);
   }
 }
 
 void Panels::announce(Product& product, std::int64_t number, const Box& block) const {
   if (packed_ != nullptr) {
     product.upcoming = packed_at(number, block);
-    product.upcoming_element_bytes = element_bytes_;
+    product.upcoming_element_bytes = static_cast<std::int64_t>(dtype_size(packed_type_));
     product.upcoming_panel_stride = depth_ * kernels_.panel_width;
   }
 }

@@ -31,6 +31,7 @@ std::int64_t matrix_offset(const bound::View& view, std::int64_t number);
 /// the weight's elements.
 struct PackedRows {
   const std::byte* data;
+  DType dtype;
   std::int64_t count;
   std::int64_t row_length;
   std::function<bound::Index(const bound::Index& row, const bound::Index& column)> position;
@@ -48,10 +49,12 @@ class RightOperand {
                        const Box& block) const = 0;
   /// Has the product fetch the block that comes next.
   virtual void announce(Product& product, std::int64_t number, const Box& block) const = 0;
+  /// Whether float32 weights are held in a half type.
+  [[nodiscard]] virtual bool is_narrowed() const { return false; }
 };
 
-/// A constant is packed once, in its own dtype. Anything else is packed a block at a time by the
-/// thread that needs it.
+/// A constant is packed once, in its own dtype, or in a half type if that holds all of its values.
+/// Anything else is packed a block at a time by the thread that needs it.
 class Panels final : public RightOperand {
  public:
   Panels(bound::View view, Planner& planner);
@@ -63,6 +66,7 @@ class Panels final : public RightOperand {
   void provide(Product& product, Call& call, int thread, std::int64_t number,
                const Box& block) const override;
   void announce(Product& product, std::int64_t number, const Box& block) const override;
+  [[nodiscard]] bool is_narrowed() const override { return packed_type_ != view_.dtype; }
 
  private:
   [[nodiscard]] Matrix part(const std::byte* buffer, std::int64_t number, const Box& block) const;
@@ -77,6 +81,7 @@ class Panels final : public RightOperand {
   /// How many different matrices there are: 1 if a single one is broadcast.
   std::int64_t matrices_ = 1;
   const std::byte* packed_ = nullptr;
+  DType packed_type_;
   std::size_t floats_ = 0;
   std::size_t staging_ = 0;
 };

@@ -153,7 +153,12 @@ class ProductStep : public BandStep {
     }
   }
 
-  [[nodiscard]] std::string_view method() const override { return table_ ? "indirect" : "packed"; }
+  [[nodiscard]] std::string_view method() const override {
+    if (table_) {
+      return "indirect";
+    }
+    return right_->is_narrowed() ? "packed in 16 bits" : "packed";
+  }
 
  private:
   struct Worker {

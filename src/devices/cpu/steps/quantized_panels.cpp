@@ -100,7 +100,7 @@ PackedRows QuantizedPanels::packed_rows() const {
     const bound::Index word = divide(modulo(byte, code_bytes), kWord) * width + modulo(row, width);
     return group + format.header_bytes() * width + word * kWord + modulo(byte, kWord);
   };
-  return {packed_, panels_ * panel_bytes_, groups_ * code_bytes, position};
+  return {packed_, DType::UInt8, panels_ * panel_bytes_, groups_ * code_bytes, position};
 }
 
 void QuantizedPanels::reserve(const Box& largest, Planner& planner) {
