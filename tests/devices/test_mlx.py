@@ -337,3 +337,23 @@ def test_a_result_larger_than_memory_is_an_error(device):
     x = torch.ones(1, 1)
     with pytest.raises(envoi.DeviceError, match="out of memory"):
         load(device, [x], lambda g, x: g.add("broadcast", x, shape=[2**24, 2**24]))(x)
+
+
+@pytest.mark.parametrize("groups", [1, 8])
+@pytest.mark.parametrize(("before", "after", "pads"), [(0, 2, 1), (1, 3, 1), (2, 0, 0), (1, 1, 0)])
+def test_metal_gets_no_more_padding_after_than_before(before, after, pads, groups, device):
+    torch.manual_seed(0)
+    x, weights = torch.randn(2, 9, 8), torch.randn(8, 3, 8 // groups)
+    ones = {name: [1] for name in ("strides", "dilations", "input_dilations")}
+
+    def build(graph, inputs):
+        return graph.add(
+            "convolution", inputs, before=[before], after=[after], groups=groups, **ones
+        )
+
+    model = load(device, [x, weights], build)
+    expected = F.conv1d(F.pad(x.mT, (before, after)), weights.mT, groups=groups).mT
+    assert_close(model(x, weights)[0], expected)
+    kernels = model._core.describe_last_run()
+    assert kernels.count(": pad") == pads
+    assert f"after=[{min(before, after)}]" in kernels.splitlines()[-1]

@@ -11,7 +11,7 @@ endif()
 # On macOS it names frameworks by their paths in the Xcode that built it. We call none of them.
 set_target_properties(mlx PROPERTIES INTERFACE_LINK_LIBRARIES "")
 
-envoi_device(mlx composites.cpp device.cpp elementwise.cpp float64.cpp operators.cpp plan.cpp
-             quantized.cpp rounding.cpp storage.cpp worker.cpp)
+envoi_device(mlx composites.cpp device.cpp elementwise.cpp float64.cpp operators.cpp padding.cpp
+             plan.cpp quantized.cpp rounding.cpp storage.cpp worker.cpp)
 target_link_libraries(envoi_mlx PRIVATE mlx)
 envoi_find_at_run_time(envoi_mlx mlx ${MLX_LIBRARY_DIRS})

@@ -11,6 +11,7 @@
 #include <unordered_set>
 
 #include "devices/mlx/operators.h"
+#include "devices/mlx/padding.h"
 #include "ir/infer.h"
 #include "ir/print.h"
 #include "passes/optimize.h"
@@ -91,6 +92,7 @@ Plan::Plan(const ir::Graph& graph, std::span<const runtime::Donation> donations,
     : worker_(&worker), is_donated_(graph.input_count(), false) {
   worker.run([&] {
     graph_ = passes::split_broadcast_reductions(recipes::expand_composites(graph, has_kernel));
+    graph_ = pad_convolutions(graph_);
     roundings_ = choose_roundings(graph_);
     on_gpu_ = on_gpu();
     function_ = [this](const Arrays& sources) { return trace(sources); };
