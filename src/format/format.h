@@ -4,14 +4,15 @@
 #include <cstdint>
 #include <functional>
 #include <span>
+#include <string>
 
 #include "ir/program.h"
 
 /// A program as the bytes of a .envoi file. schema/program.fbs describes them.
 namespace envoi::format {
 
-/// The newest format. A file says the oldest one that has all of its operators.
-inline constexpr std::uint32_t kVersion = 2;
+/// The newest format. A file says the oldest one that has all that it uses.
+inline constexpr std::uint32_t kVersion = 3;
 inline constexpr std::size_t kWeightAlignment = 64;
 
 constexpr std::size_t align_weight(std::size_t offset) {
@@ -29,7 +30,11 @@ Image write(const ir::Program& program);
 /// Gives a part of the file's bytes, and keeps them alive while the result is held.
 using Lender = std::function<ir::Bytes(std::span<const std::byte> part)>;
 
-/// Verifies the buffer and then the graphs. `bytes` is aligned to 16. Throws FormatError.
-ir::Program read(std::span<const std::byte> bytes, const Lender& lend);
+/// The bytes of a weight that is kept outside the program. They are null if there is no such key.
+using Finder = std::function<Image(const std::string& key)>;
+
+/// Verifies the buffer and then the graphs. `bytes` is aligned to 16. Throws FormatError, as does
+/// reading a weight that was not found.
+ir::Program read(std::span<const std::byte> bytes, const Lender& lend, const Finder& find = {});
 
 }  // namespace envoi::format

@@ -337,20 +337,46 @@ ir::WeightPtr stored_weight(const ir::Type& type, std::uint64_t offset,
   return std::make_shared<ir::Weight>(ir::Weight{type, [lend, part] { return lend(part); }});
 }
 
-ir::Program read_program(const Header& header, const Lender& lend) {
+ir::WeightPtr external_weight(const ir::Type& type, const std::string& key, const Finder& find) {
+  Image found = find ? find(key) : Image();
+  if (found.data != nullptr && found.size != type.bytes()) {
+    throw FormatError(ir::text("the external weight '", key, "' has ", found.size, " bytes, but ",
+                               type, " needs ", type.bytes()));
+  }
+  if (reinterpret_cast<std::uintptr_t>(found.data.get()) % alignof(std::max_align_t) != 0) {
+    const auto copy =
+        std::make_shared<std::vector<std::byte>>(found.data.get(), found.data.get() + found.size);
+    found.data = ir::Bytes(copy, copy->data());
+  }
+  const auto read = [data = std::move(found.data), key] {
+    if (data == nullptr) {
+      throw FormatError(ir::text("the weight '", key, "' is kept outside the program; ",
+                                 "load its .pte together with the .ptd files of the same export"));
+    }
+    return data;
+  };
+  return std::make_shared<ir::Weight>(ir::Weight{type, read, key});
+}
+
+ir::Program read_program(const Header& header, const Lender& lend, const Finder& find) {
   const stored::Program& stored = header.program;
   Source source(header.size);
   Tally weight_bytes(kWeightBytes);
+  ir::Program program;
   std::vector<ir::WeightPtr> weights;
   for (const stored::Weight* weight : *stored.weights()) {
     const ir::Type type = read_type(*weight, source);
-    weights.push_back(weight->zeros()
-                          ? zero_weight(type)
-                          : stored_weight(type, weight->offset(), header.weights, lend));
     weight_bytes.add(type.bytes());
+    if (weight->key() != nullptr) {
+      weights.push_back(external_weight(type, source.text(weight->key()), find));
+      program.external_weights.push_back(weights.back());
+    } else if (weight->zeros()) {
+      weights.push_back(zero_weight(type));
+    } else {
+      weights.push_back(stored_weight(type, weight->offset(), header.weights, lend));
+    }
   }
 
-  ir::Program program;
   for (const stored::State* state : *stored.states()) {
     const ir::WeightPtr& initial = entry(weights, state->initial(), "weight");
     program.states.push_back({source.text(state->name()), initial});
@@ -362,7 +388,8 @@ ir::Program read_program(const Header& header, const Lender& lend) {
   if (stored.attachments() != nullptr) {
     for (const stored::Attachment* attachment : *stored.attachments()) {
       const ir::WeightPtr& data = entry(weights, attachment->data(), "weight");
-      require(!stored.weights()->Get(attachment->data())->zeros(), "an attachment is not stored");
+      const stored::Weight& place = *stored.weights()->Get(attachment->data());
+      require(!place.zeros() && place.key() == nullptr, "an attachment is not stored");
       program.attachments.push_back({source.text(attachment->name()), data});
     }
   }
@@ -372,9 +399,9 @@ ir::Program read_program(const Header& header, const Lender& lend) {
 
 }  // namespace
 
-ir::Program read(std::span<const std::byte> bytes, const Lender& lend) {
+ir::Program read(std::span<const std::byte> bytes, const Lender& lend, const Finder& find) {
   try {
-    return read_program(read_header(bytes), lend);
+    return read_program(read_header(bytes), lend, find);
   } catch (const ir::GraphError& error) {
     throw FormatError(ir::text("the program is damaged: ", error.what()));
   }

@@ -213,7 +213,24 @@ class Writer {
     return size_positions_[size] = sizes_.size() - 1;
   }
 
+  std::uint32_t encode_external(const ir::Weight& weight) {
+    constexpr std::uint32_t kVersionWithKeys = 3;
+    version_ = std::max(version_, kVersionWithKeys);
+    const ir::Dims dims = weight.type.dims();
+    const auto [position, is_new] =
+        external_positions_.try_emplace({weight.key, weight.type.dtype, dims}, weights_.size());
+    if (is_new) {
+      weights_.push_back(stored::CreateWeightDirect(builder_, encode(weight.type.dtype), &dims,
+                                                    /*offset=*/0, /*zeros=*/false,
+                                                    weight.key.c_str()));
+    }
+    return position->second;
+  }
+
   std::uint32_t encode(const ir::WeightPtr& weight) {
+    if (!weight->key.empty()) {
+      return encode_external(*weight);
+    }
     const ir::Bytes data = weight->read();
     const std::size_t bytes = weight->type.bytes();
     const auto [blob, is_new_memory] =
@@ -250,6 +267,7 @@ class Writer {
 
   std::map<std::pair<const std::byte*, std::size_t>, Blob> blobs_;
   std::map<std::tuple<std::size_t, DType, ir::Dims>, std::uint32_t> weight_positions_;
+  std::map<std::tuple<std::string, DType, ir::Dims>, std::uint32_t> external_positions_;
   std::vector<Offset<stored::Weight>> weights_;
   std::size_t weight_bytes_ = 0;
 

@@ -57,6 +57,8 @@ struct Program {
   std::vector<State> states;
   std::vector<Method> methods;
   std::vector<Attachment> attachments = {};
+  /// Of a program that was read: the weights that are kept outside it.
+  std::vector<WeightPtr> external_weights = {};
 };
 
 /// Checks what adding nodes one by one cannot: signatures, states, and that every symbol has a

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <functional>
 #include <memory>
+#include <string>
 
 #include "ir/type.h"
 
@@ -17,6 +18,8 @@ struct Weight {
   /// Host memory, aligned for the dtype and valid while the result is held. A folded weight is
   /// computed anew on each call, so that only the device's copy of it stays in memory.
   std::function<Bytes()> read;
+  /// If it has one, a file holds this key in place of the bytes.
+  std::string key = {};
 };
 
 using WeightPtr = std::shared_ptr<const Weight>;

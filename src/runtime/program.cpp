@@ -37,6 +37,12 @@ Program Program::Contents::open_part(const std::filesystem::path& path, std::siz
 }
 
 Program Program::from_bytes(std::span<const std::byte> bytes, std::shared_ptr<const void> owner) {
+  return Contents::from_bytes(bytes, std::move(owner), {});
+}
+
+Program Program::Contents::from_bytes(std::span<const std::byte> bytes,
+                                      std::shared_ptr<const void> owner,
+                                      const format::Finder& find) {
   if (reinterpret_cast<std::uintptr_t>(bytes.data()) % alignof(std::max_align_t) != 0) {
     const auto aligned = std::make_shared<std::vector<std::byte>>(bytes.begin(), bytes.end());
     bytes = *aligned;
@@ -45,7 +51,7 @@ Program Program::from_bytes(std::span<const std::byte> bytes, std::shared_ptr<co
   const auto lend = [owner = std::move(owner)](std::span<const std::byte> part) {
     return ir::Bytes(owner, part.data());
   };
-  return Program(std::make_shared<Contents>(bytes, lend));
+  return Program(std::make_shared<Contents>(bytes, lend, find));
 }
 
 void Program::save(const std::filesystem::path& path) const {
@@ -54,6 +60,7 @@ void Program::save(const std::filesystem::path& path) const {
 
 void Program::check_weights() const {
   format::check_weights(bytes());
+  contents_->require_external_weights();
 }
 
 std::span<const std::byte> Program::bytes() const {
@@ -109,6 +116,12 @@ std::optional<std::string> Program::attachment(std::string_view name) const {
 
 std::string Program::to_string() const {
   return ir::to_string(contents_->program);
+}
+
+void Program::Contents::require_external_weights() const {
+  for (const ir::WeightPtr& weight : program.external_weights) {
+    weight->read();
+  }
 }
 
 std::size_t Program::Contents::find_method(std::string_view name) const {

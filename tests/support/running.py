@@ -61,6 +61,23 @@ def assert_matches(actual, expected, *, exact=False):
     torch.testing.assert_close(actual, expected, equal_nan=True, **tolerance)
 
 
+def save_with_external_weights(exported, path, file_of):
+    """`file_of` gives the name of the .ptd for a weight's name, or None. Those go beside `path`."""
+    from executorch.exir import to_edge_transform_and_lower
+    from executorch.exir.passes.external_constants_pass import (
+        delegate_external_constants_pass_unlifted,
+    )
+
+    from envoi.executorch import EnvoiPartitioner
+
+    module = exported.module()
+    delegate_external_constants_pass_unlifted(module, lambda node: file_of(node.target))
+    tagged = torch.export.export(module, *exported.example_inputs)
+    manager = to_edge_transform_and_lower(tagged, partitioner=[EnvoiPartitioner()]).to_executorch()
+    path.write_bytes(manager.buffer)
+    manager.write_tensor_data_to_file(str(path.parent))
+
+
 class Pte:
     """A .pte file's contents, made for whichever device ENVOI_DEVICE names when it is loaded."""
 

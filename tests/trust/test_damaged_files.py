@@ -259,8 +259,8 @@ def test_a_newer_file_says_so_whatever_else_has_changed(craft, tmp_path):
 
     def renew(program, method):
         program.clear()
-        program.update(version=3, operators=["unknown"])
+        program.update(version=99, operators=["unknown"])
 
     file = craft(renew, schema)
-    with pytest.raises(envoi.FormatError, match="format 3, from a newer Envoi"):
+    with pytest.raises(envoi.FormatError, match="format 99, from a newer Envoi"):
         _core.Program.from_bytes(file[: 4 + number_at(file, 0)] + b"another kind of checksum")

@@ -71,12 +71,12 @@ def test_stored_attachments():
     assert program.attachment("empty") == b""
 
 
-def load_pte(contents):
+def load_pte(contents, **options):
     from executorch.runtime import Runtime
 
     import envoi.executorch  # noqa: F401
 
-    return Runtime.get().load_program(contents).load_method("forward")
+    return Runtime.get().load_program(contents, **options).load_method("forward")
 
 
 @pytest.mark.executorch
@@ -90,6 +90,15 @@ def test_a_stored_pte_runs(device, monkeypatch):
     take_delegate_calls()
     assert_same(method.execute([torch.from_numpy(x) for x in inputs]), expected)
     assert take_delegate_calls() == {device: 1}
+
+
+@pytest.mark.executorch
+def test_a_stored_pte_with_external_weights_runs(device, monkeypatch):
+    monkeypatch.setenv("ENVOI_DEVICE", device)
+    path = FIXTURES.with_name("format3") / "external.pte"
+    ((_, inputs, expected),) = calls_of(path)
+    method = load_pte(path, data_path=path.with_suffix(".ptd"))
+    assert_same(method.execute([torch.from_numpy(x) for x in inputs]), expected)
 
 
 @pytest.mark.executorch

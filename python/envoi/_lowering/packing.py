@@ -8,9 +8,9 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from envoi._core import Weight
-from envoi._lowering.dtypes import HALF_TYPES, dtype_name
+from envoi._lowering.dtypes import HALF_TYPES
 from envoi._lowering.value import Builder, Value
+from envoi._lowering.weights import derived_weight
 
 FLOAT_TYPES = (torch.float32, *HALF_TYPES)
 
@@ -35,13 +35,13 @@ def narrowed(scales: torch.Tensor) -> torch.Tensor:
     return scales
 
 
-def _shared_constant(builder: Builder, tensor: torch.Tensor) -> Value:
+def _shared_constant(builder: Builder, tensor: torch.Tensor, source: torch.Tensor) -> Value:
     """A tied weight is packed once for each use, and must still be stored once."""
     data = tensor.contiguous().flatten().view(torch.uint8).numpy()
     known = _CONTENTS.setdefault((data.size, zlib.crc32(data.data)), data)
     if known is not data and np.array_equal(known, data):
         data = known
-    return builder.emit("constant", weight=Weight(dtype_name(tensor.dtype), tensor.shape, data))
+    return builder.emit("constant", weight=derived_weight(source, tensor, data))
 
 
 def quantized_operands(
@@ -62,5 +62,5 @@ def quantized_operands(
             parts = [pack(codes.to(torch.uint8) + offset, bits), narrowed(scales)]
             if (zeros.long() + offset != middle).any():
                 parts.append((zeros.long() + offset).to(torch.uint8))
-            return [_shared_constant(builder, part) for part in parts], bits
+            return [_shared_constant(builder, part, codes) for part in parts], bits
     return None

@@ -1,18 +1,51 @@
 """Hands a module's tensors to the core without copying them."""
 
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+
+import numpy as np
+import numpy.typing as npt
 import torch
 
 from envoi._core import Weight
 from envoi._lowering.dtypes import dtype_name, held_type
 from envoi._lowering.value import Builder, Value
 
+Bytes = npt.NDArray[np.uint8]
+#: From a module's tensor and bytes that were made of it, to the key under which they are kept
+#: outside the program. An empty key keeps them inside.
+KeyMaker = Callable[[torch.Tensor, Bytes], str]
 
-def weight_of(tensor: torch.Tensor) -> Weight:
-    tensor = tensor.to(held_type(tensor.dtype))
+_KEY_MAKER: ContextVar[KeyMaker | None] = ContextVar("key_maker", default=None)
+
+
+@contextlib.contextmanager
+def external_weights(make_key: KeyMaker) -> Iterator[None]:
+    token = _KEY_MAKER.set(make_key)
+    try:
+        yield
+    finally:
+        _KEY_MAKER.reset(token)
+
+
+def bytes_of(tensor: torch.Tensor) -> Bytes:
     dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     # An axis of size 1 may have any stride, which a view as bytes would refuse.
-    flat = dense.as_strided([dense.numel()], [1])
-    return Weight(dtype_name(tensor.dtype), list(tensor.shape), flat.view(torch.uint8).numpy())
+    data: Bytes = dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy()
+    return data
+
+
+def derived_weight(source: torch.Tensor, like: torch.Tensor, data: Bytes) -> Weight:
+    """It is kept wherever `source`, the module's own tensor, is to be."""
+    make_key = _KEY_MAKER.get()
+    key = make_key(source, data) if make_key and data.size else ""
+    return Weight(dtype_name(like.dtype), list(like.shape), data, key)
+
+
+def weight_of(tensor: torch.Tensor) -> Weight:
+    held = tensor.to(held_type(tensor.dtype))
+    return derived_weight(tensor, held, bytes_of(held))
 
 
 def constant(builder: Builder, tensor: torch.Tensor) -> Value:

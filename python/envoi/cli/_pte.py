@@ -40,7 +40,7 @@ class Delegate:
 
 
 class Method:
-    def __init__(self, plan: Any, blobs: list[Any]) -> None:
+    def __init__(self, plan: Any, blobs: list[Any], named: dict[str, bytes]) -> None:
         from executorch.exir import schema
 
         from envoi.executorch._specs import read_specs
@@ -63,7 +63,7 @@ class Method:
                 self.delegates.append(Delegate(delegate.id, None, None))
                 continue
             device, fallbacks = read_specs(delegate.compile_specs)
-            program = _core.Program.from_bytes(bytes(blobs[delegate.processed.index].data))
+            program = _core.Program.from_bytes(bytes(blobs[delegate.processed.index].data), named)
             self.delegates.append(Delegate(delegate.id, device, Description(program)))
             self.fallbacks += [fallback for fallback in fallbacks if fallback not in self.fallbacks]
 
@@ -81,13 +81,25 @@ class Pte:
         self.methods: list[Method] = []
         self.attachments: dict[str, bytes] = {}
         with blame(f"'{path}' is damaged"):
-            program = deserialize_pte_binary(self.contents).program
+            file = deserialize_pte_binary(self.contents)
+            program, self.named = file.program, _named_data(file.named_data)
             for plan in program.execution_plan:
                 if plan.name.startswith(_ATTACHMENT):
                     text = plan.values[plan.outputs[0]].val.string_val
                     self.attachments[plan.name.removeprefix(_ATTACHMENT)] = text.encode()
                 else:
-                    self.methods.append(Method(plan, program.backend_delegate_data))
+                    self.methods.append(Method(plan, program.backend_delegate_data, self.named))
+
+    def check_named_weights(self) -> None:
+        from envoi.executorch._named_data import is_intact
+
+        if not all(is_intact(key, data) for key, data in self.named.items()):
+            raise _core.FormatError("the program is damaged: a weight does not match its checksum")
+
+
+def _named_data(store: Any) -> dict[str, bytes]:
+    entries = {} if store is None else store.pte_data
+    return {key: bytes(store.buffers[entry.buffer_index]) for key, entry in entries.items()}
 
 
 def write_pte(exported: ExportedProgram, attachments: Mapping[str, str], path: Path) -> list[Any]:

@@ -29,6 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     language.add_argument(
         "--cache-length", type=positive, metavar="N", help="the most tokens in a conversation"
     )
+    language.add_argument(
+        "--llm-runner",
+        action="store_true",
+        default=None,
+        help="write a .pte for ExecuTorch's TextLLMRunner and optimum-executorch",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -60,7 +66,9 @@ def _is_pte(output: Path) -> bool:
 def _export_traced(source: Source, arguments: argparse.Namespace, output: Path) -> list[Any]:
     from envoi._lowering.program import lower
 
-    refuse_flags(arguments, ["quantize", "cache_length"], "a model that does not generate text")
+    refuse_flags(
+        arguments, ["quantize", "cache_length", "llm_runner"], "a model that does not generate text"
+    )
     traced = trace(source, arguments)
     attachments = traced.task.to_attachments() if traced.task else {}
     if _is_pte(output):
@@ -84,5 +92,6 @@ def _export_language(source: Source, arguments: argparse.Namespace, output: Path
         quantize=arguments.quantize,
         dtype=arguments.dtype or "float32",
         cache_length=arguments.cache_length,
+        llm_runner=bool(arguments.llm_runner),
     )
     return []

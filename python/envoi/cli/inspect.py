@@ -67,6 +67,8 @@ class _Inspector:
         self.methods: list[tuple[str, Method]] = []
 
     def describe_pte(self, pte: _pte.Pte) -> Report:
+        if self._arguments.check:
+            pte.check_named_weights()
         methods = [
             {
                 "name": method.name,

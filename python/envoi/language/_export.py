@@ -27,19 +27,23 @@ def export(
     dtype: str = "float32",
     cache_length: int | None = None,
     tokenizer: Any = None,
+    llm_runner: bool = False,
 ) -> Program:
     """Exports a causal language model or Whisper: a Hugging Face name, a folder or a loaded model.
 
     The program is also saved if there is a `path`, as a .pte if that is its suffix. `quantize` is
     "int8" or "int4". `dtype` is that of the arithmetic, the cache and any unquantized weights.
     `cache_length` is the most tokens that a conversation can hold. A loaded model is not changed,
-    and has no `tokenizer` unless one is given; Whisper takes its processor there.
+    and has no `tokenizer` unless one is given; Whisper takes its processor there. With
+    `llm_runner`, a .pte has the signature and metadata that ExecuTorch's TextLLMRunner needs.
     """
     _require_choice("dtype", dtype, [*_DTYPES])
     _require_choice("quantize", quantize, [None, *FORMATS])
     is_pte = path is not None and Path(path).suffix.lower() == ".pte"
     if is_pte:
         require("executorch")
+    elif llm_runner:
+        raise InputError("ExecuTorch's LLM runner needs a path that ends in .pte")
     if path is not None and not Path(path).parent.is_dir():
         raise InputError(f"cannot write '{path}': there is no folder '{Path(path).parent}'")
 
@@ -59,6 +63,10 @@ def export(
         )
 
     is_speech = _loading.is_speech(model.config)
+    if is_speech and llm_runner:
+        raise InputError(
+            "ExecuTorch's LLM runner takes a language model, and this one is for speech"
+        )
     describe = _loading.speech_attachments if is_speech else _loading.language_attachments
     attachments = describe(model, tokenizer, length)
     step = make_step(model, length, _DTYPES[dtype], quantize)
@@ -70,7 +78,7 @@ def export(
     if path is not None and is_pte:
         from envoi.language._pte import save_pte
 
-        save_pte(program, step, exported, Path(path))
+        save_pte(program, step, exported, Path(path), llm_runner)
     elif path is not None:
         program.save(path)
     return program

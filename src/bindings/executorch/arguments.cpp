@@ -76,7 +76,8 @@ const std::byte* spread(const std::byte* source, const Tensor& target, std::byte
 
 void write_tensor(const Tensor& result, ::executorch::aten::Tensor& output) {
   const auto fits = [](std::int64_t size) { return std::in_range<SizesType>(size); };
-  const std::vector<SizesType> sizes(result.shape.begin(), result.shape.end());
+  std::vector<SizesType> sizes(result.shape.begin(), result.shape.end());
+  sizes.insert(sizes.begin(), std::max<std::ptrdiff_t>(output.dim() - std::ssize(sizes), 0), 1);
   if (dtype_of(output) != result.dtype || !std::ranges::all_of(result.shape, fits) ||
       et::resize_tensor(output, {sizes.data(), sizes.size()}) != et::Error::Ok) {
     throw InputError(ir::text("a result is ", result.dtype, ir::to_shape(result.shape),
@@ -97,9 +98,13 @@ void write_tensor(const Tensor& result, ::executorch::aten::Tensor& output) {
 
 }  // namespace
 
-Tensor to_input(const et::EValue& argument) {
+Tensor to_input(const et::EValue& argument, std::size_t rank) {
   if (argument.isTensor()) {
-    return view_of(argument.toTensor());
+    Tensor view = view_of(argument.toTensor());
+    const std::size_t missing = rank - std::min(rank, view.shape.size());
+    view.shape.insert(view.shape.begin(), missing, 1);
+    view.strides.insert(view.strides.begin(), missing, 0);
+    return view;
   }
   if (argument.isInt()) {
     return hold(DType::Int64, argument.toInt());

@@ -9,8 +9,10 @@ namespace envoi::delegate {
 
 namespace et = ::executorch::runtime;
 
-/// A tensor's memory in its own dim order, or a number as a 0-d tensor. Throws InputError.
-Tensor to_input(const et::EValue& argument);
+/// A tensor's memory in its own dim order, or a number as a 0-d tensor. A tensor of a lower rank
+/// gets leading axes of size 1, as a result does, so that one program can serve a .pte with another
+/// signature. Throws InputError.
+Tensor to_input(const et::EValue& argument, std::size_t rank);
 
 /// Resizes `argument` and fills it, in its own dim order, from a dense host tensor.
 /// Throws InputError if it does not fit.

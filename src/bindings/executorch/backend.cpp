@@ -12,9 +12,30 @@
 namespace envoi::delegate {
 namespace {
 
+format::Image find_named_data(const et::NamedDataMap* map, const std::string& key) {
+  if (map == nullptr) {
+    return {};
+  }
+  et::Result<et::FreeableBuffer> found = map->get_data(key.c_str());
+  if (found.error() == et::Error::NotFound) {
+    return {};
+  }
+  if (!found.ok()) {
+    throw FormatError(ir::text("ExecuTorch cannot read the weight '", key, "': its error is ",
+                               static_cast<int>(found.error())));
+  }
+  const auto buffer = std::make_shared<et::FreeableBuffer>(std::move(*found));
+  return {ir::Bytes(buffer, static_cast<const std::byte*>(buffer->data())), buffer->size()};
+}
+
 /// ExecuTorch keeps the blob until the delegate is destroyed. A misaligned one is copied.
-Program read_program(const et::FreeableBuffer& blob) {
-  return Program::from_bytes({static_cast<const std::byte*>(blob.data()), blob.size()}, nullptr);
+Program read_program(const et::FreeableBuffer& blob, const et::NamedDataMap* map) {
+  Program program = Program::Contents::from_bytes(
+      {static_cast<const std::byte*>(blob.data()), blob.size()}, nullptr,
+      [map](const std::string& key) { return find_named_data(map, key); });
+  // A missing weight then fails the load, and not the first call.
+  program.contents().require_external_weights();
+  return program;
 }
 
 LoadOptions read_options(et::ArrayRef<et::CompileSpec> specs) {
@@ -50,20 +71,23 @@ class Delegate {
  public:
   Delegate(const Program& program, const LoadOptions& options) : model_(program, options) {
     const ir::Method& method = program.contents().program.methods.at(0);
-    input_count_ = method.input_names.size();
+    for (const TensorInfo& input : program.signature().inputs) {
+      input_ranks_.push_back(input.shape.size());
+    }
     result_count_ = std::ranges::count(method.output_roles, ir::OutputRole::Kind::Result,
                                        &ir::OutputRole::kind);
   }
 
   void run(et::Span<et::EValue*> arguments, et::EventTracer* tracer) {
-    if (arguments.size() != input_count_ + result_count_) {
-      throw FormatError(ir::text("the delegate has ", input_count_, " inputs and ", result_count_,
+    const std::size_t input_count = input_ranks_.size();
+    if (arguments.size() != input_count + result_count_) {
+      throw FormatError(ir::text("the delegate has ", input_count, " inputs and ", result_count_,
                                  " results, but was called with ", arguments.size(), " arguments"));
     }
     std::vector<Tensor> inputs;
-    inputs.reserve(input_count_);
-    for (std::size_t index = 0; index < input_count_; ++index) {
-      inputs.push_back(to_input(*arguments[index]));
+    inputs.reserve(input_count);
+    for (std::size_t index = 0; index < input_count; ++index) {
+      inputs.push_back(to_input(*arguments[index], input_ranks_[index]));
     }
     Profile profile;
     const std::vector<Tensor> results =
@@ -72,14 +96,14 @@ class Delegate {
       log_kernels(profile, *tracer);
     }
     for (std::size_t index = 0; index < result_count_; ++index) {
-      write_output(results[index], *arguments[input_count_ + index]);
+      write_output(results[index], *arguments[input_count + index]);
     }
     report_call(model_.device());
   }
 
  private:
   Model model_;
-  std::size_t input_count_;
+  std::vector<std::size_t> input_ranks_;
   std::size_t result_count_;
 };
 
@@ -87,11 +111,10 @@ class Backend final : public et::BackendInterface {
  public:
   [[nodiscard]] bool is_available() const override { return true; }
 
-  et::Result<et::DelegateHandle*> init(et::BackendInitContext& /*context*/,
-                                       et::FreeableBuffer* blob,
+  et::Result<et::DelegateHandle*> init(et::BackendInitContext& context, et::FreeableBuffer* blob,
                                        et::ArrayRef<et::CompileSpec> specs) const override {
     try {
-      return new Delegate(read_program(*blob), read_options(specs));
+      return new Delegate(read_program(*blob, context.get_named_data_map()), read_options(specs));
     } catch (...) {
       return report_exception();
     }

@@ -129,19 +129,21 @@ void bind_sizes(nb::module_& module) {
   module.def("maximum", wrap(ir::maximum, false));
 }
 
-void init_weight(WeightHandle* self, nb::handle dtype, const ir::Dims& dims, nb::handle data) {
+void init_weight(WeightHandle* self, nb::handle dtype, const ir::Dims& dims, nb::handle data,
+                 const std::string& key) {
   const auto bytes = nb::cast<nb::ndarray<const std::uint8_t, nb::c_contig, nb::device::cpu>>(
       data, /*convert=*/false);
   const ir::Type type{from_python<DType>(dtype), ir::to_shape(dims)};
   ir::require(bytes.size() == type.bytes(), "a weight of ", type, " cannot have ", bytes.size(),
               " bytes");
   ir::Bytes held(keep_alive(data), reinterpret_cast<const std::byte*>(bytes.data()));
-  new (self) WeightHandle{std::make_shared<ir::Weight>(ir::Weight{type, [held] { return held; }})};
+  new (self)
+      WeightHandle{std::make_shared<ir::Weight>(ir::Weight{type, [held] { return held; }, key})};
 }
 
 void bind_graph(nb::module_& module) {
   nb::class_<WeightHandle>(module, "Weight")
-      .def("__init__", &init_weight, "dtype"_a, "shape"_a, "data"_a);
+      .def("__init__", &init_weight, "dtype"_a, "shape"_a, "data"_a, "key"_a = "");
 
   nb::class_<ir::Graph>(module, "Graph")
       .def(nb::init<>())

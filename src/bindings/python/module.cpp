@@ -49,9 +49,25 @@ void bind_errors(nb::module_& module) {
   bind_error<ir::GraphError>(module, "GraphError", base, "A graph that breaks a rule of the IR.");
 }
 
-Program program_from_bytes(const nb::bytes& data) {
+Program program_from_bytes(const nb::bytes& data, const nb::dict& external) {
+  const auto find = [&](const std::string& key) -> format::Image {
+    if (!external.contains(key.c_str())) {
+      return {};
+    }
+    const auto found = nb::cast<nb::bytes>(external[key.c_str()]);
+    return {ir::Bytes(keep_alive(found), static_cast<const std::byte*>(found.data())),
+            found.size()};
+  };
   const std::span bytes(static_cast<const std::byte*>(data.data()), data.size());
-  return Program::from_bytes(bytes, keep_alive(data));
+  return Program::Contents::from_bytes(bytes, keep_alive(data), find);
+}
+
+std::vector<std::string> external_keys(const Program& program) {
+  std::vector<std::string> keys;
+  for (const ir::WeightPtr& weight : program.contents().program.external_weights) {
+    keys.push_back(weight->key);
+  }
+  return keys;
 }
 
 nb::object find_attachment(const Program& program, std::string_view name) {
@@ -63,7 +79,9 @@ void bind_program(nb::module_& module) {
   nb::class_<Program>(module, "Program")
       .def_static("open", &Program::open, nb::call_guard<Unlocked>())
       .def_static("open_part", &Program::Contents::open_part, nb::call_guard<Unlocked>())
-      .def_static("from_bytes", &program_from_bytes)
+      .def_static("from_bytes", &program_from_bytes, nb::arg("data"),
+                  nb::arg("external") = nb::dict())
+      .def("external_keys", &external_keys)
       .def("save", &Program::save, nb::call_guard<Unlocked>())
       .def("check_weights", &Program::check_weights, nb::call_guard<Unlocked>())
       .def("to_bytes",
