@@ -1,11 +1,11 @@
-"""Gates and rotations inside the kernel of the product or norm before them, at any number of rows."""
+"""Gates, rotations and norms inside the kernel before them, at any number of rows."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from support.products import assert_near, build, project, quantized
 from envoi._lowering.weights import constant
+from support.products import assert_near, build, project, quantized
 from support.running import export, load
 
 #: One row, few, one tile, and many.

@@ -12,7 +12,8 @@ from envoi.language._cache import Cache
 from support.language import byte_tokenizer, language_model
 
 TEMPLATE = """{{ bos_token }}{% for tool in tools or [] %}<system>{{ tool | tojson }}
-{% for key in tool.function if key not in ['name', 'description'] %}<{{ key }}>{% endfor %}{{ eos_token }}
+{% for key in tool.function if key not in ['name', 'description'] %}<{{ key }}>{% endfor %}\
+{{ eos_token }}
 {% endfor %}{% for message in messages %}<{{ message.role }}>
 {% if 'tool_calls' in message %}{{ message.tool_calls | tojson }}{% endif %}
 {% if message.content is string %}{{ message.content }}

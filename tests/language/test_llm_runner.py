@@ -84,7 +84,10 @@ def test_a_pretrained_model_replies_and_stops(tmp_path, monkeypatch):
     tokenizer = transformers.AutoTokenizer.from_pretrained(CHAT)
     tokenizer.save_pretrained(tmp_path)
     model = transformers.AutoModelForCausalLM.from_pretrained(CHAT, dtype=torch.float32)
-    for question, stops in (("Why is the sky blue?", False), ("What is 2 + 2?", True)):
+    for question, stops in (
+        ("Why is the sky blue?", False),
+        ("What is the capital of France?", True),
+    ):
         messages = [{"role": "user", "content": question}]
         prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
         text = runner_reply(tmp_path / "chat.pte", tmp_path / "tokenizer.json", prompt, 64, "cpu")

@@ -1,6 +1,7 @@
 """The sampler on each device, against transformers' processors and OpenAI's formulas."""
 
 import functools
+import itertools
 
 import numpy as np
 import pytest
@@ -80,7 +81,7 @@ def test_each_position_has_random_numbers_of_its_own(device):
     flat = {"temperature": 1e39, "allowed_tokens": [1, 2, 4], "seed": 0}
     (reply,) = loaded(device).generate_batch([PROMPT], 60, **flat)
     assert set(reply) == {1, 2, 4}
-    assert len(set(zip(reply, reply[1:], strict=False))) == 9
+    assert len(set(itertools.pairwise(reply))) == 9
 
 
 ADJUSTMENTS = [

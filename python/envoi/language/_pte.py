@@ -66,7 +66,8 @@ def save_pte(
         examples[1] = (positions[0], {0: axes[1]})
         logits = (1, *logits)
         settings = read_settings(program._core, LanguageSettings)
-        metadata = settings and _runner_metadata(settings, logits[-1])
+        assert settings is not None
+        metadata = _runner_metadata(settings, logits[-1])
     inputs, dynamic = zip(*examples, strict=True)
 
     def to_edge(module: torch.nn.Module, constants: dict[str, Any] | None = None) -> Any:
