@@ -68,6 +68,14 @@ mx::array array_of(const runtime::Buffer& buffer, const ir::Type& type) {
                          : copy_to_mlx(buffer.data(), to_mlx(type.shape), to_mlx(type.dtype));
 }
 
+/// A float64 leaves as its bits, since MLX waits for all outputs on one stream, which may be the
+/// GPU's.
+mx::array as_output(const mx::array& x) {
+  constexpr mx::Device::DeviceType kCpu = mx::Device::cpu;
+  return x.dtype() == mx::float64 ? mx::view(mx::contiguous(x, false, kCpu), mx::int64, kCpu)
+                                  : mx::contiguous(x);
+}
+
 /// MLX returns views wherever it can, but each output must have its memory to itself.
 std::vector<runtime::BufferPtr> to_own_buffers(const Arrays& outputs,
                                                std::unordered_set<const void*> memory_in_use) {
@@ -222,9 +230,7 @@ Arrays Plan::trace(const Arrays& sources, Profile* profile) const {
   for (const ir::ValueId output : graph_.outputs()) {
     const ir::Type& type = graph_[output].type;
     require_fits({.type = type});
-    const mx::Device device = type.dtype == DType::Float64 ? mx::Device::cpu : mx::default_device();
-    results.push_back(type.count() == 0 ? mx::zeros({0})
-                                        : mx::contiguous(values[output], false, device));
+    results.push_back(type.count() == 0 ? mx::zeros({0}) : as_output(values[output]));
   }
   for (const ir::Node& node : graph_) {
     if (node.is<ir::Check>()) {
