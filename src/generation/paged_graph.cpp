@@ -52,6 +52,7 @@ Grouping group_layers(const TokenGraph& model) {
                       model.graph[layer.key].type.dtype);
   };
   std::vector<std::int64_t> windows;
+  windows.reserve(model.layers.size());
   for (const AttentionLayer& layer : model.layers) {
     windows.push_back(layer.op.window);
   }
@@ -171,6 +172,7 @@ class Builder {
         values_[id] = operand(node.inputs[0], is_late);
       } else {
         std::vector<Batched> operands;
+        operands.reserve(node.inputs.size());
         for (const ValueId each : node.inputs) {
           operands.push_back(operand(each, is_late));
         }

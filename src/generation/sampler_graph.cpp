@@ -126,7 +126,7 @@ class Builder {
   /// Whether top-k and top-p keep a token. Of equals, they keep the first.
   [[nodiscard]] Value is_among_likeliest(Value best) const {
     const Value order = likeliest(scores_, features_.candidates);
-    const Shape ranks = order.shape();
+    const Shape ranks = {scores_.shape()[0], features_.candidates};
     const Value top_k = cast(slice(integers_, 1, kTopK, 1), DType::Int64);
     const Value in_top_k = coordinates(graph_, ranks, 1) < broadcast(top_k, ranks);
     const Value exponents =

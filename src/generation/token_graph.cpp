@@ -32,6 +32,7 @@ ir::Graph for_one_token(const StepMethod& step) {
     require_pageable(node.traits().role != ir::Role::Host, "it has a branch or a loop");
   }
   std::vector<passes::Layout> inputs;
+  inputs.reserve(graph.input_count());
   for (ir::ValueId input = 0; input < graph.input_count(); ++input) {
     inputs.push_back({evaluate(graph[input].type.shape, {1})});
   }

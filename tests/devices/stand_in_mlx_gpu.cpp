@@ -31,7 +31,8 @@ Stream default_stream(Device device) {
 
 array::array(Shape shape, Dtype dtype, std::shared_ptr<Primitive> primitive,
              std::vector<array> inputs)
-    : array_desc_(std::make_shared<ArrayDesc>(std::move(shape), dtype, std::move(primitive), std::move(inputs))) {
+    : array_desc_(std::make_shared<ArrayDesc>(std::move(shape), dtype, std::move(primitive),
+                                              std::move(inputs))) {
   const auto is_float64 = [](const array& x) { return x.dtype() == float64; };
   const bool is_on_gpu = has_primitive() && this->primitive().stream() == gpu_stream();
   if (is_on_gpu && (dtype == float64 || std::ranges::any_of(this->inputs(), is_float64))) {
