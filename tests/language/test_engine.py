@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import itertools
 import random
 import threading
 
@@ -77,7 +78,14 @@ def batch(model, requests, **sampling):
     return model.generate_batch(prompts, each=[{"max_tokens": x} for x in counts], **sampling)
 
 
-@pytest.mark.parametrize("speculate", [None, "lookup", "draft"])
+def speculations():
+    """A draft's many steps take half a minute on MLX's CPU."""
+    for device, speculate in itertools.product(["cpu", "mlx", "cuda"], [None, "lookup", "draft"]):
+        is_slow = (device, speculate) == ("mlx", "draft")
+        yield pytest.param(device, speculate, marks=[pytest.mark.slow] if is_slow else [])
+
+
+@pytest.mark.parametrize(("device", "speculate"), list(speculations()))
 @pytest.mark.parametrize("prefix", [(), tuple(range(100, 170))], ids=["apart", "shared_prefix"])
 @pytest.mark.parametrize("family", FAMILIES[:2])
 def test_32_requests_in_too_little_memory(family, prefix, speculate, device):
