@@ -10,7 +10,7 @@ import torch
 
 from envoi._lowering.dtypes import HALF_TYPES
 from envoi._lowering.value import Builder, Value
-from envoi._lowering.weights import derived_weight
+from envoi._lowering.weights import bytes_of, derived_weight
 
 FLOAT_TYPES = (torch.float32, *HALF_TYPES)
 
@@ -37,7 +37,7 @@ def narrowed(scales: torch.Tensor) -> torch.Tensor:
 
 def _shared_constant(builder: Builder, tensor: torch.Tensor, source: torch.Tensor) -> Value:
     """A tied weight is packed once for each use, and must still be stored once."""
-    data = tensor.contiguous().flatten().view(torch.uint8).numpy()
+    data = bytes_of(tensor)
     known = _CONTENTS.setdefault((data.size, zlib.crc32(data.data)), data)
     if known is not data and np.array_equal(known, data):
         data = known

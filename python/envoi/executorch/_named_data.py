@@ -52,7 +52,9 @@ def _keys_worth_sharing(program: ExportedProgram) -> dict[int, str]:
 
 def shared_memories(programs: Sequence[ExportedProgram]) -> set[int]:
     """Of the weights that several programs have. ExecuTorch may have given each its own copy."""
-    keys = [_keys_worth_sharing(program) for program in programs if len(programs) > 1]
+    if len(programs) < 2:
+        return set()
+    keys = [_keys_worth_sharing(program) for program in programs]
     users = collections.Counter(key for own in keys for key in set(own.values()))
     return {memory for own in keys for memory, key in own.items() if users[key] > 1}
 

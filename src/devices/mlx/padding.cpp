@@ -27,7 +27,7 @@ bool has_excess_padding(const ir::Node& node) {
 
 }  // namespace
 
-ir::Graph pad_convolutions(const ir::Graph& graph) {
+ir::Graph pad_convolutions(ir::Graph graph) {
   if (std::none_of(graph.begin(), graph.end(), has_excess_padding)) {
     return graph;
   }

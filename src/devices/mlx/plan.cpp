@@ -9,6 +9,7 @@
 #include <limits>
 #include <map>
 #include <unordered_set>
+#include <utility>
 
 #include "devices/mlx/operators.h"
 #include "devices/mlx/padding.h"
@@ -100,7 +101,7 @@ Plan::Plan(const ir::Graph& graph, std::span<const runtime::Donation> donations,
     : worker_(&worker), is_donated_(graph.input_count(), false) {
   worker.run([&] {
     graph_ = passes::split_broadcast_reductions(recipes::expand_composites(graph, has_kernel));
-    graph_ = pad_convolutions(graph_);
+    graph_ = pad_convolutions(std::move(graph_));
     roundings_ = choose_roundings(graph_);
     on_gpu_ = on_gpu();
     function_ = [this](const Arrays& sources) { return trace(sources); };

@@ -115,7 +115,7 @@ struct ByBytes {
   /// The sums of a block fit in 16 bits.
   static constexpr std::int64_t kDepth = 32;
   static constexpr int kDigits = 3;
-  static constexpr int kTileRows = kHasVnni ? 4 : 1;
+  static constexpr int kTileRows = 4;
   using Digits = Codes[kPanelVectors][kDigits];
 
   /// Each 8 values become 8 words. For the even values, and then for the odd ones, a word holds
