@@ -27,7 +27,8 @@ class Buffer {
   Buffer& operator=(const Buffer&) = delete;
   virtual ~Buffer() = default;
 
-  [[nodiscard]] void* data() const { return data_; }
+  /// A buffer of the host's space that its device is still computing waits here.
+  [[nodiscard]] virtual void* data() const { return data_; }
   [[nodiscard]] std::size_t bytes() const { return bytes_; }
   [[nodiscard]] Space space() const { return space_; }
 
@@ -52,8 +53,8 @@ class Plan {
   virtual ~Plan() = default;
 
   /// Inputs are in the device's space. Each output is a buffer of its own, or a donated input.
-  /// Host outputs are complete on return; CUDA outputs are ordered on `stream`. A failed Check
-  /// throws InputError, and leaves the plan usable and the donated inputs unchanged.
+  /// Host outputs are complete once their `data` returns; CUDA outputs are ordered on `stream`. A
+  /// failed Check throws InputError, and leaves the plan usable and the donated inputs unchanged.
   virtual std::vector<BufferPtr> run(std::span<const BufferPtr> inputs, Stream stream) = 0;
 
   /// As `run`, and appends an event for each kernel.
@@ -117,6 +118,12 @@ class Device {
   /// Which GPU its memory is on.
   [[nodiscard]] virtual int index() const { return 0; }
 
+  [[nodiscard]] virtual bool is_gpu() const { return space() != Space::Host; }
+
+  /// Whether it wants a page of keys or values to lie as [positions, heads, size], so that
+  /// neighbouring pages are one run of positions. PagedAttention then gets a Permute of each pool.
+  [[nodiscard]] virtual bool wants_positions_first() const { return false; }
+
   [[nodiscard]] virtual Planning planning() const { return Planning::EachSize; }
 
   /// Runs the passes that do not depend on sizes, once for each graph when a model is loaded.
@@ -146,6 +153,17 @@ class Device {
   virtual void sweep() = 0;
 
   virtual BufferPtr allocate(std::size_t bytes, Stream stream) = 0;
+
+  /// A buffer of `bytes` that starts with what `smaller` holds, if that is not null. The sizes are
+  /// multiples of `unit`.
+  virtual BufferPtr enlarge(const Buffer* smaller, std::size_t bytes, std::size_t /*unit*/) {
+    BufferPtr larger = allocate(bytes, nullptr);
+    if (smaller != nullptr) {
+      Buffer start(larger->data(), smaller->bytes(), space());
+      copy(start, *smaller, nullptr);
+    }
+    return larger;
+  }
 
   /// A buffer in the device's space that the host can read and write too, so that a few numbers
   /// pass between them with no copy to wait for. A plan should read each element only once.
