@@ -1,13 +1,12 @@
 #include "devices/cpu/steps/panels.h"
 
 #include <algorithm>
-#include <array>
 #include <cstring>
-#include <span>
 #include <utility>
 #include <vector>
 
 #include "devices/cpu/thread_pool.h"
+#include "runtime/narrow_weights.h"
 
 namespace envoi::cpu {
 namespace {
@@ -19,33 +18,11 @@ constexpr std::int64_t kMostRowsOfHalves = 24;
 /// Packed panels follow their dtype, and keep their alignment.
 constexpr std::size_t kHeaderBytes = 64;
 
-/// Ordinary float32 weights fail in the first chunk.
-bool holds_exactly(const Kernels& kernels, DType half, const std::byte* floats,
-                   std::int64_t count) {
-  constexpr std::int64_t kChunk = 2048;
-  std::array<std::uint16_t, kChunk> narrowed;
-  std::array<float, kChunk> widened;
-  for (; count > 0; count -= kChunk, floats += kChunk * sizeof(float)) {
-    const std::int64_t size = std::min(count, kChunk);
-    convert(kernels, narrowed.data(), half, floats, DType::Float32, size);
-    widen(kernels, widened.data(), narrowed.data(), half, size);
-    if (std::memcmp(floats, std::as_bytes(std::span(widened)).data(), size * sizeof(float)) != 0) {
-      return false;
-    }
+DType narrowest_type(const ir::Type& type, const std::byte* stored) {
+  if (type.count() < kFewestNarrowed) {
+    return type.dtype;
   }
-  return true;
-}
-
-/// Most checkpoints of language models are in a half type, and their decoding waits for memory.
-DType narrowest_type(const Kernels& kernels, const ir::Type& type, const std::byte* stored) {
-  if (type.dtype == DType::Float32 && type.count() >= kFewestNarrowed) {
-    for (const DType half : {DType::BFloat16, DType::Float16}) {
-      if (holds_exactly(kernels, half, stored, type.count())) {
-        return half;
-      }
-    }
-  }
-  return type.dtype;
+  return runtime::exact_half_type(type, stored).value_or(type.dtype);
 }
 
 }  // namespace
@@ -125,7 +102,7 @@ void Panels::pack_constant(const ir::WeightPtr& weight, Planner& planner) {
   const std::int64_t panels = divide_up(columns_, width);
   std::size_t panel_bytes = 0;
   const auto measure = [&](const std::byte* stored) {
-    packed_type_ = narrowest_type(kernels_, weight->type, stored);
+    packed_type_ = narrowest_type(weight->type, stored);
     panel_bytes = depth_ * width * dtype_size(packed_type_);
     return kHeaderBytes + matrices_ * panels * panel_bytes;
   };
