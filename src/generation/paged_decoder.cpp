@@ -16,6 +16,8 @@ constexpr std::array<std::int64_t, 4> kMostTokens = {1, 8, 64, std::int64_t{1} <
 constexpr std::int64_t kMostPages = std::int64_t{1} << 31;
 /// Each width of the tables is a size to bind, so there are few. A recipe reads all of a table.
 constexpr std::size_t kLeastWidth = 8;
+/// For a device that makes a whole plan for each width.
+constexpr std::size_t kLeastPlannedWidth = 256;
 
 /// Growing copies the cache and binds every plan again, so a small cache doubles. A large one adds
 /// a quarter.
@@ -50,7 +52,12 @@ class PagedDecoder final : public Decoder {
   [[nodiscard]] std::size_t allocated_bytes() const override { return capacity_ * page_bytes(); }
 
   [[nodiscard]] std::int64_t usual_step_tokens() const override {
-    return executor_.device().space() == Space::Host ? 256 : 8192;
+    const runtime::Device& device = executor_.device();
+    if (device.space() != Space::Host) {
+      return 8192;
+    }
+    // A GPU that shares the host's memory has less of it for a step's values.
+    return device.is_gpu() ? 2048 : 256;
   }
 
   void reserve(std::int64_t wanted, std::int64_t most) override {
@@ -61,14 +68,11 @@ class PagedDecoder final : public Decoder {
     const std::int64_t capacity = std::min(std::max(wanted, capacity_ + added), most);
     runtime::Device& device = executor_.device();
     // A failure ends every reply, so nothing has to be kept then.
-    const std::int64_t kept = std::exchange(capacity_, 0);
+    const bool keeps = std::exchange(capacity_, 0) > 0;
     // One at a time, so that the cache is never there twice.
     for (std::size_t pool = 0; pool < pools_.size(); ++pool) {
-      runtime::BufferPtr larger = device.allocate(capacity * types_[pool].bytes(), nullptr);
-      if (const std::size_t bytes = kept * types_[pool].bytes(); bytes > 0) {
-        device.copy(*part_of(*larger, 0, bytes), *part_of(*pools_[pool], 0, bytes), nullptr);
-      }
-      pools_[pool] = std::move(larger);
+      const std::size_t page = types_[pool].bytes();
+      pools_[pool] = device.enlarge(keeps ? pools_[pool].get() : nullptr, capacity * page, page);
       device.trim();
     }
     capacity_ = capacity;
@@ -80,8 +84,9 @@ class PagedDecoder final : public Decoder {
     std::vector<std::int64_t> offsets;
     std::vector<std::int64_t> spans;
     std::vector<std::int64_t> rows;
-    std::size_t width =
-        executor_.device().planning() == runtime::Planning::EachSize ? 1 : kLeastWidth;
+    std::size_t width = executor_.device().planning() == runtime::Planning::EachSize
+                            ? kLeastPlannedWidth
+                            : kLeastWidth;
     for (const Span& span : batch.spans) {
       spans.insert(spans.end(), {std::ssize(tokens), std::ssize(span.tokens), span.first_position});
       tokens.insert(tokens.end(), span.tokens.begin(), span.tokens.end());
@@ -195,7 +200,8 @@ class PagedDecoder final : public Decoder {
 std::unique_ptr<Decoder> make_paged_decoder(const StepMethod& step,
                                             std::optional<DType> cache_dtype,
                                             runtime::Executor& executor) {
-  return std::make_unique<PagedDecoder>(PagedGraph(TokenGraph(step), cache_dtype), executor);
+  const PagedGraph paged(TokenGraph(step), cache_dtype, executor.device().wants_positions_first());
+  return std::make_unique<PagedDecoder>(paged, executor);
 }
 
 }  // namespace envoi::generation

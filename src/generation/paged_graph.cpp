@@ -92,8 +92,10 @@ std::vector<bool> find_needed(const TokenGraph& model) {
 
 class Builder {
  public:
-  Builder(const TokenGraph& model, std::optional<DType> cache_dtype, PagedGraph& result)
+  Builder(const TokenGraph& model, std::optional<DType> cache_dtype, bool has_positions_first,
+          PagedGraph& result)
       : model_(model),
+        has_positions_first_(has_positions_first),
         grouping_(group_layers(model)),
         graph_(result.graph),
         tokens_(input({count_})),
@@ -131,13 +133,16 @@ class Builder {
   /// Keys and values, and then any scales of theirs. Lanes come up in order.
   ir::Values add_pools(const AttentionLayer& layer, std::optional<DType> cache_dtype) {
     const DType dtype = cache_dtype.value_or(model_.graph[layer.key].type.dtype);
-    const Size pages = Size::symbol(PagedGraph::kPages);
+    ir::Shape rows = {Size::symbol(PagedGraph::kPages), layer.groups, kPageSize};
+    if (has_positions_first_) {
+      std::swap(rows[1], rows[2]);
+    }
     ir::Values pools;
     for (const std::int64_t size : {layer.key_size, layer.value_size}) {
-      pools.push_back(input({pages, layer.groups, kPageSize, size}, dtype));
+      pools.push_back(input({rows[0], rows[1], rows[2], size}, dtype));
     }
     while (dtype == DType::Int8 && pools.size() < 4) {
-      pools.push_back(input({pages, layer.groups, kPageSize}, DType::Float32));
+      pools.push_back(input(rows, DType::Float32));
     }
     return pools;
   }
@@ -189,6 +194,11 @@ class Builder {
 
   /// `updates` are [tokens, heads, ...].
   void write(Value& pool, Value updates, std::int64_t group) {
+    if (has_positions_first_) {
+      const Value pages = reshape(slice(pages_, 0, group, 1), {count_});
+      pool = emit(ir::Scatter{}, {pool, cast(updates, pool.dtype()), pages, offsets_});
+      return;
+    }
     const ir::Shape places = {count_, updates.shape()[1]};
     const auto for_each_head = [&](Value x) { return broadcast(reshape(x, {count_, 1}), places); };
     pool = emit(ir::Scatter{},
@@ -206,6 +216,14 @@ class Builder {
     write(scales, reshape(scale, {count_, wide.shape()[1]}), group);
   }
 
+  [[nodiscard]] Value heads_first(Value pool) const {
+    ir::Dims axes = ir::identity_axes(pool.rank());
+    if (has_positions_first_) {
+      std::swap(axes[1], axes[2]);
+    }
+    return permute(pool, axes);
+  }
+
   Value attend(const AttentionLayer& layer, const Place& place) {
     const Value queries = heads_of(layer.query, layer.key_size);
     const ir::Values updates = {heads_of(layer.key, layer.key_size),
@@ -220,14 +238,18 @@ class Builder {
     }
     const Value table =
         reshape(slice(tables_, 0, place.group, 1), {tables_.shape()[1], tables_.shape()[2]});
-    ir::Values operands = {queries, pools[0], pools[1], spans_, table};
-    operands.insert(operands.end(), pools.begin() + 2, pools.end());
+    ir::Values operands = {queries};
+    for (const Value pool : pools) {
+      operands.push_back(heads_first(pool));
+    }
+    operands.insert(operands.begin() + ir::PagedAttention::kSpans, {spans_, table});
     ir::Shape shape = model_.graph[layer.result].type.shape;
     shape.insert(shape.begin(), count_);
     return reshape(emit(layer.op, operands), shape);
   }
 
   const TokenGraph& model_;
+  bool has_positions_first_;
   Grouping grouping_;
   ir::Graph& graph_;
   Size count_ = Size::symbol(PagedGraph::kTokens);
@@ -246,8 +268,9 @@ class Builder {
 
 }  // namespace
 
-PagedGraph::PagedGraph(const TokenGraph& model, std::optional<DType> cache_dtype) {
-  const Builder builder(model, cache_dtype, *this);
+PagedGraph::PagedGraph(const TokenGraph& model, std::optional<DType> cache_dtype,
+                       bool has_positions_first) {
+  const Builder builder(model, cache_dtype, has_positions_first, *this);
 }
 
 }  // namespace envoi::generation

@@ -19,8 +19,8 @@ inline constexpr std::int64_t kPageSize = 32;
 struct PagedGraph {
   enum Symbol : std::uint8_t { kTokens, kSpans, kWidth, kRows, kPages, kSymbols };
 
-  /// Throws NotPageable.
-  PagedGraph(const TokenGraph& model, std::optional<DType> cache_dtype);
+  /// A page is [heads, positions, size], or else has its positions first. Throws NotPageable.
+  PagedGraph(const TokenGraph& model, std::optional<DType> cache_dtype, bool has_positions_first);
 
   /// Its inputs are, in int64:
   ///   tokens [kTokens] and their positions [kTokens]

@@ -193,6 +193,9 @@ Choice Sampler::run(const Array& logits, const Upload& upload) {
   }
   const std::array bounds = {ir::Symbol{.min = 1, .max = rows == 1 ? 1 : kMostRows}};
   std::vector<Array> outputs = executor_.run(stage->second, inputs, {sizes_, bounds}, nullptr);
+  if (is_on_host) {
+    return {features_, outputs[0], outputs[1]};
+  }
   if (outputs[1].buffer != report.buffer) {
     device.copy(*report.buffer, *outputs[1].buffer, nullptr);
   }

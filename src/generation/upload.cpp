@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <ranges>
 
+#include "generation/sequence_state.h"
 #include "ir/value.h"
 
 namespace envoi::generation {
@@ -49,16 +51,20 @@ runtime::BufferPtr MappedRing::next(runtime::Device& device, std::size_t bytes) 
   return part_of(*buffer, 0, bytes);
 }
 
-Upload::Upload(runtime::Executor& executor) : executor_(executor) {
-  if (executor.device().space() != Space::Host) {
-    fetch_ = make_stage(fetch_graph(), {{2, 0}}, executor.device());
-    fetch_.specializes = false;
+const runtime::Stage& Upload::fetch_stage() {
+  if (!fetch_) {
+    runtime::Device& device = executor_.device();
+    const std::vector<runtime::Donation> donations(device.space() == Space::Host ? 0 : 1, {2, 0});
+    fetch_.emplace(make_stage(fetch_graph(), donations, device)).specializes = false;
   }
+  return *fetch_;
 }
 
 void Upload::clear() {
   tokens_.clear();
   others_.clear();
+  token_handles_.clear();
+  filled_in_.clear();
 }
 
 std::size_t Upload::append(std::vector<std::int64_t>& words, std::span<const std::byte> bytes) {
@@ -69,12 +75,33 @@ std::size_t Upload::append(std::vector<std::int64_t>& words, std::span<const std
 }
 
 Upload::Handle Upload::add_tokens(std::span<const Token> tokens, ir::Dims dims) {
-  return {DType::Int64, std::move(dims), true, append(tokens_, std::as_bytes(tokens))};
+  const std::size_t offset = append(tokens_, std::as_bytes(tokens));
+  return token_handles_.emplace_back(Handle{DType::Int64, std::move(dims), true, offset});
+}
+
+void Upload::fill_in_tokens(const Array& chosen) {
+  for (const Handle& handle : token_handles_) {
+    const std::int64_t count = ir::product(handle.dims);
+    const std::span<const Token> tokens = std::span(tokens_).subspan(handle.offset, count);
+    const std::int64_t rows = chosen.layout.dims[0];
+    const auto each_row = std::views::iota(std::int64_t{0}, rows);
+    if (std::ranges::equal(tokens, each_row, {}, {}, pending_token)) {
+      filled_in_[handle.offset] = chosen.buffer;
+    } else if (std::ranges::min(tokens) < 0) {
+      const Array source{DType::Int64, {{count}}, (*this)[handle].buffer};
+      const ir::Bindings sizes = {count, count, rows};
+      filled_in_[handle.offset] =
+          executor_.run(fetch_stage(), {source, chosen, source}, {sizes}, nullptr).at(0).buffer;
+    }
+  }
 }
 
 void Upload::send(const Array& chosen) {
   runtime::Device& device = executor_.device();
   if (device.space() == Space::Host) {
+    if (chosen.buffer != nullptr) {
+      fill_in_tokens(chosen);
+    }
     return;
   }
   const std::int64_t words = std::ssize(tokens_) + std::ssize(others_);
@@ -89,7 +116,8 @@ void Upload::send(const Array& chosen) {
   const Array target{DType::Int64, {{words}}, part_of(*fetched_, 0, bytes)};
   const Array& known = chosen.buffer == nullptr ? source : chosen;
   const ir::Bindings sizes = {words, std::ssize(tokens_), known.layout.dims[0]};
-  const Array result = executor_.run(fetch_, {source, known, target}, {sizes}, nullptr).at(0);
+  const Array result =
+      executor_.run(fetch_stage(), {source, known, target}, {sizes}, nullptr).at(0);
   if (result.buffer != target.buffer) {
     device.copy(*target.buffer, *result.buffer, nullptr);
   }
@@ -100,6 +128,10 @@ Array Upload::operator[](const Handle& handle) const {
   if (fetched_ != nullptr) {
     const std::size_t word = handle.offset + (handle.has_tokens ? 0 : tokens_.size());
     return {handle.dtype, {handle.dims}, part_of(*fetched_, word * kWordBytes, bytes)};
+  }
+  if (const auto known = filled_in_.find(handle.offset);
+      handle.has_tokens && known != filled_in_.end()) {
+    return {handle.dtype, {handle.dims}, known->second};
   }
   const std::int64_t& first = (handle.has_tokens ? tokens_ : others_)[handle.offset];
   return {handle.dtype,

@@ -3,6 +3,8 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <map>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -27,8 +29,8 @@ class MappedRing {
 
 /// The small arrays that describe a step, on their way to the device.
 ///
-/// On a GPU one kernel fetches them all from mapped memory, and fills in the pending tokens. The
-/// host therefore queues a step without waiting for the one before it.
+/// The device fills in the pending tokens, so the host queues a step without waiting for the one
+/// before it. On a GPU with memory of its own, the same kernel fetches all from mapped memory.
 class Upload {
  public:
   struct Handle {
@@ -38,7 +40,7 @@ class Upload {
     std::size_t offset;
   };
 
-  explicit Upload(runtime::Executor& executor);
+  explicit Upload(runtime::Executor& executor) : executor_(executor) {}
 
   void clear();
   /// They may be pending.
@@ -57,12 +59,18 @@ class Upload {
 
  private:
   static std::size_t append(std::vector<std::int64_t>& words, std::span<const std::byte> bytes);
+  const runtime::Stage& fetch_stage();
+  void fill_in_tokens(const runtime::Array& chosen);
 
   runtime::Executor& executor_;
   std::vector<std::int64_t> tokens_;
   std::vector<std::int64_t> others_;
-  /// These are only for a GPU.
-  runtime::Stage fetch_;
+  std::vector<Handle> token_handles_;
+  /// Made when it is first needed.
+  std::optional<runtime::Stage> fetch_;
+  /// In the host's space: the lists that had pending tokens, by their offsets.
+  std::map<std::size_t, runtime::BufferPtr> filled_in_;
+  /// These are for any other space.
   MappedRing mapped_;
   runtime::BufferPtr fetched_;
 };

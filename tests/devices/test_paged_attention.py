@@ -140,7 +140,7 @@ def test_each_span_sees_only_its_own_keys(name, device):
         actual = np.asarray(xp.astype(function.run(arrays)[0], xp.float32))
         error = np.linalg.norm(actual - expected.numpy(), axis=-1) / expected.norm(dim=-1).numpy()
         assert error.max() < TOLERANCES[case.dtype] * rounds
-    has_kernel = device == "cpu" or (device == "cuda" and name != "odd_size")
+    has_kernel = device != "cuda" or name != "odd_size"
     assert ("paged_attention" in function.describe_last_run()) == has_kernel
     if name.startswith("short_turns") and "streamed" in function.describe_last_run():
         assert "split keys" in function.describe_last_run()

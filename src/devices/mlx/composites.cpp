@@ -1,43 +1,15 @@
 #include <mlx/fast.h>
 #include <mlx/fft.h>
 
-#include <algorithm>
-#include <limits>
 #include <numeric>
-#include <optional>
 
 #include "devices/mlx/operators.h"
 
 namespace envoi::mlx_device {
 namespace {
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
-
 /// On its CPU, MLX's norms add a row up in one float32 sequence, whose error grows with the length.
 constexpr std::int64_t kLongestCpuNorm = 4096;
-
-/// Metal's attention multiplies the mask by log2(e), which must not turn a finite value into -inf.
-/// This value still absorbs any score, as the lowest float does.
-constexpr double kLowestFiniteMask = -1e38;
-
-/// MLX's GPU kernels accumulate half types in float32, but its CPU kernels do not all.
-mx::array to_kernel_type(const mx::array& x) {
-  return on_gpu() ? x : to_compute_type(x);
-}
-
-/// Between the IR's [B, L, H, D] and MLX's [B, H, L, D].
-mx::array swap_heads(const mx::array& x) {
-  return mx::swapaxes(x, 1, 2);
-}
-
-mx::array with_causal_mask(const std::optional<mx::array>& mask, int queries, int keys) {
-  mx::array visible = mx::tri(queries, keys, 0, mx::bool_);
-  if (!mask) {
-    return visible;
-  }
-  return mask->dtype() == mx::bool_ ? visible && *mask
-                                    : mx::where(visible, *mask, number(-kInfinity, *mask));
-}
 
 }  // namespace
 
@@ -57,7 +29,7 @@ bool has_kernel(const ir::Graph& graph, const ir::Node& node) {
       [&](const ir::RmsNorm&) { return has_norm(); },
       [&](const ir::Attention&) { return is_narrow_float; },
       [&](const ir::CachedAttention&) { return is_narrow_float; },
-      [](const ir::PagedAttention&) { return false; },
+      [&](const ir::PagedAttention&) { return is_narrow_float; },
       // MLX's partition leaves ties open, and on its GPUs it is a whole sort.
       [](const ir::TopK&) { return false; }, [](const ir::Distance&) { return false; },
       // MLX's linear algebra runs only on its CPU.
@@ -121,61 +93,6 @@ mx::array layer_norm(const ir::LayerNorm& op, const Arrays& operands) {
 mx::array rms_norm(const ir::RmsNorm& op, const Arrays& operands) {
   return mx::fast::rms_norm(to_kernel_type(operands[0]), to_kernel_type(operands[1]),
                             static_cast<float>(op.epsilon));
-}
-
-mx::array attention(const ir::Attention& op, const Arrays& operands) {
-  // Without a fused kernel for the shape MLX keeps scores in the type of q, where float16
-  // overflows.
-  const auto prepare = [&](const mx::array& x) {
-    return x.dtype() == mx::float16 || op.wide_weights ? to_compute_type(x) : to_kernel_type(x);
-  };
-  const mx::array q = swap_heads(prepare(operands[0]));
-  const mx::array k = swap_heads(prepare(operands[1]));
-  const mx::array v = swap_heads(prepare(operands[2]));
-  std::optional<mx::array> mask;
-  if (operands.size() > 3) {
-    mask = prepare(operands[3]);
-  }
-  // MLX lines its causal diagonal up with the last key, which is the IR's only in a square.
-  const bool is_plain_causal = op.causal && !mask && q.shape(2) == k.shape(2);
-  if (op.causal && !is_plain_causal) {
-    mask = with_causal_mask(mask, q.shape(2), k.shape(2));
-  }
-  const auto attend = [&](const std::optional<mx::array>& with_mask) {
-    return mx::fast::scaled_dot_product_attention(q, k, v, static_cast<float>(op.scale),
-                                                  /*window_size=*/-1,
-                                                  is_plain_causal ? "causal" : "", with_mask);
-  };
-  if (!mask) {
-    return swap_heads(attend(std::nullopt));
-  }
-
-  mx::array visible = *mask;
-  if (mask->dtype() != mx::bool_) {
-    visible = *mask != number(-kInfinity, *mask);
-    mask = mx::where(visible, mx::maximum(*mask, number(kLowestFiniteMask, *mask)), *mask);
-  }
-  // What MLX gives for a query that sees no key depends on which of its kernels runs.
-  const double unseen = op.zero_masked_rows ? 0 : std::numeric_limits<double>::quiet_NaN();
-  const mx::array sees_a_key = mx::any(visible, -1, /*keepdims=*/true);
-  return swap_heads(mx::where(sees_a_key, attend(mask), number(unseen, q)));
-}
-
-mx::array cached_attention(const ir::CachedAttention& op, const Arrays& operands) {
-  const int keys = std::min(operands.back().shape(0), operands[1].shape(1));
-  const auto filled_part = [&](const mx::array& cache) {
-    mx::Shape stop = cache.shape();
-    stop[1] = keys;
-    return mx::slice(cache, mx::Shape(stop.size(), 0), stop);
-  };
-  const mx::array position = mx::expand_dims(operands[3], std::vector{1, 3});
-  const mx::array key = mx::astype(mx::arange(keys), mx::int64);
-  mx::array visible = key <= position;
-  if (op.window > 0) {
-    visible = visible && position - key < mx::array(op.window, mx::int64);
-  }
-  return attention({.scale = op.scale, .zero_masked_rows = true},
-                   {operands[0], filled_part(operands[1]), filled_part(operands[2]), visible});
 }
 
 }  // namespace envoi::mlx_device

@@ -1,47 +1,88 @@
 #include "runtime/device.h"
 
 #include <mlx/device.h>
-#include <mlx/memory.h>
+#include <mlx/transforms.h>
 #include <mlx/version.h>
 
+#include <algorithm>
 #include <cstring>
 
+#include "devices/mlx/half_weights.h"
+#include "devices/mlx/memory.h"
 #include "devices/mlx/operators.h"
 #include "devices/mlx/plan.h"
 
 namespace envoi::mlx_device {
 namespace {
 
-/// MLX keeps it for arrays of the same size, up to about all that the machine has.
-void return_freed_memory() {
-  if (is_original_process()) {
-    mx::clear_cache();
+class Fence final : public runtime::Fence {
+ public:
+  explicit Fence(std::vector<Completion> work) : work_(std::move(work)) {}
+
+  void wait() override { std::ranges::for_each(work_, &Completion::wait); }
+
+ private:
+  std::vector<Completion> work_;
+};
+
+bool decodes(const ir::Graph& graph) {
+  const auto reads_cache = [](const ir::Node& node) {
+    return node.is<ir::PagedAttention, ir::CachedAttention>();
+  };
+  return std::any_of(graph.begin(), graph.end(), reads_cache);
+}
+
+/// MLX updates in place only memory that is little larger than its array, which what it takes from
+/// its cache may not be. Another thread can refill the cache, hence the further tries.
+mx::array join_in_fitting_memory(const Arrays& parts) {
+  constexpr std::size_t kMostExcess = 16384;
+  constexpr int kTries = 8;
+  for (int tries = 1;; ++tries) {
+    return_freed_memory();
+    mx::array whole = mx::contiguous(mx::concatenate(parts, 0));
+    whole.eval();
+    if (whole.buffer_size() <= whole.nbytes() + kMostExcess || tries == kTries) {
+      return whole;
+    }
   }
 }
 
 class Device final : public runtime::Device {
  public:
+  Device() {
+    session_->worker->run([&] { is_gpu_ = on_gpu(); });
+  }
+
   ~Device() override {
-    weights_ = nullptr;
+    session_ = nullptr;
     return_freed_memory();
   }
 
   [[nodiscard]] Space space() const override { return Space::Host; }
+  [[nodiscard]] bool is_gpu() const override { return is_gpu_; }
+  [[nodiscard]] bool wants_positions_first() const override { return true; }
 
   ir::Graph optimize(ir::Graph graph, const passes::Evaluator& evaluate) override {
     graph = passes::optimize(graph, evaluate);
     require_float64_runs(graph);
-    return graph;
+    if (!is_gpu_ || !decodes(graph)) {
+      return graph;
+    }
+    if (!wired_) {
+      wired_.emplace();
+    }
+    // Many rows have to widen such weights first, which only decoding pays back.
+    return keep_half_weights(graph);
   }
 
   std::unique_ptr<runtime::Plan> plan(const ir::Graph& graph,
                                       std::span<const runtime::Donation> donations) override {
     sweep();
-    return std::make_unique<Plan>(graph, donations, *weights_, *worker_);
+    return std::make_unique<Plan>(graph, donations, *session_);
   }
 
   void sweep() override {
-    if (weights_->sweep()) {
+    if (session_->weights.sweep()) {
       return_freed_memory();
     }
   }
@@ -50,23 +91,46 @@ class Device final : public runtime::Device {
     return ArrayBuffer::allocate(bytes);
   }
 
+  /// MLX does the copying, since on CUDA the host's access would move both buffers off the GPU.
+  runtime::BufferPtr enlarge(const runtime::Buffer* smaller, std::size_t bytes,
+                             std::size_t unit) override {
+    const auto shape_of = [&](std::size_t size) {
+      return to_mlx(
+          ir::Shape{static_cast<std::int64_t>(size / unit), static_cast<std::int64_t>(unit)});
+    };
+    runtime::BufferPtr larger;
+    session_->worker->run([&] {
+      Arrays parts;
+      if (smaller != nullptr) {
+        parts.push_back(
+            dynamic_cast<const ArrayBuffer&>(*smaller).view(shape_of(smaller->bytes()), mx::uint8));
+      }
+      const std::size_t added = bytes - (smaller != nullptr ? smaller->bytes() : 0);
+      parts.push_back(mx::broadcast_to(mx::array(0, mx::uint8), shape_of(added)));
+      larger = std::make_shared<ArrayBuffer>(join_in_fitting_memory(parts), bytes);
+    });
+    return larger;
+  }
+
+  std::unique_ptr<runtime::Fence> fence(runtime::Stream /*stream*/) override {
+    return std::make_unique<Fence>(session_->latest);
+  }
+
   void trim() override { return_freed_memory(); }
 
   void copy(runtime::Buffer& target, const runtime::Buffer& source,
             runtime::Stream /*stream*/) override {
-    for (const runtime::Buffer* buffer : {&std::as_const(target), &source}) {
-      if (const auto* ours = dynamic_cast<const ArrayBuffer*>(buffer)) {
-        ours->require_contents();
-      }
-    }
+    void* const destination = target.data();
+    const void* const origin = source.data();
     if (source.bytes() != 0) {
-      std::memmove(target.data(), source.data(), source.bytes());
+      std::memmove(destination, origin, source.bytes());
     }
   }
 
  private:
-  Worker* worker_ = &Worker::next();
-  std::unique_ptr<WeightCache> weights_ = std::make_unique<WeightCache>();
+  std::optional<WiredMemory> wired_;
+  std::unique_ptr<Session> session_ = std::make_unique<Session>();
+  bool is_gpu_ = false;
 };
 
 class Driver final : public runtime::Driver {

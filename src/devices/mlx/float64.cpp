@@ -86,8 +86,8 @@ bool runs_in_float64(const ir::Node& node) {
   if (const auto* op = node.as<ir::Scatter>()) {
     return op->combine != ir::Combine::Minimum && op->combine != ir::Combine::Maximum;
   }
-  return !node.is<ir::Matmul, ir::Convolution, ir::Attention, ir::CachedAttention, ir::ArgSort,
-                  ir::TopK, ir::Eliminate, ir::Fft>();
+  return !node.is<ir::Matmul, ir::Convolution, ir::Attention, ir::CachedAttention,
+                  ir::PagedAttention, ir::ArgSort, ir::TopK, ir::Eliminate, ir::Fft>();
 }
 
 }  // namespace

@@ -4,6 +4,8 @@
 #include <limits>
 #include <numeric>
 
+#include "devices/mlx/attention.h"
+
 namespace envoi::mlx_device {
 namespace {
 
@@ -177,7 +179,6 @@ mx::array dispatch(const ir::Node& node, const Arrays& in) {
       [&](const ir::LayerNorm& op) { return layer_norm(op, in); },
       [&](const ir::RmsNorm& op) { return rms_norm(op, in); },
       [&](const ir::Attention& op) { return attention(op, in); },
-      [&](const ir::CachedAttention& op) { return cached_attention(op, in); },
       [&](const ir::QuantizedMatmul& op) { return quantized_matmul(op, in); },
       [&](const ir::Fft& op) { return fft(op, in[0]); },
       // `has_kernel` has left the other composites to their recipes.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <mlx/backend/cuda/cuda.h>
 #include <mlx/ops.h>
 
 #include "devices/mlx/storage.h"
@@ -13,6 +14,11 @@ inline bool on_gpu() {
   return mx::default_device() == mx::Device::gpu;
 }
 
+/// Whether the GPU is that of MLX's CUDA build. Any other is Apple's.
+inline bool on_cuda() {
+  return on_gpu() && mx::cu::is_available();
+}
+
 inline bool is_float(const mx::array& x) {
   return mx::issubdtype(x.dtype(), mx::floating);
 }
@@ -20,6 +26,11 @@ inline bool is_float(const mx::array& x) {
 /// A half type as float32, and any other type as it is.
 inline mx::array to_compute_type(const mx::array& x) {
   return is_float(x) && x.itemsize() == 2 ? mx::astype(x, mx::float32) : x;
+}
+
+/// MLX's GPU kernels accumulate half types in float32, but its CPU kernels do not all.
+inline mx::array to_kernel_type(const mx::array& x) {
+  return on_gpu() ? x : to_compute_type(x);
 }
 
 /// The type in which MLX's float functions and sums are accurate to float32. On its CPU that is
@@ -57,22 +68,14 @@ mx::array fft(const ir::Fft& op, const mx::array& x);
 mx::array row_softmax(const mx::array& x);
 mx::array layer_norm(const ir::LayerNorm& op, const Arrays& operands);
 mx::array rms_norm(const ir::RmsNorm& op, const Arrays& operands);
-/// The mask may have size 1 along the axes where it repeats.
-mx::array attention(const ir::Attention& op, const Arrays& operands);
-/// `operands` end with an array that is as long as the keys that any query may see.
-mx::array cached_attention(const ir::CachedAttention& op, const Arrays& operands);
 
 // quantized.cpp
 bool has_quantized_kernel(const ir::Graph& graph, const ir::Node& node);
-AffineForm affine_form(const ir::Graph& graph, const ir::Node& node);
-/// Evaluated.
-Arrays scales_and_biases(const AffineForm& form, const Arrays& scales_and_zeros);
-/// `operands` end with those scales and biases.
 mx::array quantized_matmul(const ir::QuantizedMatmul& op, const Arrays& operands);
 
 // operators.cpp
 mx::array scatter(ir::Combine combine, const Arrays& operands);
-/// Any node that is not an input, a constant, a literal or a Check, and has nothing in float64.
+/// Any node that `choose_steps` has no other step for, and that has nothing in float64.
 /// The result may be of a wider type than the node's.
 mx::array compute(const ir::Node& node, const Arrays& operands);
 

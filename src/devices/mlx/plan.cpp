@@ -1,16 +1,14 @@
 #include "devices/mlx/plan.h"
 
-#include <mlx/compile.h>
 #include <mlx/memory.h>
 #include <mlx/transforms.h>
 
 #include <algorithm>
 #include <bit>
-#include <limits>
-#include <map>
+#include <set>
 #include <unordered_set>
-#include <utility>
 
+#include "devices/mlx/memory.h"
 #include "devices/mlx/operators.h"
 #include "devices/mlx/padding.h"
 #include "ir/infer.h"
@@ -21,11 +19,7 @@
 namespace envoi::mlx_device {
 namespace {
 
-/// The operand that is the mask or the positions.
-constexpr std::size_t kLastOfAttention = 3;
-/// The part of a cache that is read grows by so many keys at a time.
-constexpr int kReachStep = 256;
-constexpr int kLongestReach = std::numeric_limits<int>::max();
+using runtime::BufferPtr;
 
 static_assert(std::endian::native == std::endian::little, "a Literal's low bytes must come first");
 
@@ -35,22 +29,6 @@ void require_fits(const ir::Node& node) {
   if (takes_memory && node.type.bytes() > mx::get_memory_limit()) {
     throw DeviceError(ir::text("mlx: out of memory: ", ir::op_name(node.op), " gives ", node.type));
   }
-}
-
-std::vector<bool> find_position_sources(const ir::Graph& graph) {
-  std::vector<bool> needed;
-  for (ir::ValueId id = graph.size(); id-- > 0;) {
-    if (graph[id].is<ir::CachedAttention>()) {
-      needed.resize(graph.size());
-      needed[graph[id].inputs[kLastOfAttention]] = true;
-    }
-    if (!needed.empty() && needed[id]) {
-      for (const ir::ValueId input : graph[id].inputs) {
-        needed[input] = true;
-      }
-    }
-  }
-  return needed;
 }
 
 /// On its CPU, MLX copies out every window of a convolution first.
@@ -63,12 +41,6 @@ void require_windows_fit(const ir::Graph& graph, const ir::Node& node) {
   }
 }
 
-mx::array array_of(const runtime::Buffer& buffer, const ir::Type& type) {
-  const auto* ours = dynamic_cast<const ArrayBuffer*>(&buffer);
-  return ours != nullptr ? ours->view(type)
-                         : copy_to_mlx(buffer.data(), to_mlx(type.shape), to_mlx(type.dtype));
-}
-
 /// A float64 leaves as its bits, since MLX waits for all outputs on one stream, which may be the
 /// GPU's.
 mx::array as_output(const mx::array& x) {
@@ -77,166 +49,85 @@ mx::array as_output(const mx::array& x) {
                                   : mx::contiguous(x);
 }
 
-/// MLX returns views wherever it can, but each output must have its memory to itself.
-std::vector<runtime::BufferPtr> to_own_buffers(const Arrays& outputs,
-                                               std::unordered_set<const void*> memory_in_use) {
-  std::vector<runtime::BufferPtr> buffers;
-  for (const mx::array& output : outputs) {
-    if (output.size() == 0) {
-      buffers.push_back(ArrayBuffer::allocate(0));
-      continue;
-    }
-    const bool is_unshared = memory_in_use.insert(output.buffer().ptr()).second;
-    buffers.push_back(std::make_shared<ArrayBuffer>(
-        is_unshared ? output : copy_to_mlx(output.data<void>(), output.shape(), output.dtype()),
-        output.nbytes()));
-  }
-  return buffers;
+ArrayBuffer* as_ours(const BufferPtr& buffer) {
+  return dynamic_cast<ArrayBuffer*>(buffer.get());
 }
 
 }  // namespace
 
-Plan::Plan(const ir::Graph& graph, std::span<const runtime::Donation> donations,
-           WeightCache& weights, Worker& worker)
-    : worker_(&worker), is_donated_(graph.input_count(), false) {
-  worker.run([&] {
+Plan::Plan(const ir::Graph& graph, std::span<const runtime::Donation> donations, Session& session)
+    : session_(&session) {
+  session.worker->run([&] {
     graph_ = passes::split_broadcast_reductions(recipes::expand_composites(graph, has_kernel));
     graph_ = pad_convolutions(std::move(graph_));
-    roundings_ = choose_roundings(graph_);
+    schedule_ = choose_steps(graph_, donations);
     on_gpu_ = on_gpu();
-    function_ = [this](const Arrays& sources) { return trace(sources); };
     // On its CPU, which also does any float64, MLX would call a C++ compiler at run time.
     const auto is_float64 = [](const ir::Node& node) { return node.type.dtype == DType::Float64; };
     if (on_gpu_ && std::none_of(graph_.begin(), graph_.end(), is_float64)) {
-      function_ = mx::compile(function_);
+      tracer_.emplace(schedule_);
     }
   });
   for (const runtime::Donation& donation : donations) {
-    is_donated_[donation.input] = true;
+    if (std::ranges::count(schedule_.writes, donation.input, &PageWrite::input) == 0) {
+      donated_.push_back(donation.input);
+    }
   }
-  // Not on the worker: reading a folded weight runs another plan.
-  for (const ir::Node& node : graph_) {
+  for (const ir::ValueId output : graph_.outputs()) {
+    require_fits({.type = graph_[output].type});
+  }
+  std::set<ir::ValueId> used(schedule_.results.begin(), schedule_.results.end());
+  for (const Step& step : schedule_.steps) {
+    const ir::Node& node = graph_[step.result];
     require_fits(node);
     if (!on_gpu_ && node.is<ir::Convolution>()) {
       require_windows_fit(graph_, node);
     }
-    if (const auto* constant = node.as<ir::Constant>()) {
-      constants_.push_back(stored(constant->weight, weights));
-    } else if (const auto* literal = node.as<ir::Literal>()) {
-      constants_.push_back(copy_to_mlx(&literal->bits, {}, to_mlx(literal->dtype)));
-    } else if (const auto* check = node.as<ir::Check>()) {
-      check_messages_.push_back(check->message);
-    } else if (node.is<ir::QuantizedMatmul>()) {
-      add_affine(node, weights);
+    used.insert(step.operands.begin(), step.operands.end());
+  }
+  // Not on the worker, which other models would wait for while the weights load.
+  for (const ir::ValueId id : used) {
+    if (const auto* constant = graph_[id].as<ir::Constant>()) {
+      constants_.emplace_back(id, stored(constant->weight, session.weights));
+    } else if (const auto* literal = graph_[id].as<ir::Literal>()) {
+      constants_.emplace_back(id, copy_to_mlx(&literal->bits, {}, to_mlx(literal->dtype)));
     }
   }
-  feeds_positions_ = find_position_sources(graph_);
-}
-
-void Plan::add_affine(const ir::Node& node, WeightCache& weights) {
-  WeightCache::Key key;
-  Arrays parts;
-  for (const ir::ValueId input : std::span(node.inputs).subspan(2)) {
-    key.weights.push_back(graph_[input].as<ir::Constant>()->weight);
-    parts.push_back(stored(key.weights.back(), weights));
-  }
-  worker_->run([&] {
-    const AffineForm form = affine_form(graph_, node);
-    key.form = form.numbers();
-    const Arrays affine = weights.find_or_make(key, [&] { return scales_and_biases(form, parts); });
-    constants_.insert(constants_.end(), affine.begin(), affine.end());
-  });
-}
-
-bool Plan::takes_in_matmul(const ir::Node& node) const {
-  return !node.inputs.empty() && roundings_[node.inputs[0]] == Rounding::InSum;
-}
-
-mx::array Plan::result_of(ir::ValueId id, const Arrays& operands, const Arrays& values) const {
-  const ir::Node& node = graph_[id];
-  if (touches_float64(graph_, node)) {
-    return compute_in_float64(node, operands);
-  }
-  const mx::Dtype dtype = to_mlx(node.type.dtype);
-  if (takes_in_matmul(node)) {
-    const std::vector<ir::ValueId>& factors = graph_[node.inputs[0]].inputs;
-    return mx::astype(matmul_and_add({values[factors[0]], values[factors[1]], operands[1]}), dtype);
-  }
-  const mx::array result = compute(node, operands);
-  return roundings_[id] == Rounding::Later ? result : mx::astype(result, dtype);
-}
-
-Arrays Plan::build(const Arrays& sources, const std::vector<bool>& wanted, Profile* profile) const {
-  const mx::array placeholder(false);
-  Arrays values;
-  values.reserve(graph_.size());
-  auto source = sources.begin();
   for (const ir::Node& node : graph_) {
-    Arrays operands;
-    for (ir::ValueId input : node.inputs) {
-      const bool is_mask = node.is<ir::Attention>() && operands.size() == kLastOfAttention;
-      if (is_mask && graph_[input].is<ir::Broadcast>()) {
-        input = graph_[input].inputs[0];
-      }
-      operands.push_back(values[input]);
+    if (const auto* check = node.as<ir::Check>()) {
+      check_messages_.push_back(check->message);
     }
-    if (node.is<ir::QuantizedMatmul>()) {
-      operands.insert(operands.end(), source, source + 2);
-      source += 2;
-    } else if (node.is<ir::CachedAttention>()) {
-      operands.push_back(sources.back());
-    }
-    if (node.is<ir::Input, ir::Constant, ir::Literal>()) {
-      values.push_back(*source++);
-    } else if (node.is<ir::Check>()) {
-      values.push_back(operands[0]);
-    } else if (const ir::ValueId id = values.size();
-               !wanted[id] || roundings_[id] == Rounding::InSum) {
-      values.push_back(placeholder);
-    } else {
-      values.push_back(result_of(id, operands, values));
+  }
+}
+
+Plan::Results Plan::build_results(std::span<const BufferPtr> inputs, Profile* profile) {
+  Call call(graph_, inputs);
+  for (const auto& [id, constant] : constants_) {
+    call.set(id, constant);
+  }
+  if (tracer_ && profile == nullptr) {
+    tracer_->build_all(call);
+  } else {
+    for (const Step& step : schedule_.steps) {
+      build(step, call);
       if (profile != nullptr) {
         const auto start = KernelEvent::Clock::now();
-        mx::eval(values.back());
+        mx::eval(call[step.result]);
         const auto end = KernelEvent::Clock::now();
-        profile->push_back({name_of(node), start, end});
+        profile->push_back({name_of(step), start, end});
       }
     }
   }
-  return values;
-}
-
-mx::array Plan::measure_reach(const Arrays& sources) const {
-  // Until it is known, any attention that positions depend on takes all of its keys.
-  Arrays all_sources = sources;
-  all_sources.push_back(mx::zeros({kLongestReach}, mx::bool_));
-  const Arrays values = build(all_sources, feeds_positions_);
-  std::map<ir::ValueId, mx::array> positions;
-  for (const ir::Node& node : graph_) {
-    if (node.is<ir::CachedAttention>()) {
-      positions.try_emplace(node.inputs[kLastOfAttention], values[node.inputs[kLastOfAttention]]);
-    }
-  }
-  std::int64_t last = 0;
-  for (const auto& [id, value] : positions) {
-    last = std::max(last, mx::max(value, mx::Device::cpu).item<std::int64_t>());
-  }
-  const std::int64_t steps = std::min<std::int64_t>(last, kLongestReach) / kReachStep + 1;
-  return mx::zeros({to_int(std::min<std::int64_t>(steps * kReachStep, kLongestReach))}, mx::bool_);
-}
-
-Arrays Plan::trace(const Arrays& sources, Profile* profile) const {
-  const Arrays values = build(sources, std::vector<bool>(graph_.size(), true), profile);
-  Arrays results;
+  Results results;
   for (const ir::ValueId output : graph_.outputs()) {
-    const ir::Type& type = graph_[output].type;
-    require_fits({.type = type});
-    results.push_back(type.count() == 0 ? mx::zeros({0}) : as_output(values[output]));
+    const bool is_empty = graph_[output].type.count() == 0;
+    results.arrays.push_back(is_empty ? mx::zeros({0}) : as_output(call[output]));
   }
-  for (const ir::Node& node : graph_) {
-    if (node.is<ir::Check>()) {
-      results.push_back(mx::all(values[node.inputs[1]]));
-    }
+  for (const PageWrite& write : schedule_.writes) {
+    results.arrays.push_back(call[write.result]);
+  }
+  for (const ir::ValueId passed : std::span(schedule_.results).last(check_messages_.size())) {
+    results.checks.push_back(mx::all(call[passed]));
   }
   return results;
 }
@@ -250,52 +141,90 @@ void Plan::require_checks_pass(const Arrays& passed) const {
   }
 }
 
-std::vector<runtime::BufferPtr> Plan::run_on_worker(std::span<const runtime::BufferPtr> inputs,
-                                                    Profile* profile) {
-  Arrays sources;
-  std::vector<ArrayBuffer*> donated;
-  std::unordered_set<const void*> memory_in_use;
-  for (ir::ValueId id = 0; id < graph_.input_count(); ++id) {
-    const ir::Type& type = graph_[id].type;
-    sources.push_back(type.count() == 0 ? mx::array(false) : array_of(*inputs[id], type));
-    if (auto* ours = dynamic_cast<ArrayBuffer*>(inputs[id].get()); ours && is_donated_[id]) {
-      donated.push_back(ours);
-    } else if (ours != nullptr) {
-      memory_in_use.insert(sources.back().buffer().ptr());
+/// Metal does not order a write after an earlier read, and a page that one step reads may be handed
+/// to another sequence in the next. A step that takes its tokens from queued work follows it
+/// anyway.
+void Plan::wait_for_readers_of_pages(std::span<const BufferPtr> inputs) const {
+  for (ir::ValueId id = 0; id < inputs.size(); ++id) {
+    const ArrayBuffer* ours = as_ours(inputs[id]);
+    const bool is_pool = std::ranges::count(schedule_.writes, id, &PageWrite::input) > 0;
+    if (ours != nullptr && !is_pool && !ours->completion().is_reached()) {
+      return;
     }
   }
-  for (const mx::array& constant : constants_) {
-    sources.push_back(constant);
-    memory_in_use.insert(constant.buffer().ptr());
-  }
-
-  if (!feeds_positions_.empty()) {
-    sources.push_back(measure_reach(sources));
-  }
-  Arrays outputs = profile == nullptr ? function_(sources) : trace(sources, profile);
-  sources.clear();
-  // The checks go first, so that a call that fails one leaves the state as it was.
-  const auto first_check = outputs.begin() + std::ssize(graph_.outputs());
-  require_checks_pass({first_check, outputs.end()});
-  outputs.erase(first_check, outputs.end());
-  for (ArrayBuffer* buffer : donated) {
-    buffer->donate();
-  }
-  mx::eval(outputs);
-  return to_own_buffers(outputs, std::move(memory_in_use));
+  as_ours(inputs[schedule_.writes[0].input])->completion().wait();
 }
 
-std::vector<runtime::BufferPtr> Plan::run(std::span<const runtime::BufferPtr> inputs,
-                                          runtime::Stream /*stream*/) {
-  std::vector<runtime::BufferPtr> outputs;
-  worker_->run([&] { outputs = run_on_worker(inputs, nullptr); });
+std::vector<BufferPtr> Plan::to_buffers(const Arrays& results,
+                                        std::span<const BufferPtr> inputs) const {
+  const std::vector<ir::ValueId>& outputs = graph_.outputs();
+  std::vector<BufferPtr> buffers(outputs.size());
+  for (std::size_t at = 0; at < schedule_.writes.size(); ++at) {
+    const PageWrite& write = schedule_.writes[at];
+    const mx::array& written = results[outputs.size() + at];
+    if (as_ours(inputs[write.input])->memory() != written.buffer().ptr()) {
+      throw DeviceError("mlx: MLX did not write a page in place");
+    }
+    as_ours(inputs[write.input])->set_completion(Completion(written));
+    if (const auto output = std::ranges::find(outputs, write.result); output != outputs.end()) {
+      buffers[output - outputs.begin()] = inputs[write.input];
+    }
+  }
+
+  // MLX returns views wherever it can, but each output must have its memory to itself.
+  std::unordered_set<const void*> in_use;
+  for (const BufferPtr& input : inputs) {
+    in_use.insert(as_ours(input) != nullptr ? as_ours(input)->memory() : nullptr);
+  }
+  for (const auto& [id, constant] : constants_) {
+    in_use.insert(constant.buffer().ptr());
+  }
+  for (std::size_t at = 0; at < outputs.size(); ++at) {
+    const mx::array& result = results[at];
+    if (buffers[at] != nullptr) {
+      continue;
+    }
+    if (result.size() == 0) {
+      buffers[at] = ArrayBuffer::allocate(0);
+    } else if (in_use.insert(result.buffer().ptr()).second) {
+      buffers[at] = std::make_shared<ArrayBuffer>(result, result.nbytes());
+    } else {
+      std::ranges::for_each(session_->latest, &Completion::wait);
+      buffers[at] = std::make_shared<ArrayBuffer>(
+          copy_to_mlx(result.data<void>(), result.shape(), result.dtype()), result.nbytes());
+    }
+  }
+  return buffers;
+}
+
+std::vector<BufferPtr> Plan::run_on_worker(std::span<const BufferPtr> inputs, Profile* profile) {
+  bound_freed_memory();
+  const Results results = build_results(inputs, profile);
+  // The checks go first, so that a call that fails one leaves the state as it was.
+  require_checks_pass(results.checks);
+  for (const ir::ValueId input : donated_) {
+    if (ArrayBuffer* ours = as_ours(inputs[input])) {
+      ours->donate();
+    }
+  }
+  if (!schedule_.writes.empty()) {
+    wait_for_readers_of_pages(inputs);
+  }
+  mx::async_eval(results.arrays);
+  session_->latest = std::vector<Completion>(results.arrays.begin(), results.arrays.end());
+  return to_buffers(results.arrays, inputs);
+}
+
+std::vector<BufferPtr> Plan::run(std::span<const BufferPtr> inputs, runtime::Stream /*stream*/) {
+  std::vector<BufferPtr> outputs;
+  session_->worker->run([&] { outputs = run_on_worker(inputs, nullptr); });
   return outputs;
 }
 
-std::vector<runtime::BufferPtr> Plan::run_timed(std::span<const runtime::BufferPtr> inputs,
-                                                runtime::Stream /*stream*/, Profile& profile) {
-  std::vector<runtime::BufferPtr> outputs;
-  worker_->run([&] { outputs = run_on_worker(inputs, &profile); });
+std::vector<BufferPtr> Plan::run_timed(std::span<const BufferPtr> inputs,
+                                       runtime::Stream /*stream*/, Profile& profile) {
+  std::vector<BufferPtr> outputs;
+  session_->worker->run([&] { outputs = run_on_worker(inputs, &profile); });
   return outputs;
 }
 
@@ -304,19 +233,17 @@ std::size_t Plan::held_bytes() const {
   return graph_.size() * sizeof(ir::Node);
 }
 
-std::string Plan::name_of(const ir::Node& node) const {
+std::string Plan::name_of(const Step& step) const {
+  const ir::Node& node = graph_[step.result];
   const bool is_on_gpu = on_gpu_ && (!touches_float64(graph_, node) || only_moves_bits(node));
-  return ir::text(is_on_gpu ? "mlx gpu: " : "mlx cpu: ", takes_in_matmul(node) ? "matmul + " : "",
-                  ir::to_string(node.op), " -> ", node.type);
+  return ir::text(is_on_gpu ? "mlx gpu: " : "mlx cpu: ", step.note, ir::to_string(node.op), " -> ",
+                  node.type);
 }
 
 std::string Plan::describe() const {
   std::string lines;
-  for (ir::ValueId id = 0; id < graph_.size(); ++id) {
-    const ir::Node& node = graph_[id];
-    if (!node.is<ir::Input, ir::Constant, ir::Literal>() && roundings_[id] != Rounding::InSum) {
-      lines += name_of(node) + "\n";
-    }
+  for (const Step& step : schedule_.steps) {
+    lines += name_of(step) + "\n";
   }
   return lines;
 }

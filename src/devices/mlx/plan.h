@@ -1,62 +1,66 @@
 #pragma once
 
-#include <functional>
+#include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
-#include "devices/mlx/rounding.h"
-#include "devices/mlx/storage.h"
+#include "devices/mlx/tracer.h"
 #include "devices/mlx/worker.h"
 #include "runtime/device.h"
 
 namespace envoi::mlx_device {
 
-/// Builds MLX's lazy graph from ours and evaluates it. A GPU builds and fuses it only once.
+/// What the plans of one model share.
+struct Session {
+  Worker* worker = &Worker::next();
+  WeightCache weights;
+  /// Of the outputs of the latest call.
+  std::vector<Completion> latest;
+};
+
+/// Builds MLX's lazy graph from ours and queues it. A GPU builds and fuses most of it only once.
 class Plan final : public runtime::Plan {
  public:
-  Plan(const ir::Graph& graph, std::span<const runtime::Donation> donations, WeightCache& weights,
-       Worker& worker);
+  Plan(const ir::Graph& graph, std::span<const runtime::Donation> donations, Session& session);
 
   std::vector<runtime::BufferPtr> run(std::span<const runtime::BufferPtr> inputs,
                                       runtime::Stream stream) override;
+  /// Each step is evaluated alone, since MLX tells nothing of its own kernels.
   std::vector<runtime::BufferPtr> run_timed(std::span<const runtime::BufferPtr> inputs,
                                             runtime::Stream stream, Profile& profile) override;
   [[nodiscard]] std::size_t held_bytes() const override;
   [[nodiscard]] std::string describe() const override;
 
  private:
-  void add_affine(const ir::Node& node, WeightCache& weights);
-  [[nodiscard]] bool takes_in_matmul(const ir::Node& node) const;
-  [[nodiscard]] mx::array result_of(ir::ValueId id, const Arrays& operands,
-                                    const Arrays& values) const;
-  /// The value of each node. Those that are not `wanted` are placeholders. With a profile each
-  /// node is evaluated alone, since MLX tells nothing of its own kernels.
-  [[nodiscard]] Arrays build(const Arrays& sources, const std::vector<bool>& wanted,
-                             Profile* profile = nullptr) const;
-  /// An array as long as the keys that cached attention may see in this call. Only its shape is
-  /// used, for which a GPU traces the graph again.
-  [[nodiscard]] mx::array measure_reach(const Arrays& sources) const;
-  /// From the inputs, the constants and any reach, to the outputs and then whether each Check
-  /// passed.
-  [[nodiscard]] Arrays trace(const Arrays& sources, Profile* profile = nullptr) const;
+  /// The lazy arrays that a call needs to have computed.
+  struct Results {
+    /// One for each output, and then one for each write.
+    Arrays arrays;
+    /// Whether each Check passed.
+    Arrays checks;
+  };
+
+  Results build_results(std::span<const runtime::BufferPtr> inputs, Profile* profile);
   std::vector<runtime::BufferPtr> run_on_worker(std::span<const runtime::BufferPtr> inputs,
                                                 Profile* profile);
-  [[nodiscard]] std::string name_of(const ir::Node& node) const;
+  void wait_for_readers_of_pages(std::span<const runtime::BufferPtr> inputs) const;
+  [[nodiscard]] std::vector<runtime::BufferPtr> to_buffers(
+      const Arrays& results, std::span<const runtime::BufferPtr> inputs) const;
+  [[nodiscard]] std::string name_of(const Step& step) const;
   void require_checks_pass(const Arrays& passed) const;
 
   ir::Graph graph_;
-  std::vector<Rounding> roundings_;
-  Worker* worker_;
+  Session* session_;
   bool on_gpu_ = false;
-  std::vector<bool> is_donated_;
-  /// Whether each node is needed for the positions of a CachedAttention. Empty if there is none.
-  std::vector<bool> feeds_positions_;
-  /// The Constant and Literal nodes, and the scales and biases of each QuantizedMatmul, in order.
-  /// They are arguments of the traced function because
-  /// MLX prints a captured scalar into its kernel's source, where -0 becomes 0.
-  Arrays constants_;
+  Schedule schedule_;
+  std::optional<Tracer> tracer_;
+  /// The donated inputs that MLX may take, which are all but the pools of pages.
+  std::vector<ir::ValueId> donated_;
+  /// The Constant and Literal nodes. They are arguments of the traced functions because MLX prints
+  /// a captured scalar into its kernel's source, where -0 becomes 0.
+  std::vector<std::pair<ir::ValueId, mx::array>> constants_;
   std::vector<std::string> check_messages_;
-  std::function<Arrays(const Arrays&)> function_;
 };
 
 }  // namespace envoi::mlx_device

@@ -1,6 +1,5 @@
-// QuantizedMatmul as MLX's own, which reads the stored codes as they are.
-
-#include <mlx/transforms.h>
+// QuantizedMatmul as MLX's own, which reads the stored codes as they are. It wants a scale and a
+// bias in the type of the rows. Those are made in each call, so that only our scales take memory.
 
 #include <numeric>
 
@@ -9,8 +8,8 @@
 namespace envoi::mlx_device {
 namespace {
 
-constexpr std::int64_t kSmallestGroup = 32;
-constexpr std::int64_t kLargestGroup = 128;
+constexpr int kSmallestGroup = 32;
+constexpr int kLargestGroup = 128;
 
 }  // namespace
 
@@ -18,36 +17,23 @@ bool has_quantized_kernel(const ir::Graph& graph, const ir::Node& node) {
   return ir::group_size(graph, node) % kSmallestGroup == 0 && ir::has_constant_weights(graph, node);
 }
 
-AffineForm affine_form(const ir::Graph& graph, const ir::Node& node) {
-  const std::int64_t group = ir::group_size(graph, node);
+mx::array quantized_matmul(const ir::QuantizedMatmul& op, const Arrays& operands) {
+  const int depth = operands[0].shape(-1);
+  const int stored_group = depth / operands[2].shape(1);
+  const int group = std::gcd(stored_group, kLargestGroup);
+  const bool has_zeros = operands.size() > 3;
   // A bias that is rounded to a half type errs alike for a whole group, and so adds up. Without
   // zeros it is a power of two times the scale, and exact.
-  const bool keeps_type = on_gpu() && node.inputs.size() == 3;
-  return {.bits = node.as<ir::QuantizedMatmul>()->bits,
-          .repeats = group / std::gcd(group, kLargestGroup),
-          .dtype = keeps_type ? node.type.dtype : DType::Float32};
-}
-
-Arrays scales_and_biases(const AffineForm& form, const Arrays& scales_and_zeros) {
-  const mx::array scales = to_compute_type(scales_and_zeros[0]);
-  const mx::array zeros = scales_and_zeros.size() > 1 ? mx::astype(scales_and_zeros[1], mx::float32)
-                                                      : number(1 << (form.bits - 1), scales);
-  Arrays results = {scales, -zeros * scales};
-  for (mx::array& result : results) {
-    result = mx::repeat(result, to_int(form.repeats), 1);
-    result = mx::contiguous(mx::astype(result, to_mlx(form.dtype)));
-  }
-  mx::eval(results);
-  return results;
-}
-
-mx::array quantized_matmul(const ir::QuantizedMatmul& op, const Arrays& operands) {
-  const mx::array& scales = operands.end()[-2];
-  const int depth = operands[0].shape(-1);
-  const mx::array rows = mx::reshape(mx::astype(operands[0], scales.dtype()), {-1, depth});
-  const mx::array product =
-      mx::quantized_matmul(rows, mx::view(operands[1], mx::uint32), scales, operands.back(),
-                           /*transpose=*/true, depth / scales.shape(1), to_int(op.bits));
+  const mx::Dtype dtype = on_gpu() && !has_zeros ? operands[0].dtype() : mx::float32;
+  const mx::array scales = mx::astype(operands[2], dtype);
+  const mx::array biases = has_zeros ? -mx::astype(operands[3], dtype) * scales
+                                     : number(-(1 << (op.bits - 1)), scales) * scales;
+  const auto for_each_group = [&](const mx::array& x) {
+    return mx::repeat(x, stored_group / group, 1);
+  };
+  const mx::array product = mx::quantized_matmul(
+      mx::reshape(mx::astype(operands[0], dtype), {-1, depth}), mx::view(operands[1], mx::uint32),
+      for_each_group(scales), for_each_group(biases), /*transpose=*/true, group, to_int(op.bits));
   mx::Shape shape = operands[0].shape();
   shape.back() = scales.shape(0);
   return mx::reshape(product, shape);

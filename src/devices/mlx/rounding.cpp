@@ -27,24 +27,14 @@ std::vector<bool> find_summands(const ir::Graph& graph) {
 
 }  // namespace
 
-std::vector<Rounding> choose_roundings(const ir::Graph& graph) {
-  const std::vector<bool> is_summand = find_summands(graph);
-  const std::vector<int> uses = ir::count_uses(graph);
-  std::vector<Rounding> roundings(graph.size(), Rounding::AtOnce);
+std::vector<bool> find_unrounded(const ir::Graph& graph) {
+  std::vector<bool> is_unrounded = find_summands(graph);
   for (ir::ValueId id = 0; id < graph.size(); ++id) {
     const ir::Node& node = graph[id];
-    if (!ir::is_half(node.type.dtype)) {
-      continue;
-    }
-    if (is_summand[id] && (node.traits().is_product || only_moves_elements(node))) {
-      roundings[id] = Rounding::Later;
-    }
-    if (node.is(ir::ElementOp::Add) && graph[node.inputs[0]].is<ir::Matmul>() &&
-        uses[node.inputs[0]] == 1) {
-      roundings[node.inputs[0]] = Rounding::InSum;
-    }
+    is_unrounded[id] = is_unrounded[id] && ir::is_half(node.type.dtype) &&
+                       (node.traits().is_product || only_moves_elements(node));
   }
-  return roundings;
+  return is_unrounded;
 }
 
 }  // namespace envoi::mlx_device

@@ -25,6 +25,10 @@ mx::array allocate_array(std::size_t bytes, const mx::Shape& shape, mx::Dtype dt
   throw DeviceError(ir::text("mlx: out of memory while allocating ", bytes, " bytes"));
 }
 
+mx::array without_memory(const mx::Shape& shape, mx::Dtype dtype) {
+  return mx::array(mx::allocator::Data(mx::allocator::Buffer(nullptr), nullptr), shape, dtype);
+}
+
 }  // namespace
 
 mx::Dtype to_mlx(DType dtype) {
@@ -94,35 +98,74 @@ mx::array copy_to_mlx(const void* data, const mx::Shape& shape, mx::Dtype dtype)
   return array;
 }
 
+void Completion::attach_to(const mx::array& x) const {
+  if (event_.valid()) {
+    x.attach_event(event_);
+    x.set_status(mx::array::Status::evaluated);
+  }
+}
+
+// libmlx exports an event's functions only through an array.
+
+bool Completion::is_reached() const {
+  const mx::array marker = without_memory({}, mx::uint8);
+  attach_to(marker);
+  return marker.is_available();
+}
+
+void Completion::wait() const try {
+  mx::array marker = without_memory({}, mx::uint8);
+  attach_to(marker);
+  marker.wait();
+} catch (const std::runtime_error& error) {
+  throw DeviceError(ir::text("mlx: ", error.what()));
+}
+
 ArrayBuffer::ArrayBuffer(mx::array array, std::size_t bytes)
-    : Buffer(array.data<void>(), bytes, Space::Host), array_(std::move(array)) {}
+    : Buffer(nullptr, bytes, Space::Host), array_(std::move(array)), completion_(*array_) {}
 
 std::shared_ptr<ArrayBuffer> ArrayBuffer::allocate(std::size_t bytes) {
   // The array only holds the memory, whose length may not fit in a shape.
   return std::make_shared<ArrayBuffer>(allocate_array(bytes, {}, mx::uint8), bytes);
 }
 
-mx::array ArrayBuffer::view(const ir::Type& type) const {
-  require_contents();
-  mx::array result(mx::allocator::Data(mx::allocator::Buffer(nullptr), nullptr), to_mlx(type.shape),
-                   to_mlx(type.dtype));
-  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): require_contents has checked.
-  result.copy_shared_buffer(*array_, result.strides(), result.flags(), result.size());
-  return result;
-}
-
-void ArrayBuffer::require_contents() const {
+const mx::array& ArrayBuffer::contents() const {
   if (!array_) {
     throw DeviceError("mlx: an earlier call failed while it updated the state; reset the model");
   }
+  return *array_;
+}
+
+void* ArrayBuffer::data() const {
+  mx::array array = contents();
+  completion_.wait();
+  try {
+    return array.data<void>();
+  } catch (const std::runtime_error& error) {
+    throw DeviceError(ir::text("mlx: ", error.what()));
+  }
+}
+
+mx::array ArrayBuffer::view(const mx::Shape& shape, mx::Dtype dtype) const {
+  mx::array result = without_memory(shape, dtype);
+  result.copy_shared_buffer(contents(), result.strides(), result.flags(), result.size());
+  completion_.attach_to(result);
+  return result;
+}
+
+mx::array ArrayBuffer::writable_view(const mx::Shape& shape, mx::Dtype dtype) const {
+  const mx::array result = view(shape, dtype);
+  // MLX counts the holders of this pointer, so the view gets one with a count of its own.
+  auto& data = const_cast<std::shared_ptr<mx::allocator::Data>&>(result.data_shared_ptr());
+  data = std::shared_ptr<mx::allocator::Data>(data.get(), [owner = data](mx::allocator::Data*) {});
+  return result;
 }
 
 mx::array stored(const ir::WeightPtr& weight, WeightCache& cache) {
-  const auto copy = [&] {
-    const ir::Type& type = weight->type;
-    return Arrays{copy_to_mlx(weight->read().get(), to_mlx(type.shape), to_mlx(type.dtype))};
-  };
-  return cache.find_or_make({{weight}}, copy).front();
+  const ir::Type& type = weight->type;
+  return cache.find_or_make({{weight}}, [&] {
+    return copy_to_mlx(weight->read().get(), to_mlx(type.shape), to_mlx(type.dtype));
+  });
 }
 
 }  // namespace envoi::mlx_device

@@ -4,6 +4,7 @@
 
 #include <memory>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "ir/weight.h"
@@ -26,36 +27,57 @@ mx::Shape to_mlx(const ir::Shape& shape);
 /// A copy, in MLX's memory, of dense data.
 mx::array copy_to_mlx(const void* data, const mx::Shape& shape, mx::Dtype dtype);
 
-/// The memory of a dense, evaluated array. The host can reach it, even where a GPU computed it.
+/// The end of the work that computes an array. A default one has been reached.
+class Completion {
+ public:
+  Completion() = default;
+  /// `result` has been given to `async_eval`.
+  explicit Completion(const mx::array& result) : event_(result.event()) {}
+
+  [[nodiscard]] bool is_reached() const;
+  /// Throws DeviceError if the work failed.
+  void wait() const;
+  /// Makes MLX wait for it before another stream reads `x`.
+  void attach_to(const mx::array& x) const;
+
+ private:
+  mx::Event event_;
+};
+
+/// The memory of a dense array, which MLX may still be computing.
 class ArrayBuffer final : public runtime::Buffer {
  public:
   ArrayBuffer(mx::array array, std::size_t bytes);
   static std::shared_ptr<ArrayBuffer> allocate(std::size_t bytes);
 
-  /// The same memory as an array of `type`.
-  [[nodiscard]] mx::array view(const ir::Type& type) const;
+  /// On MLX's CUDA build this moves the memory to where the host can reach it.
+  [[nodiscard]] void* data() const override;
+
+  [[nodiscard]] const Completion& completion() const { return completion_; }
+  void set_completion(Completion completion) { completion_ = std::move(completion); }
+
+  /// The same memory as an array.
+  [[nodiscard]] mx::array view(const mx::Shape& shape, mx::Dtype dtype) const;
+
+  /// A view that MLX takes for the only one, and so updates in place even while queued work holds
+  /// the memory.
+  [[nodiscard]] mx::array writable_view(const mx::Shape& shape, mx::Dtype dtype) const;
+
+  /// Tells MLX's buffers apart, without waiting. Null once it has been donated.
+  [[nodiscard]] const void* memory() const { return array_ ? array_->buffer().ptr() : nullptr; }
 
   /// Lets go of the memory, since MLX updates in place only what nothing else refers to.
   void donate() { array_.reset(); }
 
-  /// Throws DeviceError if the memory was donated to a call that then failed.
-  void require_contents() const;
-
  private:
+  /// Throws DeviceError if the memory was donated to a call that then failed.
+  [[nodiscard]] const mx::array& contents() const;
+
   std::optional<mx::array> array_;
+  Completion completion_;
 };
 
-/// How MLX wants the groups of a quantized weight: as a scale and a bias of `dtype`, for each of
-/// `repeats` smaller groups.
-struct AffineForm {
-  std::int64_t bits;
-  std::int64_t repeats;
-  DType dtype;
-
-  [[nodiscard]] ir::Dims numbers() const { return {bits, repeats, static_cast<int>(dtype)}; }
-};
-
-using WeightCache = runtime::WeightCache<Arrays>;
+using WeightCache = runtime::WeightCache<mx::array>;
 
 /// The weight as it is, copied once for all the plans that use it.
 mx::array stored(const ir::WeightPtr& weight, WeightCache& cache);

@@ -64,8 +64,9 @@ void Worker::run(const std::function<void()>& task) {
 void Worker::serve() {
   // MLX would otherwise multiply float32 matrices in TF32 on the GPUs that can. On Metal it would
   // run large 3x3 convolutions by Winograd's method, which spreads a large value over its tile.
-  const auto full_precision =
-      mlx::core::config::scoped_update({{"MLX_ENABLE_TF32", 0}, {"MLX_CONV_WINOGRAD", 0}});
+  // On CUDA it would throw once it has seen a few hundred shapes of attention or convolution.
+  const auto settings = mlx::core::config::scoped_update(
+      {{"MLX_ENABLE_TF32", 0}, {"MLX_CONV_WINOGRAD", 0}, {"MLX_ENABLE_CACHE_THRASHING_CHECK", 0}});
   while (true) {
     std::unique_lock lock(mutex_);
     has_tasks_.wait(lock, [this] { return !tasks_.empty(); });

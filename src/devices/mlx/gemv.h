@@ -1,0 +1,31 @@
+#pragma once
+
+#include <optional>
+
+#include "devices/mlx/storage.h"
+
+/// Envoi's own GEMV for MLX's GPUs. MLX's kernels want weights, scales and biases in the type of
+/// the rows. This one reads them as they are stored, and sums in float32.
+namespace envoi::mlx_device {
+
+/// A lane reads so many weights of each output at once, so they must divide the depth.
+inline constexpr int kGemvRun = 8;
+
+struct GemvOperands {
+  /// [..., K].
+  mx::array x;
+  /// [N, K] in a half type, or the codes of a QuantizedMatmul.
+  mx::array weights;
+  std::optional<mx::array> scales = std::nullopt;
+  std::optional<mx::array> zeros = std::nullopt;
+  /// In the shape of the result.
+  std::optional<mx::array> addend = std::nullopt;
+};
+
+/// `bits` is 16 for a half type.
+bool has_gemv(std::int64_t rows, std::int64_t depth, std::int64_t bits);
+
+/// Gives [..., N].
+mx::array gemv(const GemvOperands& operands, mx::Dtype dtype);
+
+}  // namespace envoi::mlx_device
