@@ -5,6 +5,7 @@
 #include <mlx/stream.h>
 
 #include <algorithm>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <utility>
@@ -27,6 +28,10 @@ const Device& default_device() {
 Stream default_stream(Device device) {
   thread_local const Stream cpu_stream = new_stream(Device::cpu);
   return device.type == Device::gpu ? gpu_stream() : cpu_stream;
+}
+
+std::optional<Stream> peek_default_stream(Device device) {
+  return default_stream(device);
 }
 
 array::array(Shape shape, Dtype dtype, std::shared_ptr<Primitive> primitive,
