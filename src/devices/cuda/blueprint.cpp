@@ -6,6 +6,7 @@
 
 #include "devices/cuda/generate/kernels.h"
 #include "devices/cuda/generate/weights.h"
+#include "devices/cuda/narrow.h"
 #include "devices/cuda/pack.h"
 #include "devices/cuda/target.h"
 
@@ -48,6 +49,8 @@ std::vector<Choices> write_kernels(Route route, const StepContext& context) {
       return {gemm_kernels(context)};
     case Route::FloatGemm:
       return {float_gemm_kernels(context)};
+    case Route::MixedGemm:
+      return {mixed_gemm_kernels(context)};
     case Route::Gemv:
       return {{gemv_kernel(context)}};
     case Route::FewRows:
@@ -149,7 +152,8 @@ void trim_choices(std::vector<Task>& tasks, const Effort& effort) {
 Blueprint make_blueprint(const ir::Graph& graph, std::span<const fusion::Reuse> reuses,
                          const Gpu& gpu, const Effort& effort, PackedWeights& weights,
                          ir::Conditions& conditions) {
-  Blueprint blueprint{make_schedule(graph, reuses, conditions)};
+  Blueprint blueprint{make_schedule(graph, reuses, weights, conditions)};
+  narrow_weights(blueprint.schedule, weights);
   pack_weights(blueprint.schedule, weights);
   const fusion::Schedule& schedule = blueprint.schedule;
   const std::vector<Joined> kernels = split_into_kernels(schedule.steps);

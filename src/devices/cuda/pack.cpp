@@ -30,8 +30,8 @@ class Packer {
       pack_filter(step.operands);
     } else if (is_quantized(step)) {
       pack_quantized(step.operands);
-    } else if (route == Route::Gemm || route == Route::Gemv || route == Route::FewRows ||
-               may_share_with_gemv(step)) {
+    } else if (route == Route::Gemm || route == Route::MixedGemm || route == Route::Gemv ||
+               route == Route::FewRows || may_share_with_gemv(step)) {
       pack_columns(step);
     }
   }

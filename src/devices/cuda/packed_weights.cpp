@@ -4,10 +4,16 @@
 #include <array>
 #include <bit>
 #include <cstring>
+#include <optional>
 #include <vector>
+
+#include "runtime/narrow_weights.h"
 
 namespace envoi::cuda {
 namespace {
+
+/// Reading a smaller weight takes less time than starting its kernel.
+constexpr std::int64_t kFewestNarrowed = 1 << 16;
 
 /// Where each element of a view's first row lies.
 ir::Dims row_offsets(const bound::View& view) {
@@ -62,6 +68,22 @@ ir::WeightPtr PackedWeights::pack(const ir::WeightPtr& weight, const bound::View
     };
     return std::make_shared<ir::Weight>(ir::Weight{{view.dtype, {view.dims[0], pitch}}, read});
   });
+}
+
+ir::WeightPtr PackedWeights::narrow(const ir::WeightPtr& weight) {
+  if (weight->type.count() < kFewestNarrowed) {
+    return nullptr;
+  }
+  return narrowed_.find_or_make({{weight}}, [&] {
+    const std::optional<DType> half = runtime::exact_half_type(*weight);
+    return half ? runtime::narrowed(weight, *half) : nullptr;
+  });
+}
+
+void PackedWeights::sweep() {
+  // A packed weight may be made of a narrowed one.
+  narrowed_.sweep();
+  packed_.sweep();
 }
 
 }  // namespace envoi::cuda

@@ -15,10 +15,15 @@ class PackedWeights {
   /// Zeros pad the rows to `pitch` elements. It can be read only while `weight` lives.
   ir::WeightPtr pack(const ir::WeightPtr& weight, const bound::View& view, std::int64_t pitch);
 
+  /// A large float32 weight in the half type that holds it exactly, and null for any other. The
+  /// first call reads `weight`, and the result can be read only while that lives.
+  ir::WeightPtr narrow(const ir::WeightPtr& weight);
+
   /// Drops what was made of weights that no longer exist.
-  void sweep() { packed_.sweep(); }
+  void sweep();
 
  private:
+  runtime::WeightCache<ir::WeightPtr> narrowed_;
   runtime::WeightCache<ir::WeightPtr> packed_;
 };
 

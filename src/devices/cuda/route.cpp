@@ -33,8 +33,13 @@ std::optional<fusion::View> view_of(const ir::Graph& graph, const ir::Node& anch
 /// A route for each anchor. There is no catch-all, so a new one does not compile without its own.
 class Router {
  public:
-  Router(const ir::Graph& graph, const ir::Node& node, ir::Conditions& conditions)
-      : graph_(graph), node_(node), dtype_(node.type.dtype), conditions_(conditions) {}
+  Router(const ir::Graph& graph, const ir::Node& node, PackedWeights& weights,
+         ir::Conditions& conditions)
+      : graph_(graph),
+        node_(node),
+        dtype_(node.type.dtype),
+        weights_(weights),
+        conditions_(conditions) {}
 
   OptionalRoute operator()(const ir::Reduce& /*op*/) const { return Route::Reduce; }
   OptionalRoute operator()(const ir::Scan& /*op*/) const { return Route::Scan; }
@@ -84,6 +89,9 @@ class Router {
     if (const OptionalRoute route = streaming_route()) {
       return route;
     }
+    if (has_narrowed_weights()) {
+      return Route::MixedGemm;
+    }
     if (!ir::is_half(dtype_) || operand(1).size() != 2 || !is_literal(operand(1))) {
       return Route::Cublas;
     }
@@ -123,11 +131,21 @@ class Router {
     return graph_[node_.inputs[position]].type.shape;
   }
 
+  [[nodiscard]] bool has_narrowed_weights() const {
+    if (!node_.is<ir::Matmul>() || dtype_ != DType::Float32 || operand(1).size() != 2 ||
+        !is_weight(graph_, node_, 1) || !suits_narrowing(operand(1)[0].value())) {
+      return false;
+    }
+    const ir::Node& stored = graph_[fusion::skip_plain_views(graph_, node_.inputs[1])];
+    return weights_.narrow(stored.as<ir::Constant>()->weight) != nullptr;
+  }
+
   /// For a product whose time is that of reading its weights.
   [[nodiscard]] OptionalRoute streaming_route() const {
     const ir::Shape& shape = node_.type.shape;
     const ir::Size rows = ir::product(std::span(shape).first(shape.size() - 1));
-    const bool has_few_rows = ir::is_half(dtype_) && surely_at_most(rows, kMaxFewRows);
+    const bool has_few_rows =
+        surely_at_most(rows, kMaxFewRows) && (ir::is_half(dtype_) || has_narrowed_weights());
     if (rows != 1 && !has_few_rows) {
       return std::nullopt;
     }
@@ -186,14 +204,15 @@ class Router {
   const ir::Graph& graph_;
   const ir::Node& node_;
   DType dtype_;
+  PackedWeights& weights_;
   ir::Conditions& conditions_;
 };
 
 }  // namespace
 
 std::optional<Route> find_route(const ir::Graph& graph, const ir::Node& node,
-                                ir::Conditions& conditions) {
-  return std::visit(Router(graph, node, conditions), node.op);
+                                PackedWeights& weights, ir::Conditions& conditions) {
+  return std::visit(Router(graph, node, weights, conditions), node.op);
 }
 
 bool is_weight(const ir::Graph& graph, const ir::Node& anchor, std::size_t position) {
@@ -207,6 +226,10 @@ bool is_weight(const ir::Graph& graph, const ir::Node& anchor, std::size_t posit
 bool suits_gemv(DType dtype, std::int64_t depth) {
   return dtype != DType::Float64 && depth >= kMinGemvDepth &&
          depth * static_cast<std::int64_t>(dtype_size(dtype)) <= kMaxVectorBytes;
+}
+
+bool suits_narrowing(std::int64_t depth) {
+  return depth >= kMinGemvDepth && depth * 16 % kChunkBits == 0;
 }
 
 }  // namespace envoi::cuda

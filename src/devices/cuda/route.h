@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "devices/cuda/packed_weights.h"
 #include "fusion/schedule.h"
 #include "ir/conditions.h"
 
@@ -22,6 +23,8 @@ enum class Route : std::uint8_t {
   NarrowGroups,
   Gemm,
   FloatGemm,
+  /// Of float32 by weights that are held in 16 bits.
+  MixedGemm,
   Gemv,
   /// A product of up to kMaxFewRows.
   FewRows,
@@ -40,7 +43,7 @@ inline bool is_library(Route route) {
 
 /// Nothing for a composite that needs its recipe, and for a node that is no anchor.
 std::optional<Route> find_route(const ir::Graph& graph, const ir::Node& node,
-                                ir::Conditions& conditions);
+                                PackedWeights& weights, ir::Conditions& conditions);
 
 template <class Number>
 Route route_of(const fusion::BasicStep<Number>& step) {
@@ -52,5 +55,8 @@ bool is_weight(const ir::Graph& graph, const ir::Node& anchor, std::size_t posit
 
 /// Whether the GEMV kernel takes a vector of this type and length.
 bool suits_gemv(DType dtype, std::int64_t depth);
+
+/// Whether a float32 product of this depth can take its weights in 16 bits.
+bool suits_narrowing(std::int64_t depth);
 
 }  // namespace envoi::cuda

@@ -44,7 +44,8 @@ bool is_norm_of_heads(const fusion::Step& step) {
 
 class CudaTarget final : public fusion::Target {
  public:
-  explicit CudaTarget(ir::Conditions& conditions) : conditions_(conditions) {}
+  CudaTarget(PackedWeights& weights, ir::Conditions& conditions)
+      : weights_(weights), conditions_(conditions) {}
 
   [[nodiscard]] int route(const ir::Graph& graph, const ir::Node& anchor) const override {
     return static_cast<int>(route_for(graph, anchor));
@@ -63,6 +64,7 @@ class CudaTarget final : public fusion::Target {
       case Route::NarrowGroups:
         return position > 0 || view.strides.back() == 1;
       case Route::Gemm:
+      case Route::MixedGemm:
       case Route::Gemv:
       case Route::FewRows:
         return position == 0
@@ -143,13 +145,14 @@ class CudaTarget final : public fusion::Target {
 
  private:
   [[nodiscard]] Route route_for(const ir::Graph& graph, const ir::Node& anchor) const {
-    if (const std::optional<Route> route = find_route(graph, anchor, conditions_)) {
+    if (const std::optional<Route> route = find_route(graph, anchor, weights_, conditions_)) {
       return *route;
     }
     throw UnsupportedError(
         ir::text("The cuda device has no kernel for ", op_name(anchor.op), " ", anchor.type));
   }
 
+  PackedWeights& weights_;
   ir::Conditions& conditions_;
 };
 
@@ -160,13 +163,13 @@ ir::Graph optimize(const ir::Graph& graph, const passes::Evaluator& evaluate) {
 }
 
 fusion::Schedule make_schedule(const ir::Graph& graph, std::span<const fusion::Reuse> reuses,
-                               ir::Conditions& conditions) {
+                               PackedWeights& weights, ir::Conditions& conditions) {
   const auto has_kernel = [&](const ir::Graph& owner, const ir::Node& node) {
-    return find_route(owner, node, conditions).has_value();
+    return find_route(owner, node, weights, conditions).has_value();
   };
   const ir::Graph expanded =
       recipes::symmetrize_spectra(recipes::expand_composites(graph, has_kernel));
-  return fusion::make_schedule(expanded, CudaTarget(conditions), reuses);
+  return fusion::make_schedule(expanded, CudaTarget(weights, conditions), reuses);
 }
 
 }  // namespace envoi::cuda

@@ -2,6 +2,7 @@
 
 #include <span>
 
+#include "devices/cuda/packed_weights.h"
 #include "fusion/schedule.h"
 #include "ir/conditions.h"
 #include "passes/optimize.h"
@@ -11,8 +12,8 @@ namespace envoi::cuda {
 ir::Graph optimize(const ir::Graph& graph, const passes::Evaluator& evaluate);
 
 /// Expands the composites that have no route, and gives each step operands that its route reads.
-/// Weights are still to be packed.
+/// Weights are still to be narrowed and packed.
 fusion::Schedule make_schedule(const ir::Graph& graph, std::span<const fusion::Reuse> reuses,
-                               ir::Conditions& conditions);
+                               PackedWeights& weights, ir::Conditions& conditions);
 
 }  // namespace envoi::cuda

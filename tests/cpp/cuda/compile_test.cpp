@@ -1,6 +1,8 @@
 #include <gtest/gtest.h>
 
 #include <set>
+#include <span>
+#include <vector>
 
 #include "devices/cuda/blueprint.h"
 #include "devices/cuda/system/compiler.h"
@@ -23,9 +25,14 @@ class CompileTest : public testing::TestWithParam<int> {
 
   void output(Value value) { graph_.add_output(value.id()); }
 
-  /// Planning reads no weight.
-  Value weight(DType dtype, const ir::Shape& shape) {
-    return ir::emit(graph_, ir::Constant{std::make_shared<ir::Weight>(ir::Weight{{dtype, shape}})});
+  /// Planning reads only float32 weights. All of such a one's elements are `value`.
+  Value weight(DType dtype, const ir::Shape& shape, float value = 0.1F) {
+    const ir::Type type{dtype, shape};
+    const auto read = [count = type.count(), value] {
+      const auto values = std::make_shared<std::vector<float>>(count, value);
+      return ir::Bytes(values, std::as_bytes(std::span(*values)).data());
+    };
+    return ir::emit(graph_, ir::Constant{std::make_shared<ir::Weight>(ir::Weight{type, read})});
   }
 
   /// Gives the number of kernels and library calls.
@@ -34,6 +41,7 @@ class CompileTest : public testing::TestWithParam<int> {
     PackedWeights weights;
     ir::Conditions conditions({40, 50});
     const Blueprint blueprint = make_blueprint(graph_, reuses_, gpu, effort_, weights, conditions);
+    note_weights(blueprint.schedule);
     std::set<Route> taken;
     std::set<std::string_view> distinct;
     for (const Task& task : blueprint.tasks) {
@@ -54,6 +62,20 @@ class CompileTest : public testing::TestWithParam<int> {
   ir::Graph graph_;
   std::vector<fusion::Reuse> reuses_;
   Effort effort_;
+  /// Of the weights that the GPU would get.
+  std::multiset<DType> uploaded_;
+
+ private:
+  void note_weights(const fusion::Schedule& schedule) {
+    std::set<ir::WeightPtr> seen = {nullptr};
+    for (const fusion::Step& step : schedule.steps) {
+      for (const fusion::BufferId id : step.sources()) {
+        if (const ir::WeightPtr& read = schedule.buffers[id].weight; seen.insert(read).second) {
+          uploaded_.insert(read->type.dtype);
+        }
+      }
+    }
+  }
 };
 
 INSTANTIATE_TEST_SUITE_P(Capability, CompileTest, testing::Values(80, 90));
@@ -282,6 +304,44 @@ TEST_P(CompileTest, QuantizedProducts) {
     output(ir::emit(ir::QuantizedMatmul{8}, {ir::slice(single, 0, 0, rows), bytes, scales, zeros}));
   }
   expect_compiles({Route::Gemv, Route::Gemm, Route::FloatGemm});
+}
+
+/// Values that only bfloat16 holds, and only float16.
+constexpr float kBFloat16Value = 0x1p20F;
+constexpr float kFloat16Value = 1 + 0x1p-10F;
+
+TEST_P(CompileTest, ProductsAndLookupsShareAWeightIn16Bits) {
+  const Value tokens = input(DType::Int64, {3});
+  ir::Values inputs;
+  for (const ir::Size& rows : ir::Shape{1, 5, 30, kRows}) {
+    inputs.push_back(input(DType::Float32, {rows, 520}));
+  }
+  for (const float value : {kBFloat16Value, kFloat16Value}) {
+    const Value table = weight(DType::Float32, {301, 520}, value);
+    output(ir::emit(ir::Gather{}, {table, tokens}));
+    for (const Value x : inputs) {
+      output(-ir::emit(ir::Matmul{}, {x, ir::permute(table, {1, 0})}));
+    }
+  }
+  effort_.choices = 2;
+  EXPECT_EQ(expect_compiles({Route::Pointwise, Route::Gemv, Route::FewRows, Route::MixedGemm}), 10);
+  EXPECT_EQ(uploaded_, std::multiset({DType::Float16, DType::BFloat16}));
+}
+
+TEST_P(CompileTest, ALookupAloneTakesItsTableIn16Bits) {
+  const Value tokens = input(DType::Int64, {3});
+  output(ir::emit(ir::Gather{}, {weight(DType::Float32, {301, 520}, kBFloat16Value), tokens}));
+  expect_compiles({Route::Pointwise});
+  EXPECT_EQ(uploaded_, std::multiset({DType::BFloat16}));
+}
+
+TEST_P(CompileTest, ATableStaysWholeIfItsProductNeedsFloat32) {
+  const Value tokens = input(DType::Int64, {3});
+  const Value table = weight(DType::Float32, {301, 516}, kBFloat16Value);
+  const Value rows = ir::emit(ir::Gather{}, {table, tokens});
+  output(ir::emit(ir::Matmul{}, {rows, ir::permute(table, {1, 0})}));
+  expect_compiles({Route::Pointwise, Route::Cublas});
+  EXPECT_EQ(uploaded_, std::multiset({DType::Float32}));
 }
 
 TEST_P(CompileTest, AGemvTakesInItsNormAndAGate) {

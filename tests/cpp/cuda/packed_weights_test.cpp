@@ -4,6 +4,8 @@
 
 #include <array>
 #include <cstring>
+#include <span>
+#include <vector>
 
 namespace envoi::cuda {
 namespace {
@@ -30,6 +32,23 @@ TEST(PackedWeights, AreSharedAndGoWithTheWeightThatTheyWereMadeOf) {
   const std::weak_ptr source = weight;
   weight.reset();
   EXPECT_TRUE(source.expired());
+  weights.sweep();
+  EXPECT_TRUE(packed.expired());
+}
+
+TEST(PackedWeights, ANarrowedOneGoesWithItsOriginalInOneSweep) {
+  const std::vector<float> values(256 * 256, 3);
+  const auto read = [&] { return ir::Bytes(ir::Bytes(), std::as_bytes(std::span(values)).data()); };
+  ir::WeightPtr weight =
+      std::make_shared<ir::Weight>(ir::Weight{{DType::Float32, {256, 256}}, read});
+  const bound::View transposed{.dtype = DType::BFloat16, .dims = {256, 256}, .strides = {1, 256}};
+
+  PackedWeights weights;
+  const std::weak_ptr packed = weights.pack(weights.narrow(weight), transposed, 256);
+  weights.sweep();
+  ASSERT_EQ(weights.pack(weights.narrow(weight), transposed, 256), packed.lock());
+
+  weight.reset();
   weights.sweep();
   EXPECT_TRUE(packed.expired());
 }

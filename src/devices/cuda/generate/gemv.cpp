@@ -133,7 +133,9 @@ KernelWriter begin_kernel(const StepContext& context, const Followers& followers
   writer.number("kBatch", batch);
   writer.flag("kNextMayStartEarly", context.next_may_start_early);
   write_quantization(writer, step);
+  writer.condition("IS_NARROWED", is_narrowed(step));
   if (!is_quantized(step)) {
+    writer.alias("Weight", step.operands[1].dtype);
     writer.operand("weights", step.operands[1]);
   }
   write_code(writer, "Body", followers.body(), 1);
@@ -165,9 +167,9 @@ Launch gemv_kernel(const StepContext& context) {
                                  .threads = kThreads,
                                  .shared_bytes = shared_bytes,
                                  .resident_blocks = 2});
-  launch.variant =
-      ir::text("depth ", step.operands[0].dims[1], ", team ", division.team, ", batch ",
-               division.batch, ", stages ", division.stages, " of ", division.steps);
+  launch.variant = ir::text("depth ", step.operands[0].dims[1], ", team ", division.team,
+                            ", batch ", division.batch, ", stages ", division.stages, " of ",
+                            division.steps, narrowing_note(step));
   return launch;
 }
 
@@ -208,7 +210,7 @@ Launch few_rows_kernel(const StepContext& context) {
       ir::op_name(context.anchor()), "gemv_rows.cuh",
       {.blocks = blocks, .threads = kThreads, .shared_bytes = shared_bytes, .resident_blocks = 2});
   launch.variant = ir::text("few rows, depth ", rows.dims[1], ", teams ", teams, ", stages ",
-                            stages, " of ", steps);
+                            stages, " of ", steps, narrowing_note(step));
   return launch;
 }
 

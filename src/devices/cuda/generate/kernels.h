@@ -62,9 +62,11 @@ Choices narrow_group_kernels(const StepContext& context);
 Choices gemm_kernels(const StepContext& context);
 /// A QuantizedMatmul of any form.
 Choices float_gemm_kernels(const StepContext& context);
+/// A float32 Matmul by weights that are held in 16 bits.
+Choices mixed_gemm_kernels(const StepContext& context);
 /// A Matmul or QuantizedMatmul of one row.
 Launch gemv_kernel(const StepContext& context);
-/// The same for up to kMaxFewRows, in a half type.
+/// The same for up to kMaxFewRows, in a half type or by weights that are held in one.
 Launch few_rows_kernel(const StepContext& context);
 Choices half_attention_kernels(const StepContext& context);
 Launch float_attention_kernel(const StepContext& context);

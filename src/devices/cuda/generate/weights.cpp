@@ -16,13 +16,22 @@ const ir::QuantizedMatmul* as_quantized(const fusion::Step& step) {
 
 std::int64_t weight_bits(const fusion::Step& step) {
   const ir::QuantizedMatmul* op = as_quantized(step);
-  return op != nullptr ? op->bits : 8 * static_cast<std::int64_t>(dtype_size(step.result.dtype));
+  return op != nullptr ? op->bits
+                       : 8 * static_cast<std::int64_t>(dtype_size(step.operands[1].dtype));
 }
 
 }  // namespace
 
 bool is_quantized(const fusion::Step& step) {
   return as_quantized(step) != nullptr;
+}
+
+bool is_narrowed(const fusion::Step& step) {
+  return step.operands[0].dtype == DType::Float32 && ir::is_half(step.operands[1].dtype);
+}
+
+std::string_view narrowing_note(const fusion::Step& step) {
+  return is_narrowed(step) ? ", weights in 16 bits" : "";
 }
 
 std::int64_t chunk_depth(const fusion::Step& step) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 
 #include "devices/cuda/generate/kernel_writer.h"
 
@@ -8,6 +9,12 @@
 namespace envoi::cuda {
 
 bool is_quantized(const fusion::Step& step);
+
+/// Whether a float32 matmul has its weights in 16 bits.
+bool is_narrowed(const fusion::Step& step);
+
+/// What a kernel's variant says of that.
+std::string_view narrowing_note(const fusion::Step& step);
 
 /// How many weights 16 bytes hold.
 std::int64_t chunk_depth(const fusion::Step& step);

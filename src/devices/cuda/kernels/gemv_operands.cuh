@@ -110,7 +110,7 @@ INLINE const void* chunk_address(const Arguments& arguments, index_t column, int
 }
 
 struct Stage {
-  Piece weights[kBatch][kThreads];
+  Pack<Weight, kChunkDepth> weights[kBatch][kThreads];
 
   INLINE void load(const Arguments& arguments, int place, index_t column, int chunk) {
     copy_chunk(shared_address(&weights[place][threadIdx.x]),
@@ -118,17 +118,19 @@ struct Stage {
   }
 
   INLINE float multiply(const Piece (&inputs)[kPieces], int place, index_t, int) const {
-    const Piece own = weights[place][threadIdx.x];
+    const auto own = weights[place][threadIdx.x];
     float sum = 0;
     UNROLL for (int i = 0; i < kChunkDepth; ++i) {
-      sum = fmaf(own[i], inputs[0][i], sum);
+      sum = fmaf(own[i], inputs[i / kPieceDepth][i % kPieceDepth], sum);
     }
     return sum;
   }
 
+#if !IS_NARROWED
   INLINE void expand(Piece (&pieces)[kPieces], int place, index_t, int) const {
     pieces[0] = weights[place][threadIdx.x];
   }
+#endif
 };
 
 #endif

@@ -2,11 +2,15 @@
 // weights. A tile of 16 columns is the left operand of each mma, and the rows are the right one.
 // The order of the depth is free, so each lane multiplies the very chunks that it copied.
 //
-// In each of kRounds, each of kTeams takes a tile, and its warps divide the depth.
+// In each of kRounds, each of kTeams takes a tile, and its warps divide the depth. If
+// IS_NARROWED, the rows are float32, and mixed.cuh multiplies them.
 
 #include "followers.cuh"
 #include "gemv_operands.cuh"
 #include "tensor_core.cuh"
+#if IS_NARROWED
+#include "mixed.cuh"
+#endif
 
 constexpr int kMaxRows = 8;
 constexpr int kTeamWarps = kThreads / 32 / kTeams;
@@ -64,12 +68,29 @@ struct Inputs {
       const Element* first = arguments.left + (row * kRowPitch + work.chunk(turn) * kChunkDepth);
       UNROLL for (int piece = 0; piece < kPieces; ++piece) {
         if (row < kRows && work.has(turn)) {
-          pieces[turn][piece] = load_pack<8>(first + piece * 8);
+          pieces[turn][piece] = load_pack<kPieceDepth>(first + piece * kPieceDepth);
         }
       }
     }
   }
 };
+
+#if IS_NARROWED
+
+INLINE void multiply_step(const Stage& stage, const Work& work, const Inputs& inputs,
+                          float (&sums)[2][4]) {
+  UNROLL for (int turn = 0; turn < 2; ++turn) {
+    Chunk chunks[2] = {};
+    if (work.has(turn)) {
+      chunks[0] = stage.weights[turn][threadIdx.x];
+      chunks[1] = stage.weights[2 + turn][threadIdx.x];
+    }
+    add_product(sums[turn], {cut_weights(chunks[0]), cut_weights(chunks[1])},
+                cut_inputs(inputs.pieces[turn]));
+  }
+}
+
+#else
 
 INLINE void multiply_step(const Stage& stage, const Work& work, const Inputs& inputs,
                           float (&sums)[2][4]) {
@@ -87,6 +108,8 @@ INLINE void multiply_step(const Stage& stage, const Work& work, const Inputs& in
     }
   }
 }
+
+#endif
 
 /// One result of a thread. Partners are neighbouring lanes.
 struct Result {
@@ -116,6 +139,9 @@ struct Result {
       UNROLL for (int warp = 0; warp < kTeamWarps; ++warp) {
         values[0] += memory.sums[warp][row][slot];
       }
+#if IS_NARROWED
+      values[0] = result_of(values[0], arguments, row, column);
+#endif
       body.finish(arguments, row, column, values);
     }
     meet_partner(values, 1);
