@@ -66,6 +66,9 @@ class Model {
   /// The kernels that the latest call ran, a line each. The wording may change between versions.
   [[nodiscard]] std::string describe_last_run() const;
 
+  /// Private to Envoi.
+  class Group;
+
  private:
   class Implementation;
   explicit Model(std::unique_ptr<Implementation> implementation);

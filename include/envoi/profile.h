@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -14,6 +15,9 @@ struct KernelEvent {
   std::string name;
   Clock::time_point start;
   Clock::time_point end;
+  /// For a program inside a .pte, ExecuTorch's debug handles of the nodes that the kernel computes.
+  /// The first is that of its main operator.
+  std::vector<std::uint32_t> debug_handles = {};
 };
 
 /// Kernels in the order in which they ran.

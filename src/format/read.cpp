@@ -156,7 +156,7 @@ class MethodReader {
     source_.nodes.add(stored.nodes()->size());
     ir::Graph graph;
     for (const stored::Node* node : *stored.nodes()) {
-      graph.add(read_op(*node), source_.list(node->inputs()));
+      graph.add(read_op(*node), source_.list(node->inputs()), source_.list(node->origins()));
     }
     for (const std::uint32_t output : source_.visit(stored.outputs())) {
       graph.add_output(output);
@@ -379,7 +379,7 @@ ir::Program read_program(const Header& header, const Lender& lend, const Finder&
 
   for (const stored::State* state : *stored.states()) {
     const ir::WeightPtr& initial = entry(weights, state->initial(), "weight");
-    program.states.push_back({source.text(state->name()), initial});
+    program.states.push_back({source.text(state->name()), initial, state->shared()});
     weight_bytes.add(initial->type.bytes());
   }
   for (const stored::Method* method : *stored.methods()) {

@@ -20,6 +20,9 @@ static_assert(std::endian::native == std::endian::little,
 
 using flatbuffers::Offset;
 
+/// The first with weights under a key and with shared state.
+constexpr std::uint32_t kVersionWithSharing = 3;
+
 /// Each function takes an operator's fields in their order. The list follows ir::Op.
 constexpr auto kCreators = std::tuple(
     &stored::CreateInput, &stored::CreateConstant, &stored::CreateLiteral, &stored::CreateSizeValue,
@@ -41,8 +44,11 @@ class Writer {
     std::vector<Offset<stored::State>> states;
     states.reserve(program.states.size());
     for (const ir::State& state : program.states) {
-      states.push_back(
-          stored::CreateStateDirect(builder_, state.name.c_str(), encode_initial(state.initial)));
+      states.push_back(stored::CreateStateDirect(builder_, state.name.c_str(),
+                                                 encode_initial(state.initial), state.is_shared));
+      if (state.is_shared) {
+        version_ = std::max(version_, kVersionWithSharing);
+      }
     }
     std::vector<Offset<stored::Method>> methods;
     methods.reserve(program.methods.size());
@@ -146,7 +152,7 @@ class Writer {
   template <class Table>
   Offset<stored::Node> finish_node(Offset<Table> op, const ir::Node& node) {
     return stored::CreateNodeDirect(builder_, stored::OpTraits<Table>::enum_value, op.Union(),
-                                    &node.inputs);
+                                    &node.inputs, node.origins.empty() ? nullptr : &node.origins);
   }
 
   template <class Number>
@@ -214,8 +220,7 @@ class Writer {
   }
 
   std::uint32_t encode_external(const ir::Weight& weight) {
-    constexpr std::uint32_t kVersionWithKeys = 3;
-    version_ = std::max(version_, kVersionWithKeys);
+    version_ = std::max(version_, kVersionWithSharing);
     const ir::Dims dims = weight.type.dims();
     const auto [position, is_new] =
         external_positions_.try_emplace({weight.key, weight.type.dtype, dims}, weights_.size());

@@ -60,7 +60,8 @@ Step bind(const fusion::Step& step, const ir::Bindings& bindings) {
       .body = bind(step.body, bindings),
       .scatters = step.scatters,
       .joins_previous = step.joins_previous,
-      .route = step.route};
+      .route = step.route,
+      .origins = step.origins};
   if (result.anchor) {
     for_each_size(*result.anchor, [&](ir::Size& size) { size = size.evaluate(bindings); });
   }

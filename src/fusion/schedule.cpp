@@ -6,6 +6,7 @@
 #include <ranges>
 
 #include "fusion/join.h"
+#include "fusion/origins.h"
 #include "fusion/steps.h"
 #include "fusion/views.h"
 
@@ -221,12 +222,17 @@ Schedule make_schedule(const ir::Graph& graph, const Target& target,
   const std::vector<BufferId> buffers = add_buffers(schedule, graph, grouping.stored);
   const KernelContext context{graph, buffers, schedule.messages};
   schedule.steps.reserve(grouping.groups.size());
+  const bool has_origins = ir::has_origins(graph);
   for (const Group& group : grouping.groups) {
+    const GroupOrigins origins =
+        has_origins ? find_origins(graph, grouping.stored, group) : GroupOrigins();
     Step& step = schedule.steps.emplace_back(build_step(context, group));
+    step.origins = origins.anchor;
     if (group.anchor && !step.stores_anchor_directly() &&
         target.epilogue(graph, graph[*group.anchor]) == Epilogue::Separate) {
       schedule.steps.push_back(split_off_epilogue(step, schedule.buffers));
     }
+    ir::append_origins(schedule.steps.back().origins, origins.body);
   }
   for (const ir::ValueId output : graph.outputs()) {
     add_output(schedule, graph[output].type, buffers[skip_reshapes(graph, output)]);

@@ -87,6 +87,8 @@ struct BasicStep {
   bool joins_previous = false;
   /// What Target::route gave for the anchor.
   int route = 0;
+  /// Those of the nodes that it computes, with the anchor's first.
+  ir::Origins origins;
 
   [[nodiscard]] BufferId target() const { return body.code.back().buffer; }
   /// Whether the body only stores the anchor's result, densely and in its own dtype.

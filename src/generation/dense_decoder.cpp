@@ -1,4 +1,5 @@
 #include <numeric>
+#include <optional>
 
 #include "generation/decoder.h"
 #include "runtime/routine.h"
@@ -11,13 +12,45 @@ using runtime::Array;
 
 constexpr std::int64_t kChunk = 256;
 
+/// The value of each of the program's states.
+using States = std::vector<Array>;
+
+struct LoadedMethod {
+  LoadedMethod(const ir::Method& source, runtime::Executor& executor)
+      : method(source),
+        routine(source.graph, executor, runtime::state_donations(source), source.input_names) {}
+
+  [[nodiscard]] std::vector<Array> with_states(std::vector<Array> inputs,
+                                               const States& states) const {
+    for (const std::uint32_t state : method.states) {
+      inputs.push_back(states[state]);
+    }
+    return inputs;
+  }
+
+  std::vector<Array> run(std::vector<Array> inputs, States& states) const {
+    std::vector<Array> outputs = routine.run(with_states(std::move(inputs), states),
+                                             runtime::Scope(method.symbols), nullptr);
+    for (const runtime::Donation& donation : runtime::state_donations(method)) {
+      states[method.states[donation.input - method.input_names.size()]] = outputs[donation.output];
+    }
+    return outputs;
+  }
+
+  const ir::Method& method;
+  runtime::Routine routine;
+};
+
 class DenseDecoder final : public Decoder {
  public:
   DenseDecoder(const StepMethod& step, runtime::Executor& executor)
       : step_(step),
-        method_(step.method),
         device_(executor.device()),
-        routine_(method_.graph, executor, runtime::state_donations(method_), method_.input_names) {}
+        decode_(step.decode != nullptr ? *step.decode : step.method, executor) {
+    if (step.encode != nullptr) {
+      encode_.emplace(*step.encode, executor);
+    }
+  }
 
   [[nodiscard]] CacheLayout layout() const override {
     return {.page_size = step_.cache_length, .shares_prefixes = false};
@@ -25,8 +58,8 @@ class DenseDecoder final : public Decoder {
 
   [[nodiscard]] std::size_t page_bytes() const override {
     std::size_t bytes = 1;
-    for (const std::uint32_t state : method_.states) {
-      bytes += step_.program.states[state].initial->type.bytes();
+    for (const ir::State& state : step_.program.states) {
+      bytes += state.initial->type.bytes();
     }
     return bytes;
   }
@@ -77,7 +110,7 @@ class DenseDecoder final : public Decoder {
 
  private:
   /// The further inputs come with a sequence's first tokens, and as empty batches after that.
-  void add_further_inputs(const Span& span, std::vector<Array>& inputs) const {
+  static void add_further_inputs(const Span& span, std::vector<Array>& inputs) {
     for (Tensor tensor : span.sequence->inputs) {
       if (span.first_position > 0) {
         tensor.shape[0] = 0;
@@ -87,42 +120,45 @@ class DenseDecoder final : public Decoder {
   }
 
   Array run_span(const Span& span, std::vector<Array> inputs) {
-    std::vector<Array>& states = pages_[span.pages[0][0]];
+    States& states = pages_[span.pages[0][0]];
     if (span.first_position == 0) {
       states.clear();
-      for (const std::uint32_t state : method_.states) {
-        const ir::Weight& initial = *step_.program.states[state].initial;
-        states.push_back(runtime::allocate_state(initial, device_));
-        runtime::initialize_state(states.back(), initial, device_);
+      for (const ir::State& state : step_.program.states) {
+        states.push_back(runtime::allocate_state(*state.initial, device_));
+        runtime::initialize_state(states.back(), *state.initial, device_);
       }
     }
-    add_further_inputs(span, inputs);
-    inputs.insert(inputs.end(), states.begin(), states.end());
-    std::vector<Array> outputs = routine_.run(inputs, runtime::Scope(method_.symbols), nullptr);
-    for (const runtime::Donation& donation : runtime::state_donations(method_)) {
-      states[donation.input - method_.input_names.size()] = outputs[donation.output];
+    if (!encode_) {
+      add_further_inputs(span, inputs);
+    } else if (span.first_position == 0) {
+      std::vector<Array> further;
+      add_further_inputs(span, further);
+      encode_->run(std::move(further), states);
     }
-    prepare(std::move(inputs));
-    return outputs[step_.logits_output];
+    Array logits = decode_.run(inputs, states)[first_result(decode_.method)];
+    prepare(std::move(inputs), states);
+    return logits;
   }
 
   /// Decoding has kernels of its own, and no reply should stop to wait for them.
-  void prepare(std::vector<Array> inputs) {
+  void prepare(std::vector<Array> inputs, const States& states) {
     if (std::exchange(is_prepared_, true)) {
       return;
     }
-    for (std::size_t input = 0; input < method_.input_names.size(); ++input) {
+    for (std::size_t input = 0; input < inputs.size(); ++input) {
       inputs[input].layout.dims[input < 2 ? 1 : 0] = input < 2 ? 1 : 0;
     }
-    routine_.prepare(inputs, runtime::Scope(method_.symbols));
+    decode_.routine.prepare(decode_.with_states(std::move(inputs), states),
+                            runtime::Scope(decode_.method.symbols));
   }
 
   const StepMethod& step_;
-  const ir::Method& method_;
   runtime::Device& device_;
-  runtime::Routine routine_;
+  /// Without it, `decode_` is the whole step.
+  std::optional<LoadedMethod> encode_;
+  LoadedMethod decode_;
   bool is_prepared_ = false;
-  std::vector<std::vector<Array>> pages_;
+  std::vector<States> pages_;
   /// The tokens and the positions of each span of the step that was described last.
   std::vector<Upload::Handle> handles_;
 };

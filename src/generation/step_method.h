@@ -6,6 +6,9 @@
 
 namespace envoi::generation {
 
+/// The position of a method's first result among the outputs of its graph.
+std::size_t first_result(const ir::Method& method);
+
 /// A method from (tokens [1, L], positions [1, L], any further inputs) to the last token's logits.
 struct StepMethod {
   /// Throws FormatError for a method of another form.
@@ -13,6 +16,10 @@ struct StepMethod {
 
   const ir::Program& program;
   const ir::Method& method;
+  /// The halves of `method`, if the program has them: one takes the further inputs into the state,
+  /// and the other takes only the tokens and positions. Otherwise they are null.
+  const ir::Method* encode = nullptr;
+  const ir::Method* decode = nullptr;
   /// The position of the logits among the graph's outputs.
   std::size_t logits_output = 0;
   /// The most positions, which is the bound of L.

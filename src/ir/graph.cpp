@@ -7,11 +7,19 @@
 
 namespace envoi::ir {
 
-ValueId Graph::add(Op op, std::vector<ValueId> inputs) {
+void append_origins(Origins& origins, const Origins& more) {
+  for (const std::uint32_t origin : more) {
+    if (std::ranges::find(origins, origin) == origins.end()) {
+      origins.push_back(origin);
+    }
+  }
+}
+
+ValueId Graph::add(Op op, std::vector<ValueId> inputs, Origins origins) {
   for (const ValueId input : inputs) {
     require(input < size(), op_name(op), ": operand %", input, " is not an earlier node");
   }
-  Node node{std::move(op), std::move(inputs), {}};
+  Node node{std::move(op), std::move(inputs), {}, std::move(origins)};
   node.type = infer_type(*this, node);
   if (node.is<Input>()) {
     require(input_count_ == size(), "every input must come before any other node");
@@ -19,6 +27,11 @@ ValueId Graph::add(Op op, std::vector<ValueId> inputs) {
   }
   nodes_.push_back(std::move(node));
   return size() - 1;
+}
+
+void Graph::add_origins(ValueId value, const Origins& origins) {
+  require(value < size(), "%", value, " is not a node");
+  append_origins(nodes_[value].origins, origins);
 }
 
 void Graph::add_output(ValueId value) {
@@ -48,6 +61,17 @@ void Graph::keep_only(const std::vector<bool>& kept) {
   }
 }
 
+bool same_computation(const Node& left, const Node& right) {
+  const auto same_fields = [&]<class Kind>(const Kind& op) {
+    const Kind* other = right.as<Kind>();
+    const auto compare = [&](const auto&... field) {
+      return other != nullptr && ((op.*field.member == other->*field.member) && ...);
+    };
+    return std::apply(compare, Kind::fields());
+  };
+  return left.inputs == right.inputs && std::visit(same_fields, left.op);
+}
+
 std::vector<int> count_uses(const Graph& graph) {
   std::vector<int> uses(graph.size());
   for (const Node& node : graph) {
@@ -63,6 +87,10 @@ std::vector<int> count_uses(const Graph& graph) {
 
 bool has_check(const Graph& graph) {
   return std::ranges::any_of(graph, [](const Node& node) { return node.is<Check>(); });
+}
+
+bool has_origins(const Graph& graph) {
+  return std::ranges::any_of(graph, [](const Node& node) { return !node.origins.empty(); });
 }
 
 std::int64_t group_size(const Graph& graph, const Node& node) {

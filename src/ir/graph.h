@@ -13,10 +13,19 @@ namespace envoi::ir {
 /// The position of a node in its graph, which also names the node's result.
 using ValueId = std::uint32_t;
 
+/// Numbers that a front end has for nodes of the model: ExecuTorch's debug handles. They change no
+/// value, and are only handed on to the events of a profile.
+using Origins = std::vector<std::uint32_t>;
+
+/// Appends those that `origins` lacks.
+void append_origins(Origins& origins, const Origins& more);
+
 struct Node {
   Op op;
   std::vector<ValueId> inputs;
   Type type;
+  /// What it was made of. Most programs have none.
+  Origins origins = {};
 
   template <class... Kinds>
   [[nodiscard]] bool is() const {
@@ -35,6 +44,12 @@ struct Node {
 
   [[nodiscard]] Traits traits() const { return traits_of(op); }
 
+  /// Whether the node does more than to name data, as sources and views do.
+  [[nodiscard]] bool computes() const {
+    const Role role = traits().role;
+    return role != Role::Source && role != Role::View;
+  }
+
   /// Whether the node adds something to its first operand, as a bias does.
   [[nodiscard]] bool is_sum() const { return is(ElementOp::Add) || is(ElementOp::ScaleShift); }
 };
@@ -43,7 +58,8 @@ struct Node {
 class Graph {
  public:
   /// Throws GraphError if the operands or attributes break the operator's rule.
-  ValueId add(Op op, std::vector<ValueId> inputs = {});
+  ValueId add(Op op, std::vector<ValueId> inputs = {}, Origins origins = {});
+  void add_origins(ValueId value, const Origins& origins);
   void add_output(ValueId value);
   /// Drops the other nodes and renumbers the rest. Every input, output and operand must be kept.
   void keep_only(const std::vector<bool>& kept);
@@ -64,11 +80,16 @@ class Graph {
   std::vector<ValueId> outputs_;
 };
 
+/// Whether the operators, their attributes and the ids of their operands are equal.
+bool same_computation(const Node& left, const Node& right);
+
 /// How many times each value is an operand or an output.
 std::vector<int> count_uses(const Graph& graph);
 
 /// Such a graph must not run while a model loads: a Check is to fail in a call that reaches it.
 bool has_check(const Graph& graph);
+
+bool has_origins(const Graph& graph);
 
 /// How many inputs of a QuantizedMatmul share a scale. Its depth must be known.
 std::int64_t group_size(const Graph& graph, const Node& node);

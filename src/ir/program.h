@@ -20,6 +20,8 @@ struct Symbol {
 struct State {
   std::string name;
   WeightPtr initial;
+  /// The programs of one loaded .pte have it in common, by its name.
+  bool is_shared = false;
 };
 
 /// What becomes of one output of a method's graph.

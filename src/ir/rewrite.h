@@ -12,6 +12,7 @@ namespace envoi::ir {
 using Rule = std::function<std::optional<Value>(Graph& graph, ValueId old, const Values& inputs)>;
 
 /// A new graph with `rule` applied to every node in order, less the nodes that nothing needs.
+/// What a rule adds gets the origins of the node, and of those that it has made needless.
 Graph rewrite(const Graph& source, const Rule& rule);
 
 /// Keeps the inputs, the nodes that bind symbols, and whatever the outputs need.

@@ -9,6 +9,8 @@
 
 namespace envoi::ir {
 
+class Graph;
+
 using Bytes = std::shared_ptr<const std::byte>;
 
 /// A dense row-major constant of literal shape. Its address is its identity: devices key their
@@ -20,6 +22,8 @@ struct Weight {
   std::function<Bytes()> read;
   /// If it has one, a file holds this key in place of the bytes.
   std::string key = {};
+  /// Of a folded weight: the graph whose one output it is.
+  std::shared_ptr<const Graph> recipe = nullptr;
 };
 
 using WeightPtr = std::shared_ptr<const Weight>;

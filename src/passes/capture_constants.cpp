@@ -32,7 +32,7 @@ ir::GraphPtr capture(const ir::Graph& inner, const ir::Graph& outer,
     if (id >= inner.input_count()) {
       std::vector<ValueId> inputs = inner[id].inputs;
       std::ranges::transform(inputs, inputs.begin(), [&](ValueId input) { return copies[input]; });
-      copies[id] = result->add(inner[id].op, std::move(inputs));
+      copies[id] = result->add(inner[id].op, std::move(inputs), inner[id].origins);
     } else if (captured[id]) {
       copies[id] = copy_constant(outer, operands[id], *result).id();
     }

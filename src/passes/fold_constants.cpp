@@ -74,7 +74,8 @@ ir::Value fold(const ir::Graph& source, ValueId id, const Evaluator& evaluate, i
   const auto compute = [recipe, evaluate] { return evaluate(*recipe); };
 
   if (type.count() > 1 || ir::has_check(*recipe)) {
-    return emit(graph, ir::Constant{std::make_shared<ir::Weight>(ir::Weight{type, compute})});
+    const ir::Weight weight{.type = type, .read = compute, .recipe = recipe};
+    return emit(graph, ir::Constant{std::make_shared<ir::Weight>(weight)});
   }
   const auto* constant = source[id].as<ir::Constant>();
   const ir::Bytes value = constant != nullptr ? constant->weight->read() : compute();

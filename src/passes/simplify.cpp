@@ -32,17 +32,6 @@ std::uint64_t hash_of(const ir::Node& node) {
   return node.is<ir::Literal>() ? ir::hash_mix(hash, node.as<ir::Literal>()->bits) : hash;
 }
 
-bool same_computation(const ir::Node& left, const ir::Node& right) {
-  const auto same_fields = [&]<class Kind>(const Kind& op) {
-    const Kind* other = right.as<Kind>();
-    const auto compare = [&](const auto&... field) {
-      return other != nullptr && ((op.*field.member == other->*field.member) && ...);
-    };
-    return std::apply(compare, Kind::fields());
-  };
-  return left.inputs == right.inputs && std::visit(same_fields, left.op);
-}
-
 bool is_all_ones(const ir::Shape& shape) {
   return std::ranges::all_of(shape, [](const ir::Size& size) { return size == 1; });
 }

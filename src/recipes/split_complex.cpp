@@ -100,7 +100,11 @@ class Splitter {
       graph_.add(ir::Input{type.dtype, type.shape});
     }
     for (ir::ValueId id = 0; id < source_.size(); ++id) {
+      const ir::ValueId first = graph_.size();
       parts_.push_back(split(id));
+      for (ir::ValueId added = first; added < graph_.size(); ++added) {
+        graph_.add_origins(added, source_[id].origins);
+      }
     }
     for (const ir::ValueId output : source_.outputs()) {
       graph_.add_output((is_complex(output) ? interleave(parts_[output]) : parts_[output].re).id());

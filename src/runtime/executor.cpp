@@ -220,6 +220,7 @@ void Executor::forget(Stage& stage) {
   }
   stages_.erase(&stage);
   stage = {};
+  weights_.sweep();
   device_->sweep();
 }
 

@@ -12,6 +12,7 @@
 
 #include "runtime/background.h"
 #include "runtime/stage.h"
+#include "runtime/weight_pool.h"
 
 namespace envoi::runtime {
 
@@ -39,6 +40,7 @@ class Executor {
   explicit Executor(std::unique_ptr<Device> device, Fit fit = Fit::Wide);
 
   [[nodiscard]] Device& device() const { return *device_; }
+  [[nodiscard]] WeightPool& weights() { return weights_; }
 
   /// `stage` must stay where it is until it is forgotten or the executor goes. Throws GraphError if
   /// the sizes break a shape rule.
@@ -96,6 +98,7 @@ class Executor {
 
   // Each is declared before those that it must outlive.
   std::unique_ptr<Device> device_;
+  WeightPool weights_;
   Fit fit_;
   bool specializes_;
   std::map<const Stage*, StageRecord> stages_;

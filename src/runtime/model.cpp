@@ -9,11 +9,9 @@
 #include <utility>
 
 #include "runtime/contents.h"
-#include "runtime/drivers.h"
+#include "runtime/model_group.h"
 #include "runtime/overlap.h"
-#include "runtime/routine.h"
 #include "runtime/state.h"
-#include "runtime/turns.h"
 
 namespace envoi {
 namespace {
@@ -66,41 +64,20 @@ auto needing_memory(std::string_view purpose, const Action& action) {
   }
 }
 
-/// What a model shares with its forks.
-struct Loaded {
-  Loaded(Program source, const LoadOptions& options)
-      : program(std::move(source)),
-        device_name(runtime::resolve_device(options.device)),
-        executor(runtime::open_device(device_name, {.threads = options.threads})) {
-    for (const ir::Method& method : program.contents().program.methods) {
-      routines.emplace_back(method.graph, executor, runtime::state_donations(method),
-                            method.input_names);
-    }
-  }
-
-  Program program;
-  std::string device_name;
-  runtime::Executor executor;
-  std::vector<runtime::Routine> routines;
-  runtime::Turns turns;
-};
-
 }  // namespace
 
 class Model::Implementation {
  public:
-  explicit Implementation(std::shared_ptr<Loaded> loaded) : loaded_(std::move(loaded)) {
-    const auto turn = loaded_->turns.wait();
-    // Nothing is written until all is allocated, so too much state is refused at once.
-    while (states_.size() < loaded_->program.contents().program.states.size()) {
-      states_.push_back(runtime::allocate_state(initial_state(states_.size()), device()));
-    }
-    for (std::size_t position = 0; position < states_.size(); ++position) {
-      initialize_state(states_[position], initial_state(position), device());
-    }
+  Implementation(std::shared_ptr<Group> group, const Program& program,
+                 const std::set<std::string>& shared_states)
+      : group_(std::move(group)) {
+    const auto turn = group_->turns().wait();
+    loaded_ = group_->find_or_add(program);
+    states_ = group_->make_states(program, shared_states);
   }
 
-  [[nodiscard]] const std::shared_ptr<Loaded>& loaded() const { return loaded_; }
+  [[nodiscard]] const std::shared_ptr<Group>& group() const { return group_; }
+  [[nodiscard]] const Program& program() const { return loaded_->program; }
 
   std::vector<Tensor> run(std::span<const Tensor> tensors, const RunOptions& options) {
     const std::size_t position = loaded_->program.contents().find_method(options.method);
@@ -109,10 +86,10 @@ class Model::Implementation {
     std::vector<Array> inputs = convert_inputs(method, tensors, runtime::borrow);
     require_written_inputs_apart(method, inputs);
 
-    const auto turn = loaded_->turns.wait();
-    loaded_->executor.begin_call(options.profile);
+    const auto turn = group_->turns().wait();
+    group_->executor().begin_call(options.profile);
     for (const std::uint32_t state : method.states) {
-      inputs.push_back(states_[state]);
+      inputs.push_back(*states_[state]);
     }
     std::vector<Array> outputs =
         loaded_->routines[position].run(inputs, runtime::Scope(method.symbols), options.stream);
@@ -127,7 +104,7 @@ class Model::Implementation {
         ir::require(value.layout.dims == inputs[role.input].layout.dims,
                     "an update changes the shape of input ", role.input);
         if (writes_state(method, role)) {
-          states_[method.states[role.input - tensors.size()]] = std::move(value);
+          *states_[method.states[role.input - tensors.size()]] = std::move(value);
         } else {
           write_back(inputs[role.input], value, device(), options.stream);
         }
@@ -140,32 +117,32 @@ class Model::Implementation {
     const std::size_t position = loaded_->program.contents().find_method(name);
     const ir::Method& method = loaded_->program.contents().program.methods[position];
     std::vector<Array> inputs = convert_inputs(method, tensors, runtime::describe);
-    const auto turn = loaded_->turns.wait();
+    const auto turn = group_->turns().wait();
     for (const std::uint32_t state : method.states) {
-      inputs.push_back(states_[state]);
+      inputs.push_back(*states_[state]);
     }
     loaded_->routines[position].prepare(inputs, runtime::Scope(method.symbols));
   }
 
   void reset() {
-    const auto turn = loaded_->turns.wait();
+    const auto turn = group_->turns().wait();
     // One at a time, so that a large cache is never there twice.
     for (std::size_t position = 0; position < states_.size(); ++position) {
       Array fresh = runtime::allocate_state(initial_state(position), device());
       initialize_state(fresh, initial_state(position), device());
-      states_[position] = std::move(fresh);
+      *states_[position] = std::move(fresh);
     }
   }
 
-  [[nodiscard]] const std::string& device_name() const { return loaded_->device_name; }
+  [[nodiscard]] const std::string& device_name() const { return group_->device_name(); }
 
   [[nodiscard]] std::string describe_last_run() const {
-    const auto turn = loaded_->turns.wait();
-    return loaded_->executor.describe_call();
+    const auto turn = group_->turns().wait();
+    return group_->executor().describe_call();
   }
 
  private:
-  [[nodiscard]] runtime::Device& device() const { return loaded_->executor.device(); }
+  [[nodiscard]] runtime::Device& device() const { return group_->executor().device(); }
 
   [[nodiscard]] const ir::Weight& initial_state(std::size_t position) const {
     return *loaded_->program.contents().program.states[position].initial;
@@ -175,7 +152,7 @@ class Model::Implementation {
   void require_reachable(Space space, const Parts&... what) const {
     if (space != Space::Host && space != device().space()) {
       throw InputError(ir::text(what..., " on a CUDA device, but the model was loaded on ",
-                                loaded_->device_name));
+                                group_->device_name()));
     }
   }
 
@@ -201,21 +178,28 @@ class Model::Implementation {
     return inputs;
   }
 
-  std::shared_ptr<Loaded> loaded_;
-  std::vector<Array> states_;
+  std::shared_ptr<Group> group_;
+  std::shared_ptr<Group::Loaded> loaded_;
+  std::vector<std::shared_ptr<Array>> states_;
 };
+
+Model Model::Group::load(std::shared_ptr<Group> group, const Program& program,
+                         const std::set<std::string>& shared_states) {
+  try {
+    return needing_memory("loading", [&] {
+      return Model(std::make_unique<Implementation>(std::move(group), program, shared_states));
+    });
+  } catch (const ir::GraphError& error) {
+    throw FormatError(ir::text("the program is not valid: ", error.what()));
+  }
+}
 
 Model::Model(const Program& program, const LoadOptions& options) {
   if (options.threads < 0) {
     throw InputError(ir::text("threads: expected 0 or more, got ", options.threads));
   }
-  try {
-    implementation_ = needing_memory("loading", [&] {
-      return std::make_unique<Implementation>(std::make_shared<Loaded>(program, options));
-    });
-  } catch (const ir::GraphError& error) {
-    throw FormatError(ir::text("the program is not valid: ", error.what()));
-  }
+  *this = Group::load(needing_memory("loading", [&] { return std::make_shared<Group>(options); }),
+                      program);
 }
 
 Model::Model(std::unique_ptr<Implementation> implementation)
@@ -230,7 +214,7 @@ Model& Model::operator=(Model&& other) noexcept {
 
 Model::~Model() {
   // What a call left half changed when the process was forked cannot even be freed.
-  if (implementation_ && implementation_->loaded()->turns.is_abandoned()) {
+  if (implementation_ && implementation_->group()->turns().is_abandoned()) {
     std::ignore = implementation_.release();
   }
 }
@@ -257,7 +241,8 @@ void Model::reset() {
 
 Model Model::fork() const {
   return needing_memory("forking", [&] {
-    return Model(std::make_unique<Implementation>(implementation_->loaded()));
+    return Model(std::make_unique<Implementation>(
+        implementation_->group(), implementation_->program(), std::set<std::string>()));
   });
 }
 

@@ -111,7 +111,7 @@ class Routine::Splitter {
         for (ValueId& operand : operands) {
           operand = members.at(operand);
         }
-        copy = stage.add(graph_[id].op, std::move(operands));
+        copy = stage.add(graph_[id].op, std::move(operands), graph_[id].origins);
       }
     }
     for (const ValueId output : outputs) {
@@ -125,6 +125,7 @@ class Routine::Splitter {
     }
     auto prepared =
         std::make_unique<Stage>(make_stage(stage, std::move(donations), executor_.device()));
+    executor_.weights().share(prepared->graph);
     actions_.push_back({std::move(prepared), std::move(inputs)});
   }
 
@@ -224,6 +225,27 @@ void Routine::prepare(std::span<const Array> inputs, Scope scope) const {
     }
     executor_->prepare(**stage, operands, symbols);
   }
+}
+
+void Routine::forget() {
+  const ir::Overloaded forget_one{
+      [&](const std::unique_ptr<Stage>& stage) { executor_->forget(*stage); },
+      [](const Branch& branch) {
+        branch.if_true->forget();
+        branch.if_false->forget();
+      },
+      [](const Loop& loop) {
+        loop.copy->forget();
+        loop.condition->forget();
+        loop.body->forget();
+      },
+      [](const ReadSize& /*size*/) {},
+      [](const Result& /*result*/) {},
+  };
+  for (const Action& action : actions_) {
+    std::visit(forget_one, action.work);
+  }
+  actions_.clear();
 }
 
 std::vector<Array> Routine::perform(const Work& work, std::vector<Array> operands, Scope& scope,

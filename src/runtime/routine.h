@@ -27,6 +27,9 @@ class Routine {
   /// need no buffers.
   void prepare(std::span<const Array> inputs, Scope scope) const;
 
+  /// Frees its plans, for an executor that outlives it. It cannot run afterwards.
+  void forget();
+
  private:
   /// The place of an array during a run. The inputs have the first ones.
   using Slot = std::size_t;

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -115,8 +116,9 @@ def test_etdump_gets_each_kernel(layers, device, tmp_path, monkeypatch):
     events = [event.profile_event for event in run.events if event.profile_event]
     (call,) = (event for event in events if event.name == "DELEGATE_CALL")
     ours = [event for event in events if event.delegate_debug_id_str]
+    kernels = [re.sub(r" \[node \d+\]$", "", event.delegate_debug_id_str) for event in ours]
     names = model._core.describe_last_run().splitlines()
-    assert [event.delegate_debug_id_str for event in ours] == [
+    assert [kernel for kernel in kernels if not kernel.endswith(": fused")] == [
         f"{position}: {name}" for position, name in enumerate(names)
     ]
     times = [time for event in ours for time in (event.start_time, event.end_time)]

@@ -124,6 +124,57 @@ def test_a_decoding_step_neither_encodes_nor_copies_the_audio(model):
     assert not any(word in kernels for word in ("convolution", "100", "6400"))
 
 
+def assert_hears_twice(encode, decode, forward):
+    """The second clip replaces the first. Each function takes tensors, and gives one."""
+    stock, processor = speech_model()
+    tokens, positions = torch.tensor([[257, 258, 261]]), torch.arange(3)[None]
+    for seconds in (0.7, 1.9):
+        features = processor(
+            sound(seconds), sampling_rate=16000, return_tensors="pt"
+        ).input_features
+        expected = stock(features, decoder_input_ids=tokens)
+        results = [encode(features), decode(tokens[:, :2], positions[:, :2]).clone()]
+        results.append(decode(tokens[:, 2:], positions[:, 2:]))
+        results.append(forward(tokens[:, :2], positions[:, :2], features).clone())
+        results.append(forward(tokens[:, 2:], positions[:, 2:], features[:0]))
+        wanted = [expected.encoder_last_hidden_state, *[*expected.logits.unbind(1)[1:]] * 2]
+        torch.testing.assert_close(results, wanted, rtol=1e-4, atol=1e-4)
+
+
+def test_the_methods(path):
+    model = envoi.load(path, "cpu")
+    assert_hears_twice(model.method("encode"), model.method("decode"), model)
+
+
+@pytest.mark.slow
+@pytest.mark.executorch
+def test_the_methods_of_a_pte(path, device, tmp_path, monkeypatch, cli):
+    from executorch.runtime import Runtime
+
+    monkeypatch.setenv("ENVOI_DEVICE", device)
+    (stock, processor), pte = speech_model(), tmp_path / "whisper.pte"
+    language.export(stock, pte, tokenizer=processor)
+    assert pte.stat().st_size < path.stat().st_size + 10_000
+    program, other = (Runtime.get().load_program(pte) for _ in range(2))
+
+    def function_of(name):
+        def call(*inputs):
+            (result,) = program.load_method(name).execute(inputs)
+            # Another copy of the file hears something else meanwhile.
+            other.load_method("encode").execute([torch.ones_like(features)])
+            return result
+
+        return call
+
+    features = processor(sound(1), sampling_rate=16000, return_tensors="pt").input_features
+    assert_hears_twice(*map(function_of, ("encode", "decode", "forward")))
+    text = "".join(language.load(pte).transcribe(sound(1.3), sample_rate=16000))
+    assert text == expected_transcript(sound(1.3))
+    methods = cli("inspect", pte, "--json").json["methods"]
+    called = [[x["name"] for x in method["delegates"][0]["methods"]] for method in methods]
+    assert called == [["forward"], ["decode"], ["encode"]]
+
+
 @pytest.mark.parametrize("seconds", [0.01, 2, 4.567])
 def test_features_equal_transformers(model, seconds):
     samples, extractor = sound(seconds), speech_model()[1].feature_extractor

@@ -69,7 +69,10 @@ class Interpreter:
             self._name_number(example, value)
 
     def run(self) -> None:
+        outer_origin = self.builder.origin
         for node in self.aliases.nodes:
+            if not self._is_decomposition:
+                self.builder.origin = node.meta.get("debug_handle", outer_origin)
             if node.op == "get_attr":
                 self._values[node] = operator.attrgetter(node.target)(node.graph.owning_module)
                 if isinstance(self._values[node], FakeTensor):
@@ -81,6 +84,7 @@ class Interpreter:
                     self._run_node(node)
                 except (Unsupported, GraphError) as error:
                     raise NodeError(node, error) from error
+        self.builder.origin = outer_origin
 
     def read(self, argument: Any, as_size: bool = False) -> Any:
         """What an argument holds now."""

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import gc
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from typing import Any, Literal
 
 import torch
@@ -104,8 +104,9 @@ def _has_wrapped_tensors(program: ExportedProgram) -> bool:
 class _States:
     """The tensors that some method changes. Methods share those with one name or one memory."""
 
-    def __init__(self, writer: _core.ProgramWriter) -> None:
+    def __init__(self, writer: _core.ProgramWriter, shared: Set[str]) -> None:
         self._writer = writer
+        self._shared = shared
         self._positions: dict[Any, int] = {}
         self._first_values: dict[int, torch.Tensor] = {}
 
@@ -123,7 +124,7 @@ class _States:
     def add(self, name: str, tensor: torch.Tensor) -> int:
         position = self.find(name, tensor)
         if position is None:
-            position = self._writer.add_state(name, weight_of(tensor))
+            position = self._writer.add_state(name, weight_of(tensor), name in self._shared)
             self._first_values[position] = tensor
         self._positions.update(dict.fromkeys(self._keys(name, tensor), position))
         return position
@@ -148,17 +149,25 @@ def _without_collections() -> Iterator[None]:
 
 @_without_collections()
 def lower(
-    programs: Mapping[str, ExportedProgram], attachments: Mapping[str, bytes] | None = None
+    programs: Mapping[str, ExportedProgram],
+    attachments: Mapping[str, bytes] | None = None,
+    shared_buffers: Set[str] = frozenset(),
 ) -> _core.Program:
-    """One method for each entry. Raises UnsupportedError."""
+    """One method for each entry. Raises UnsupportedError.
+
+    Other programs of a .pte may change `shared_buffers`, so those are state even if only read.
+    """
     writer = _core.ProgramWriter()
     for name, data in (attachments or {}).items():
         writer.add_attachment(name, data)
-    states = _States(writer)
+    states = _States(writer, shared_buffers)
     methods = {name: _Method(program) for name, program in programs.items()}
     graphs = [case for method in methods.values() for case in method.with_variants()]
     try:
         for method in graphs:
+            for name, tensor in method.stored.values():
+                if name in shared_buffers:
+                    states.add(name, tensor)
             for node in method.updates:
                 if node in method.stored:
                     states.add(*method.stored[node])

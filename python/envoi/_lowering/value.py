@@ -33,6 +33,8 @@ class Value:
     attributes: dict[str, Any]
     # Stands for a Python number, such as what `item()` gives, and promotes as one.
     is_number: bool = False
+    # The builder's, when the value was made.
+    origin: int | None = None
 
     @property
     def rank(self) -> int:
@@ -261,6 +263,8 @@ class Builder:
         self.graph = _core.Graph()
         self.symbols: list[tuple[str, int | None, int | None]] = parent.symbols if parent else []
         self.is_nested = parent is not None
+        # ExecuTorch's debug handle of the node that is being lowered.
+        self.origin: int | None = parent.origin if parent else None
         # Values that are computed only for the checks that they hold.
         self.effects: list[Value] = []
         # The generator's counter, in a graph that draws random numbers.
@@ -273,7 +277,9 @@ class Builder:
             attributes["dtype"] = dtype_name(attributes["dtype"])
         node = self.graph.add(name, [value.id for value in inputs], **attributes)
         dtype, shape = DTYPES[self.graph.dtype(node)], self.graph.shape(node)
-        return Value(self, node, dtype, shape, name, inputs, attributes)
+        if self.origin is not None:
+            self.graph.add_origins(node, [self.origin])
+        return Value(self, node, dtype, shape, name, inputs, attributes, origin=self.origin)
 
     def input(self, dtype: torch.dtype, shape: Sequence[Dim]) -> Value:
         return self.emit("input", dtype=held_type(dtype), shape=shape)

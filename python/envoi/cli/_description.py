@@ -116,6 +116,10 @@ class Description:
         #: The size of each, by its name.
         self.attachments: dict[str, int] = stored["attachments"]
 
+    def keep_method(self, name: str | None) -> None:
+        """A delegate calls one method of its program: that of this name, or else the first."""
+        self.methods = [method for method in self.methods if name in (None, method.name)][:1]
+
 
 def add_size_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(

@@ -43,7 +43,7 @@ class Method:
     def __init__(self, plan: Any, blobs: list[Any], named: dict[str, bytes]) -> None:
         from executorch.exir import schema
 
-        from envoi.executorch._specs import read_specs
+        from envoi.executorch._specs import read_method, read_specs
 
         self.name: str = plan.name
         #: ExecuTorch's record of each argument, those that are not tensors included.
@@ -56,6 +56,8 @@ class Method:
         #: How often each of ExecuTorch's own kernels is called.
         self.kernels = collections.Counter(f"{op.name}.{op.overload}".rstrip(".") for op in called)
 
+        #: Whether it calls another method of its delegate's program than the first.
+        self.is_further_method = False
         self.delegates: list[Delegate] = []
         self.fallbacks: list[dict[str, Any]] = []
         for delegate in plan.delegates:
@@ -64,7 +66,11 @@ class Method:
                 continue
             device, fallbacks = read_specs(delegate.compile_specs)
             program = _core.Program.from_bytes(bytes(blobs[delegate.processed.index].data), named)
-            self.delegates.append(Delegate(delegate.id, device, Description(program)))
+            part = read_method(delegate.compile_specs)
+            self.is_further_method = self.is_further_method or part is not None
+            description = Description(program)
+            description.keep_method(part)
+            self.delegates.append(Delegate(delegate.id, device, description))
             self.fallbacks += [fallback for fallback in fallbacks if fallback not in self.fallbacks]
 
 
@@ -89,6 +95,8 @@ class Pte:
                     self.attachments[plan.name.removeprefix(_ATTACHMENT)] = text.encode()
                 else:
                     self.methods.append(Method(plan, program.backend_delegate_data, self.named))
+        # ExecuTorch sorts them by name, which would make Whisper's `decode` the default.
+        self.methods.sort(key=lambda method: method.is_further_method)
 
     def check_named_weights(self) -> None:
         from envoi.executorch._named_data import is_intact

@@ -14,6 +14,7 @@ from envoi._lowering.weights import Bytes, bytes_of
 
 _PREFIX = "envoi:"
 _ALIGNMENT = 64
+_MARK = b"shared state"
 #: A smaller weight takes little more room than an entry of its own would.
 _LEAST_SHARED_BYTES = 1024
 
@@ -40,6 +41,15 @@ def _weights_of(program: ExportedProgram) -> Iterator[tuple[torch.Tensor, str | 
     for node, spec in zip(nodes, program.graph_signature.input_specs, strict=True):
         if isinstance(tensor := tensors.get(spec.target), torch.Tensor):
             yield tensor, node.meta.get("custom", {}).get("delegate_constant_tag")
+
+
+def has_ptd(program: ExportedProgram) -> bool:
+    return any(tag for _, tag in _weights_of(program))
+
+
+def mark_sharing(store: NamedDataStore) -> None:
+    """Delegates know their loaded program by its map of named data, so it must have one."""
+    store.add_named_data(_key_of(np.frombuffer(_MARK, np.uint8)), _MARK, _ALIGNMENT)
 
 
 def _keys_worth_sharing(program: ExportedProgram) -> dict[int, str]:
@@ -77,10 +87,12 @@ class NamedWeights:
         self._entries[key] = (data, file)
         return key
 
-    def stored(self, keys: Sequence[str]) -> Any:
+    def stored(self, keys: Sequence[str], shares_state: bool) -> Any:
         """What a PreprocessResult takes for those that the lowered program still has."""
         store = NamedDataStore()
         for key in dict.fromkeys(keys):
             data, file = self._entries[key]
             store.add_named_data(key, data.tobytes(), _ALIGNMENT, file)
-        return store.get_named_data_store_output() if keys else None
+        if shares_state:
+            mark_sharing(store)
+        return store.get_named_data_store_output() if keys or shares_state else None

@@ -3,7 +3,7 @@
 import functools
 import operator
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
 from torch.fx.passes.operator_support import create_op_support
 
-from envoi._core import DeviceError, UnsupportedError
+from envoi._core import DeviceError, InputError, UnsupportedError
 from envoi._decompositions import REGISTERED
 from envoi._lowering.autocast import functionalized, has_autocast
 from envoi._lowering.decompose import decompose
@@ -26,6 +26,7 @@ from envoi._lowering.unsupported import Unsupported
 from envoi.executorch._assertions import respell_assertions
 from envoi.executorch._backend import EnvoiBackend
 from envoi.executorch._renaming import rename_operators
+from envoi.executorch._shared_buffers import require_delegated
 from envoi.executorch._specs import write_specs
 from envoi.executorch._state import TAG, separate_updates, tag_state
 
@@ -40,13 +41,17 @@ class EnvoiPartitioner(Partitioner):  # type: ignore[misc]
     """Delegates every operator that Envoi can run.
 
     `device` is where the .pte will run: "cpu", "cuda", "mlx", or "auto" to choose when it loads.
+    `shared_buffers` names the buffers that the methods of one loaded .pte have in common.
     """
 
-    def __init__(self, device: str = "auto") -> None:
+    def __init__(self, device: str = "auto", *, shared_buffers: Iterable[str] = ()) -> None:
         super().__init__()
         if device not in _DEVICES:
             raise DeviceError(f"the device must be one of {', '.join(_DEVICES)}, not {device!r}")
         self._device = device
+        self._shared_buffers = frozenset(shared_buffers)
+        if isinstance(shared_buffers, str) or not all(type(x) is str for x in self._shared_buffers):
+            raise InputError("shared_buffers must be a list of the buffers' names")
         #: The nodes left to ExecuTorch so far: each has an `operator`, a `reason` and a `source`.
         self.fallbacks: list[UnsupportedNode] = []
 
@@ -58,7 +63,7 @@ class EnvoiPartitioner(Partitioner):  # type: ignore[misc]
         if has_autocast(exported_program):
             exported_program = functionalized(exported_program)
         rename_operators(exported_program, _is_refused_by_executorch)
-        return separate_updates(exported_program)
+        return separate_updates(exported_program, self._shared_buffers)
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], None]:
         """Every operator that has a handler stays whole, unless the handler refuses a use of it."""
@@ -79,6 +84,7 @@ class EnvoiPartitioner(Partitioner):  # type: ignore[misc]
                 node.meta[TAG] = tag
         tag_constant_data(exported_program)
         tag_state(exported_program)
+        require_delegated(exported_program, self._shared_buffers)
         if fallbacks:
             self.fallbacks += fallbacks
             lines = "".join(dict.fromkeys(f"\n  {fallback}" for fallback in fallbacks))
@@ -87,7 +93,8 @@ class EnvoiPartitioner(Partitioner):  # type: ignore[misc]
         # One delegate keeps the fallbacks, for `envoi inspect` to tell.
         specs = {
             tag: DelegationSpec(
-                EnvoiBackend.__name__, write_specs(self._device, [] if number else fallbacks)
+                EnvoiBackend.__name__,
+                write_specs(self._device, [] if number else fallbacks, self._shared_buffers),
             )
             for number, tag in enumerate(tags)
         }

@@ -1,17 +1,30 @@
 """Keeps a model's mutable buffers right on their way through ExecuTorch."""
 
+from collections.abc import Set
+
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind, TensorArgument
 
 from envoi._core import UnsupportedError
+from envoi._decompositions import register_decomposition
 from envoi._lowering.aliasing import Aliases
 from envoi._lowering.overlap import require_separate
 
 TAG = "delegation_tag"
 
 
-def separate_updates(program: ExportedProgram) -> ExportedProgram:
+def _take_new(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    return new.clone()
+
+
+# A delegate gets only the buffers that it reads, and this seems to read one that is overwritten.
+_overwrite = torch.library.custom_op("envoi::overwrite", _take_new, mutates_args=())
+_overwrite.register_fake(_take_new)
+register_decomposition(_overwrite, _take_new)
+
+
+def separate_updates(program: ExportedProgram, shared: Set[str]) -> ExportedProgram:
     """Gives each buffer's new value a node of its own, without which no delegate may keep it."""
     buffers = program.graph_signature.inputs_to_buffers
     aliases = Aliases(program.graph)
@@ -25,16 +38,27 @@ def separate_updates(program: ExportedProgram) -> ExportedProgram:
 
     graph, output = program.graph, program.graph.output_node()
     results = list(output.args[0])
+    inputs = _buffer_inputs(program)
     for position, spec in enumerate(program.graph_signature.output_specs):
         if spec.kind == OutputKind.BUFFER_MUTATION:
             update = results[position]
             with graph.inserting_before(output):
-                clone = graph.call_function(torch.ops.aten.clone.default, (update,))
+                if spec.target in shared:
+                    operands = (inputs[spec.target], update)
+                    clone = graph.call_function(torch.ops.envoi.overwrite.default, operands)
+                else:
+                    clone = graph.call_function(torch.ops.aten.clone.default, (update,))
             clone.meta["val"] = update.meta["val"].clone()
             results[position], spec.arg = clone, TensorArgument(clone.name)
     output.args = (tuple(results),)
     program.graph_module.recompile()
     return program
+
+
+def _buffer_inputs(program: ExportedProgram) -> dict[str, torch.fx.Node]:
+    nodes = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
+    buffers = program.graph_signature.inputs_to_buffers
+    return {target: nodes[name] for name, target in buffers.items()}
 
 
 def _require_separate_buffers(program: ExportedProgram, written: list[str]) -> None:
@@ -55,8 +79,7 @@ def _require_separate_buffers(program: ExportedProgram, written: list[str]) -> N
 def tag_state(program: ExportedProgram) -> None:
     """A mutable buffer that only one delegate call touches becomes that call's own state."""
     signature, output = program.graph_signature, program.graph.output_node()
-    nodes = {node.name: node for node in program.graph.nodes}
-    inputs = {target: nodes[name] for name, target in signature.inputs_to_buffers.items()}
+    inputs = _buffer_inputs(program)
     written: list[torch.fx.Node] = []
     for update, spec in zip(output.args[0], signature.output_specs, strict=True):
         if spec.kind != OutputKind.BUFFER_MUTATION:

@@ -72,9 +72,10 @@ def export(
     step = make_step(model, length, _DTYPES[dtype], quantize)
     del model
     exported = _tracing.trace(step)
-    unread = _completeness.unread_layers(step.model, _completeness.read_tensors(step, exported))
+    read = _completeness.read_tensors(step, exported["forward"])
+    unread = _completeness.unread_layers(step.model, read)
     _completeness.require_whole(type(step.model).__name__, unread)
-    program = Program(lower({"forward": exported}, attachments))
+    program = Program(lower(exported, attachments))
     if path is not None and is_pte:
         from envoi.language._pte import save_pte
 

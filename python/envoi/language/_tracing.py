@@ -15,6 +15,9 @@ from envoi.language._errors import reported_as
 #: The heads and the width of a layer's keys, and of its values.
 LayerShape = tuple[tuple[int, int], tuple[int, int]]
 
+#: An input, with its dynamic axes.
+Example = tuple[torch.Tensor, dict[int, Any]]
+
 _PLAIN_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
 _TOLERANCE = 1e-3
 
@@ -73,18 +76,18 @@ class LanguageStep(torch.nn.Module):  # type: ignore[misc]
         )
         return output.logits[:, -1].float()
 
-    def examples(self) -> Iterator[tuple[torch.Tensor, dict[int, Any]]]:
-        """Each input, with its dynamic axes."""
+    def examples(self) -> Iterator[Example]:
         count = Dim("tokens", min=1, max=self.length)
         for _ in range(2):
             yield torch.zeros(1, 2, dtype=torch.int64), {1: count}
 
+    def methods(self) -> dict[str, Any]:
+        """The module of each of the program's methods. All have `examples`, and share the cache."""
+        return {"forward": self}
+
 
 class SpeechStep(LanguageStep):
-    """Hears new audio if it is given any, and decodes.
-
-    Two methods would not share their state in a .pte. An encoder with an empty batch costs nothing.
-    """
+    """Encodes new audio if it is given any, and decodes. An empty batch of audio costs nothing."""
 
     def __init__(self, model: Any, length: int, dtype: Any) -> None:
         config = model.config
@@ -97,12 +100,22 @@ class SpeechStep(LanguageStep):
     def forward(  # type: ignore[override]
         self, tokens: torch.Tensor, positions: torch.Tensor, features: torch.Tensor
     ) -> torch.Tensor:
-        encoded = self.model.model.encoder(features.to(self.dtype)).last_hidden_state
-        encoded = encoded.flatten(0, 1)[None]
+        return self.decode(tokens, positions, self.encode(features).flatten(0, 1)[None])
+
+    def encode(self, features: torch.Tensor) -> torch.Tensor:
+        return self.model.model.encoder(features.to(self.dtype)).last_hidden_state
+
+    def decode(
+        self, tokens: torch.Tensor, positions: torch.Tensor, encoded: torch.Tensor | None
+    ) -> torch.Tensor:
+        """Without `encoded`, it only reads the audio's cache."""
         # The audio's cache is set afterwards, or its layers would count as filled, and stay so.
         cache = cache_utils.EncoderDecoderCache(
             _cache(self.cache, positions[0]), cache_utils.Cache(layers=[])
         )
+        if encoded is None:
+            cache.is_updated = dict.fromkeys(range(len(self.audio)), True)
+            encoded = torch.zeros(1, 0, self.model.config.d_model, dtype=self.dtype)
         cache.cross_attention_cache = _cache(self.audio, torch.arange(encoded.shape[1]))
         output = self.model.model.decoder(
             input_ids=tokens,
@@ -113,12 +126,51 @@ class SpeechStep(LanguageStep):
         )
         return self.model.proj_out(output.last_hidden_state[:, -1]).float()
 
-    def examples(self) -> Iterator[tuple[torch.Tensor, dict[int, Any]]]:
+    def examples(self) -> Iterator[Example]:
         yield from super().examples()
+        # torch would take an example with a batch of 0 or 1 for a fixed one.
+        yield self.features(2), {0: Dim("clips", min=0, max=2)}
+
+    def features(self, clips: int) -> torch.Tensor:
         encoder, config = self.model.model.encoder, self.model.config
         frames = config.max_source_positions * encoder.conv1.stride[0] * encoder.conv2.stride[0]
-        # torch would take an example with a batch of 0 or 1 for a fixed one.
-        yield torch.zeros(2, config.num_mel_bins, frames), {0: Dim("clips", min=0, max=2)}
+        return torch.zeros(clips, config.num_mel_bins, frames)
+
+    def methods(self) -> dict[str, Any]:
+        return {"forward": self, "encode": _Encode(self), "decode": _Decode(self)}
+
+
+class _Half(torch.nn.Module):  # type: ignore[misc]
+    def __init__(self, step: SpeechStep) -> None:
+        super().__init__()
+        self.step = step
+
+
+class _Encode(_Half):
+    """Fills the audio's cache, and gives the encoder's output."""
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        encoded = self.step.encode(features)
+        layers = self.step.model.model.decoder.layers
+        for layer, memory in zip(layers, self.step.audio, strict=True):
+            attention = layer.encoder_attn
+            for cache, project in (
+                (memory.keys, attention.k_proj),
+                (memory.values, attention.v_proj),
+            ):
+                cache.copy_(project(encoded).unflatten(2, (cache.shape[1], -1)).transpose(1, 2))
+        return encoded.float()
+
+    def examples(self) -> Iterator[Example]:
+        yield self.step.features(1), {}
+
+
+class _Decode(_Half):
+    def forward(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        return self.step.decode(tokens, positions, None)
+
+    def examples(self) -> Iterator[Example]:
+        return LanguageStep.examples(self.step)
 
 
 def cache_shapes(model: Any, length: int) -> list[LayerShape]:
@@ -155,12 +207,15 @@ def _without_stack_traces() -> Iterator[None]:
         config.do_not_emit_stack_traces = before
 
 
-def trace(step: LanguageStep) -> ExportedProgram:
-    inputs, dynamic = zip(*step.examples(), strict=True)
+def trace(step: LanguageStep) -> dict[str, ExportedProgram]:
     problem = f"torch cannot export {type(step.model).__name__} with a cache"
+    programs = {}
     with (
         torch.no_grad(),
         _without_stack_traces(),
         reported_as(UnsupportedError, problem, briefly=True),
     ):
-        return torch.export.export(step, inputs, dynamic_shapes=dynamic)
+        for name, module in step.methods().items():
+            inputs, dynamic = zip(*module.examples(), strict=True)
+            programs[name] = torch.export.export(module, inputs, dynamic_shapes=dynamic)
+    return programs

@@ -11,7 +11,7 @@ if(NOT TARGET executorch::runtime)
   return()
 endif()
 
-add_library(envoi_executorch SHARED arguments.cpp backend.cpp reports.cpp)
+add_library(envoi_executorch SHARED arguments.cpp backend.cpp events.cpp loading.cpp reports.cpp)
 envoi_library(envoi_executorch EXPORT envoi-executorch-targets)
 set_target_properties(envoi_executorch PROPERTIES EXPORT_NAME executorch)
 # The imported target would also write this machine's path into the library.

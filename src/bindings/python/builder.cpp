@@ -158,6 +158,7 @@ void bind_graph(nb::module_& module) {
             return self.add(make_literal(from_python<DType>(dtype), value));
           },
           "dtype"_a, "value"_a)
+      .def("add_origins", &ir::Graph::add_origins)
       .def("add_output", &ir::Graph::add_output)
       .def("dtype", [](const ir::Graph& self,
                        ir::ValueId value) { return dtype_name(type_of(self, value).dtype); })
@@ -201,11 +202,12 @@ void bind_writer(nb::module_& module) {
       .def(nb::init<>())
       .def(
           "add_state",
-          [](ir::Program& self, const std::string& name, const WeightHandle& initial) {
-            self.states.push_back({name, initial.weight});
+          [](ir::Program& self, const std::string& name, const WeightHandle& initial,
+             bool is_shared) {
+            self.states.push_back({name, initial.weight, is_shared});
             return self.states.size() - 1;
           },
-          "name"_a, "initial"_a)
+          "name"_a, "initial"_a, "is_shared"_a = false)
       .def("add_attachment", &add_attachment, "name"_a, "data"_a)
       .def("add_method", &add_method, "name"_a, "graph"_a, nb::kw_only(), "symbols"_a,
            "input_names"_a, "states"_a, "output_roles"_a, "call_spec"_a)

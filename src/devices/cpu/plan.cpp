@@ -98,6 +98,9 @@ class CpuPlan : public runtime::Plan {
     Profile events(steps_.size());
     for (std::size_t i = 0; i < steps_.size(); ++i) {
       events[i].name = name_of(i);
+      for (const bound::Step& step : runs_[i]) {
+        ir::append_origins(events[i].debug_handles, step.origins);
+      }
     }
     std::vector<runtime::BufferPtr> outputs = run_steps(inputs, [&](std::size_t i, Call& call) {
       events[i].start = KernelEvent::Clock::now();

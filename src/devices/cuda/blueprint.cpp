@@ -196,4 +196,13 @@ std::string Blueprint::summary(const Task& task, const ir::Bindings& bindings) c
   return line;
 }
 
+ir::Origins Blueprint::origins(const Task& task) const {
+  ir::Origins all = schedule.steps[task.step].origins;
+  const std::size_t first = task.step - (task.has_norm ? 1 : 0);
+  for (std::size_t step = first; step <= task.step + task.followers; ++step) {
+    ir::append_origins(all, schedule.steps[step].origins);
+  }
+  return all;
+}
+
 }  // namespace envoi::cuda

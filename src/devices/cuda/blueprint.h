@@ -32,6 +32,7 @@ struct Blueprint {
 
   [[nodiscard]] Route route(const Task& task) const { return route_of(schedule.steps[task.step]); }
   [[nodiscard]] std::string summary(const Task& task, const ir::Bindings& bindings) const;
+  [[nodiscard]] ir::Origins origins(const Task& task) const;
 };
 
 /// Limits on the choices that are worth compiling.

@@ -144,6 +144,7 @@ class CudaPlan final : public runtime::Plan {
     KernelEvent event{.end = origin};
     for (std::size_t mark = 1; mark < marks.size(); ++mark) {
       std::getline(names, event.name);
+      event.debug_handles = loaded_->blueprint.origins(*launched_[mark - 1].first);
       event.start = event.end;
       event.end = origin + time_between(marks.front(), marks[mark]);
       profile.push_back(event);

@@ -114,7 +114,7 @@ Plan::Results Plan::build_results(std::span<const BufferPtr> inputs, Profile* pr
         const auto start = KernelEvent::Clock::now();
         mx::eval(call[step.result]);
         const auto end = KernelEvent::Clock::now();
-        profile->push_back({name_of(step), start, end});
+        profile->push_back({name_of(step), start, end, origins_of(graph_, step)});
       }
     }
   }

@@ -265,4 +265,22 @@ Schedule choose_steps(ir::Graph& graph, std::span<const runtime::Donation> donat
   return schedule;
 }
 
+ir::Origins origins_of(const ir::Graph& graph, const Step& step) {
+  std::set<ValueId> nodes;
+  for (std::vector<ValueId> pending = {step.result}; !pending.empty();) {
+    const ValueId id = pending.back();
+    pending.pop_back();
+    if (std::ranges::count(step.operands, id) == 0 && nodes.insert(id).second) {
+      pending.insert(pending.end(), graph[id].inputs.begin(), graph[id].inputs.end());
+    }
+  }
+  ir::Origins origins;
+  for (const ValueId id : nodes) {
+    if (graph[id].computes()) {
+      ir::append_origins(origins, graph[id].origins);
+    }
+  }
+  return origins;
+}
+
 }  // namespace envoi::mlx_device

@@ -39,4 +39,7 @@ struct Schedule {
 /// The steps refer to the graph, to which this may add nodes. It runs on a Worker.
 Schedule choose_steps(ir::Graph& graph, std::span<const runtime::Donation> donations);
 
+/// Those of the nodes that the step computes, in the graph's order.
+ir::Origins origins_of(const ir::Graph& graph, const Step& step);
+
 }  // namespace envoi::mlx_device
