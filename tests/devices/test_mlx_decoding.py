@@ -67,9 +67,9 @@ def test_the_cache_grows_while_a_step_is_queued(device):
     source = language_model("llama", head_dim=1024, num_hidden_layers=1)
     model = language.load(language.export(source), device)
     assert_follows(model, source, [1], 1e-3)
-    before = model.stats()["allocated_bytes"]
+    before = model.stats.allocated_bytes
     assert_follows(model, source, [318, 319, 350], 1e-3, count=6)
-    assert model.stats()["allocated_bytes"] > before
+    assert model.stats.allocated_bytes > before
 
 
 def test_a_kernel_of_too_many_arrays_is_split(device):
@@ -79,17 +79,15 @@ def test_a_kernel_of_too_many_arrays_is_split(device):
 
     torch.manual_seed(0)
     inputs = torch.randn(2, 5, dtype=torch.complex64)
-    assert_matches(
-        load(envoi.export(export(function, *inputs)), device)(*inputs), function(*inputs)
-    )
+    assert_matches(load(export(function, *inputs), device)(*inputs), function(*inputs))
 
 
 def test_freed_memory_is_bounded(device):
     def function(x):
         return x.cumsum(0).sum()
 
-    lengths = {"dynamic_shapes": [{0: torch.export.Dim("length", min=2, max=2**24)}]}
-    model = load(envoi.export(export(function, torch.ones(4), **lengths)), device)
+    lengths = torch.export.Dim("length", min=2, max=2**24)
+    model = load(export(function, torch.ones(4), dynamic=({0: lengths},)), device)
     limit = mx.get_active_memory() + 2**27
     earlier = mx.set_memory_limit(limit)
     try:

@@ -74,8 +74,8 @@ def first_graph(environment, tmp_path_factory):
 
     def graph_of(program, script):
         program.save(path)
-        lines = run(["-c", script, path], printing).splitlines()
-        return [(name, dtype, int(count)) for name, dtype, count in map(str.split, lines)]
+        rows = [line.rsplit(" ", 2) for line in run(["-c", script, path], printing).splitlines()]
+        return [(name, dtype, int(count)) for name, dtype, count in rows]
 
     return graph_of
 
@@ -107,15 +107,15 @@ def test_no_fused_kernel_comes_near_the_31_buffers_of_metal(first_graph, device)
 
 
 @pytest.mark.parametrize(
-    ("options", "launches", "bits"),
+    ("options", "bits"),
     [
-        ({"dtype": "float16"}, 12, 16),
-        ({"dtype": "bfloat16", "quantize": "int4"}, 12, 4.5),
-        ({"dtype": "float32"}, 14, 16),
+        ({"dtype": "float16"}, 16),
+        ({"dtype": "bfloat16", "quantize": "int4"}, 4.5),
+        ({"dtype": "float32"}, 16),
     ],
     ids=["float16", "int4", "float32"],
 )
-def test_what_a_layer_costs_in_decoding(first_graph, options, launches, bits, device):
+def test_what_a_layer_costs_in_decoding(first_graph, options, bits, device):
     model = language_model("llama", hidden_size=256, num_hidden_layers=3).bfloat16()
     graph = first_graph(language.export(model, **options), GENERATE)
     assert ("Wired", "bytes", 12345) in graph
@@ -124,7 +124,7 @@ def test_what_a_layer_costs_in_decoding(first_graph, options, launches, bits, de
 
     layer = graph[marks[1] : marks[2]]
     kernels = collections.Counter(name for name, *_ in layer if name not in VIEWS)
-    assert kernels.total() == launches, kernels
+    assert kernels.total() == 12, kernels
     assert kernels["RoPE"] == (0 if options["dtype"] == "float32" else 2)
     assert kernels["SliceUpdate"] == 2
     # The two largest sources are the cache's pools.

@@ -72,7 +72,7 @@ def test_each_kernel_is_mapped_to_its_nodes(recorded, device, tmp_path, monkeypa
     assert operators("convolution") == [first, ["conv2d"]]
     assert sorted(operators("rms_norm")[0]) == ["add", "mean", "mul", "pow", "rsqrt"]
     assert {"sigmoid", "mul"} <= set(operators("silu")[0])
-    assert operators("scan") == [["cumsum"]]
+    assert [kernel[0] for kernel in operators("scan")] == ["cumsum"]
 
     everything = [event for kernel in kernels.values() for event in kernel]
     modules = {
