@@ -3,6 +3,8 @@ BUILD ?= build
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 SYSTEM_PYTHON ?= python3
 CLANG ?= clang++-19
+# mlx-cuda takes MLX's CUDA build.
+MLX_EXTRA ?= mlx
 FUZZ_SECONDS ?= 1800
 CLANG_FORMAT ?= clang-format-19
 # Version 22 passes over system headers, and takes a third of the time. Ubuntu 24.04 lacks it.
@@ -29,7 +31,7 @@ FLATC = $(shell sed -n 's/^FLATC:FILEPATH=//p' $(BUILD)/CMakeCache.txt)
 
 .PHONY: system-packages build test test-slow lint format demo bench opinfo kernels architectures \
   operator-docs conformance bench-array-api bench-language bench-operators dist test-install \
-  check-macos fuzz tsan
+  check-macos check-mlx test-mlx bench-mlx fuzz tsan
 
 build: $(BUILD)/build.ninja
 	$(BIN)/cmake --build $(BUILD) -j $(JOBS)
@@ -50,7 +52,7 @@ $(BIN)/uv:
 # Only Envoi's metadata is installed, for its entry points. The .pth file finds this checkout's code.
 $(VENV)/installed: pyproject.toml | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --python $(PYTHON) -r pyproject.toml --group dev \
-	  --extra export --extra executorch --extra language --extra mlx
+	  --extra export --extra executorch --extra language --extra $(MLX_EXTRA)
 	$(BIN)/uv pip install --quiet --python $(PYTHON) --no-deps --reinstall . \
 	  -C wheel.cmake=false -C 'wheel.exclude=envoi/*'
 	echo $(dir $(realpath $(VENV)))python \
@@ -72,6 +74,29 @@ test-slow: build
 
 test-install: build
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(PYTHON) -m pytest -m install tests/install $(ARGS)
+
+# Few enough for a GPU on which MLX takes seconds to compile each kernel.
+MLX_TESTS := \
+  tests/operators/test_founding.py tests/operators/test_complex.py \
+  tests/operators/test_control_flow.py tests/operators/test_indexing.py::test_sizes_from_data \
+  tests/operators/test_indexing.py::test_python_floats_have_double_precision \
+  tests/devices/test_mlx.py tests/devices/test_mlx_decoding.py \
+  tests/devices/test_convolution_locality.py tests/devices/test_language_kernels.py \
+  tests/devices/test_paged_attention.py tests/front_end/test_state.py \
+  tests/language/test_engine.py tests/language/test_families.py \
+  tests/test_models.py::test_matches_pytorch
+
+test-mlx: build
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n $(JOBS) -k 'mlx and not (cpu or cuda or executorch)' \
+	  $(MLX_TESTS) $(ARGS)
+
+bench-mlx: build
+	$(BIN)/uv pip install --quiet --python $(PYTHON) --group bench-mlx
+	$(PYTHON) -m benchmarks.beside_mlx_lm $(ARGS)
+
+check-mlx:
+	$(MAKE) test-mlx
+	$(MAKE) bench-mlx
 
 # The core and the cpu device alone.
 $(BUILD)/fuzz/build.ninja: SANITIZERS := address,undefined,fuzzer-no-link
