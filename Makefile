@@ -87,7 +87,7 @@ MLX_TESTS := \
   tests/test_models.py::test_matches_pytorch
 
 test-mlx: build
-	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n $(JOBS) -k 'mlx and not (cpu or cuda or executorch)' \
+	ENVOI_TEST_DEVICES=mlx OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n $(JOBS) -k mlx -m 'not slow and not executorch' \
 	  $(MLX_TESTS) $(ARGS)
 
 bench-mlx: build
