@@ -10,7 +10,6 @@ import multiprocessing
 import statistics
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -19,76 +18,23 @@ import mlx.core as mx
 import numpy as np
 
 from benchmarks.beside_mlx_lm import runners
+from benchmarks.beside_mlx_lm.tasks import (
+    CHECKED,
+    DECODED,
+    export,
+    generate,
+    peak_bytes,
+    shortfalls,
+    write_checkpoint,
+)
 from benchmarks.language.files import SHAPES
 
 ROUNDS = 3
 SHORT, MEDIUM, LONG = 256, 4096, 16000
-DECODED = 128
 SEQUENCES = 8
-CHECKED = 64
-CACHE_LENGTH = 16384
 #: The mean distance of the chosen tokens below transformers' likeliest, in standard deviations of
 #: the logits. Unrelated tokens give about 4.
 MAX_SHORTFALLS = {"float32": 0.05, "bfloat16": 0.05, "int8": 0.1, "int4": 1.0}
-
-_load = functools.cache(lambda name, *model: runners.LOADERS[name](*model))
-
-
-def write_checkpoint(folder: Path, shape: str) -> None:
-    import torch
-    import transformers
-
-    sizes = {**SHAPES[shape], "max_position_embeddings": CACHE_LENGTH}
-    config = transformers.LlamaConfig(tie_word_embeddings=True, **sizes)
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model.save_pretrained(folder / runners.CHECKPOINT)
-
-
-def export(folder: Path, weights: str) -> None:
-    import transformers
-
-    import envoi.language
-
-    source = transformers.AutoModelForCausalLM.from_pretrained(folder / runners.CHECKPOINT)
-    is_quantized = weights.startswith("int")
-    program = envoi.language.export(
-        source,
-        dtype="bfloat16" if is_quantized else weights,
-        quantize=weights if is_quantized else None,
-        cache_length=CACHE_LENGTH,
-    )
-    program.save(runners.program_file(folder, weights))
-
-
-def shortfalls(folder: Path, texts: list[list[int]]) -> list[float]:
-    """Of the last CHECKED tokens of each text."""
-    import torch
-    import transformers
-
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder / runners.CHECKPOINT)
-    tokens = torch.tensor(texts)
-    with torch.no_grad():
-        logits = model.float()(tokens[:, :-1], logits_to_keep=CHECKED).logits
-    chosen = logits.gather(2, tokens[:, -CHECKED:, None])[..., 0]
-    return list(((logits.amax(2) - chosen) / logits.std()).mean(1).tolist())
-
-
-def generate(
-    subject: tuple[str, Path, str], prompts: list[list[int]], count: int
-) -> tuple[float, list[list[int]]]:
-    run = _load(*subject)
-    start = time.perf_counter()
-    replies = run(prompts, count)
-    return time.perf_counter() - start, replies
-
-
-def peak_bytes(subject: tuple[str, Path, str], prompt: list[int]) -> int:
-    """Of MLX's allocator, in the first request after loading."""
-    _load(*subject)
-    mx.reset_peak_memory()
-    generate(subject, [prompt], DECODED)
-    return int(mx.get_peak_memory())
 
 
 class Runner:
