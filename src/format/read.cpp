@@ -300,6 +300,12 @@ class MethodReader {
     if (const auto* op = node.op_as_Fft()) {
       return ir::Fft{decode<ir::FftKind>(op->kind()), shape(op->lengths())};
     }
+    if (const auto* op = node.op_as_GatherMatmul()) {
+      return ir::GatherMatmul{op->bits()};
+    }
+    if (const auto* op = node.op_as_Recurrence()) {
+      return ir::Recurrence{op->is_delta()};
+    }
     throw ir::GraphError(ir::text("unknown operator ", static_cast<int>(node.op_type())));
   }
 

@@ -35,7 +35,8 @@ constexpr auto kCreators = std::tuple(
     &stored::CreateAttention, &stored::CreateReadSize, &stored::CreateBranch, &stored::CreateLoop,
     &stored::CreateResult, &stored::CreateCachedAttention, &stored::CreateDequantize,
     &stored::CreateQuantizedMatmul, &stored::CreateTopK, &stored::CreateDistance,
-    &stored::CreateEliminate, &stored::CreateFft);
+    &stored::CreateEliminate, &stored::CreateFft, &stored::CreateGatherMatmul,
+    &stored::CreateRecurrence);
 static_assert(std::tuple_size_v<decltype(kCreators)> == ir::kStoredOps);
 
 class Writer {

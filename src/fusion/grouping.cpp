@@ -250,8 +250,10 @@ class Grouper {
     const ValueId data = scatter.inputs[0];
     const std::int64_t updated = count_of(graph_[scatter.inputs[1]]);
     // Storing the updates moves them twice more, and copying moves all of the data twice.
-    return graph_[data].is<ir::Scatter>() && uses_[data] > 1 && updated < count_of(scatter) &&
-           !is_read_by_earlier_anchor(data, scatter);
+    const bool is_smaller = graph_[data].is<ir::Scatter>()
+                                ? updated < count_of(scatter)
+                                : graph_[data].is<ir::Input>() && updated <= count_of(scatter);
+    return is_smaller && uses_[data] > 1 && !is_read_by_earlier_anchor(data, scatter);
   }
 
   /// Whether the value's one other use is by an anchor, which has read it before `user` runs.

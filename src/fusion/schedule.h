@@ -67,6 +67,7 @@ struct BasicReductionExtents {
 ///   Distance, Fft                  -                        leading axes x last
 ///   Attention, CachedAttention     -                        (B L) x (H E)
 ///   PagedAttention                 -                        T x (H E)
+///   the recurrences                -                        (T + S K) x (H V)
 template <class Number>
 struct BasicStep {
   std::optional<ir::Op> anchor;
@@ -75,7 +76,7 @@ struct BasicStep {
   /// Computes the anchor's first operand.
   std::optional<BasicKernel<Number>> prologue;
   /// The anchor's other operands: all of them, where there is no prologue. A Matmul by a 2-D right
-  /// operand has a 2-D left one.
+  /// operand has a 2-D left one, and a GatherMatmul has 2-D rows and experts.
   std::vector<BasicView<Number>> operands;
   BasicReductionExtents<Number> extents;
   /// Ends in the step's Store. It may load the very element that it stores, and no other element of

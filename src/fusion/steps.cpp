@@ -162,7 +162,8 @@ Grid build_anchor(const KernelContext& context, const ir::Node& node, Step& step
   if (node.is<ir::Reduce>()) {
     return build_reduction(context, node, step);
   }
-  const bool has_heads = node.is<ir::Attention, ir::CachedAttention, ir::PagedAttention>();
+  const bool has_heads = node.is<ir::Attention, ir::CachedAttention, ir::PagedAttention,
+                                 ir::Recurrence, ir::PagedRecurrence>();
   const Grid grid = rows_of(node.type, has_heads ? 2 : 1);
   if (has_prologue(node)) {
     const Grid operand = rows_of(context.graph[node.inputs[0]].type, 1);

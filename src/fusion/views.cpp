@@ -148,8 +148,11 @@ std::optional<View> strided_view(const ir::Graph& graph, ir::ValueId value, cons
 
 ir::Shape operand_shape(const ir::Graph& graph, const ir::Node& anchor, std::size_t position) {
   const ir::Shape& shape = graph[anchor.inputs[position]].type.shape;
-  if (anchor.is<ir::Matmul, ir::QuantizedMatmul, ir::Distance>() &&
-      graph[anchor.inputs[1]].type.rank() == 2) {
+  const bool has_rows = anchor.is<ir::GatherMatmul>()
+                            ? position == 0 || position + 1 == anchor.inputs.size()
+                            : anchor.is<ir::Matmul, ir::QuantizedMatmul, ir::Distance>() &&
+                                  graph[anchor.inputs[1]].type.rank() == 2;
+  if (has_rows) {
     return {ir::product(std::span(shape).first(shape.size() - 1)), shape.back()};
   }
   return shape;

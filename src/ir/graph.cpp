@@ -93,6 +93,11 @@ bool has_origins(const Graph& graph) {
   return std::ranges::any_of(graph, [](const Node& node) { return !node.origins.empty(); });
 }
 
+std::span<const ValueId> weights_of(const Node& product) {
+  const std::size_t others = product.is<GatherMatmul>() ? 2 : 1;
+  return std::span(product.inputs).subspan(1, product.inputs.size() - others);
+}
+
 std::int64_t group_size(const Graph& graph, const Node& node) {
   const Node& input = graph[node.inputs[0]];
   const Node& scales = graph[node.inputs[2]];
@@ -101,7 +106,7 @@ std::int64_t group_size(const Graph& graph, const Node& node) {
 
 bool has_constant_weights(const Graph& graph, const Node& node) {
   const auto is_constant = [&](ValueId input) { return graph[input].is<Constant>(); };
-  return std::all_of(node.inputs.begin() + 1, node.inputs.end(), is_constant);
+  return std::ranges::all_of(weights_of(node), is_constant);
 }
 
 }  // namespace envoi::ir

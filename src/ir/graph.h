@@ -91,10 +91,12 @@ bool has_check(const Graph& graph);
 
 bool has_origins(const Graph& graph);
 
-/// How many inputs of a QuantizedMatmul share a scale. Its depth must be known.
+/// A product's operands after the first, without a GatherMatmul's experts.
+std::span<const ValueId> weights_of(const Node& product);
+
+/// How many inputs of a quantized product share a scale. Its depth must be known.
 std::int64_t group_size(const Graph& graph, const Node& node);
 
-/// Whether every operand after the first is a constant.
 bool has_constant_weights(const Graph& graph, const Node& node);
 
 }  // namespace envoi::ir

@@ -88,7 +88,7 @@ std::vector<Shape> operation_counts(const Graph& graph, const Node& node, const 
   };
   std::vector<Shape> counts = {result};
   Shape each;
-  if (node.is<Matmul, QuantizedMatmul, Distance>()) {
+  if (node.is<Matmul, QuantizedMatmul, GatherMatmul, Distance, Recurrence, PagedRecurrence>()) {
     each = {shape(0).back()};
   } else if (node.is<Eliminate>()) {
     each = {result.end()[-2]};
@@ -388,7 +388,8 @@ class Rules {
   Type operator()(const PagedAttention& op) const {
     expect_at_least(op.kTable + 1);
     const bool is_quantized = in(op.kKeys).dtype == DType::Int8;
-    expect((is_quantized ? op.kValueScales : op.kTable) + 1);
+    const std::size_t pools_end = (is_quantized ? op.kValueScales : op.kTable) + 1;
+    expect(pools_end + (op.has_sinks ? 1 : 0));
     const Shape& query = in(op.kQueries).shape;
     const Shape& value = in(op.kValues).shape;
     const Shape& table = in(op.kTable).shape;
@@ -405,11 +406,33 @@ class Rules {
     if (!is_quantized) {
       require_narrow_float(in(op.kKeys).dtype);
     }
-    for (std::size_t scales = op.kKeyScales; scales < inputs_.size(); ++scales) {
+    for (std::size_t scales = op.kKeyScales; scales < pools_end; ++scales) {
       require(in(scales).dtype == DType::Float32, "the scales must be float32");
       unify(in(scales).shape, slice_of(value, 0, 3));
     }
+    if (op.has_sinks) {
+      require(op.soft_cap == 0, "sinks cannot go with a cap");
+      require(in(pools_end).dtype == DType::Float32, "the sinks must be float32");
+      unify(in(pools_end).shape, {query[1]});
+    }
     return {in(op.kQueries).dtype, {query[0], query[1], value[3]}};
+  }
+
+  Type operator()(const Recurrence& op) const {
+    expect(op.kStates + 1);
+    Type result = recurrence(1);
+    require(in(op.kStates).shape[0] == 1, "expected one state, got ", in(op.kStates));
+    return result;
+  }
+
+  Type operator()(const PagedRecurrence& /*op*/) const {
+    expect(Recurrence::kSlots + 1);
+    const Type& slots = in(Recurrence::kSlots);
+    require(slots.rank() == 1 && slots.dtype == DType::Int64 &&
+                in(Recurrence::kSpans).dtype == DType::Int64,
+            "the spans and a vector of slots must be int64");
+    unify(in(Recurrence::kSpans).shape, {slots.shape[0], 3});
+    return recurrence(slots.shape[0]);
   }
 
   Type operator()(const Distance& /*op*/) const {
@@ -451,17 +474,40 @@ class Rules {
 
   Type operator()(const Dequantize& op) const {
     require_narrow_float(op.dtype);
-    return {op.dtype, quantized_shape(0, op.bits)};
+    return {op.dtype, quantized_shape(0, inputs_.size(), op.bits)};
   }
 
   Type operator()(const QuantizedMatmul& op) const {
-    const Shape weights = quantized_shape(1, op.bits);
+    const Shape weights = quantized_shape(1, inputs_.size(), op.bits);
     Type result = in(0);
     require_narrow_float(result.dtype);
     require(weights.size() == 2 && result.rank() >= 1 && equal(result.shape.back(), weights[1]),
             result, " cannot be multiplied by the weights ", weights);
     result.shape.back() = weights[0];
     return result;
+  }
+
+  Type operator()(const GatherMatmul& op) const {
+    expect_at_least(3);
+    const Type& x = in(0);
+    const Type& experts = in(inputs_.size() - 1);
+    require_narrow_float(x.dtype);
+    if (op.bits == 0) {
+      expect(3);
+      require_same_dtype(x, in(1));
+    }
+    const Shape weights =
+        op.bits == 0 ? in(1).shape : quantized_shape(1, inputs_.size() - 1, op.bits);
+    require(weights.size() == 3 && is_literal(weights) && product(weights) != 0 && x.rank() >= 1 &&
+                equal(x.shape.back(), weights[2]),
+            x, " cannot be multiplied by the experts ", weights);
+    require(experts.dtype == DType::Int64 && experts.rank() == x.rank() &&
+                experts.shape.back().is_literal(),
+            "expected a fixed number of int64 experts for each row of ", x, ", got ", experts);
+    Shape shape =
+        unify(slice_of(x.shape, 0, x.rank() - 1), slice_of(experts.shape, 0, x.rank() - 1));
+    shape.insert(shape.end(), {experts.shape.back(), weights[1]});
+    return {x.dtype, shape};
   }
 
   Type operator()(const ReadSize& op) const {
@@ -603,16 +649,15 @@ class Rules {
   }
 
   /// The shape of the quantized values that the operands from `first` on stand for.
-  [[nodiscard]] Shape quantized_shape(std::size_t first, std::int64_t bits) const {
-    expect_at_least(first + 2);
+  [[nodiscard]] Shape quantized_shape(std::size_t first, std::size_t end, std::int64_t bits) const {
+    require(end == first + 2 || end == first + 3, "expected codes, scales and maybe zeros");
     require(bits == 4 || bits == 8, "expected 4 or 8 bits, got ", bits);
     const Type& codes = in(first);
     const Type& scales = in(first + 1);
     require(codes.dtype == DType::UInt8 && codes.rank() >= 1 && scales.rank() == codes.rank(),
             "expected uint8 codes and scales of their rank, got ", codes, " and ", scales);
     require_narrow_float(scales.dtype);
-    if (inputs_.size() > first + 2) {
-      expect(first + 3);
+    if (end > first + 2) {
       require(in(first + 2).dtype == DType::UInt8, "the zeros must be uint8");
       unify(in(first + 2).shape, scales.shape);
     }
@@ -624,6 +669,31 @@ class Rules {
     Shape shape = unify(slice_of(codes.shape, 0, last), slice_of(scales.shape, 0, last));
     shape.emplace_back(length);
     return shape;
+  }
+
+  [[nodiscard]] Type recurrence(const Size& spans) const {
+    using Op = Recurrence;
+    for (std::size_t operand = 0; operand <= Op::kStates; ++operand) {
+      require(in(operand).dtype == DType::Float32, "expected float32, got ", in(operand));
+    }
+    const Shape& query = in(Op::kQueries).shape;
+    const Shape& decay = in(Op::kDecay).shape;
+    const Shape& states = in(Op::kStates).shape;
+    require(query.size() == 3 && decay.size() == 4 && states.size() == 4, "a rank is wrong");
+    const Size& tokens = query[0];
+    const Shape sizes = {query[1], states[1], states[2], states[3]};
+    require(at_most(1, tokens) && is_literal(sizes) && product(sizes) != 0,
+            "expected tokens, and fixed sizes that are not 0");
+    require(states[1].value() <= Op::kMaxStateSize, "keys of ", states[1],
+            " are above the limit of ", Op::kMaxStateSize);
+    require(states[2].value() % query[1].value() == 0, states[2], " heads do not divide into ",
+            query[1], " groups");
+    unify(query, {tokens, query[1], states[1]});
+    unify(in(Op::kKeys).shape, query);
+    unify(in(Op::kValues).shape, {tokens, states[2], states[3]});
+    unify(in(Op::kBeta).shape, {tokens, states[2]});
+    unify(decay, {tokens, decay[1] == 1 ? 1 : states[1], states[2], decay[3] == 1 ? 1 : states[3]});
+    return {DType::Float32, {tokens + spans * states[1], states[2], states[3]}};
   }
 
   template <class Windowed>

@@ -345,7 +345,9 @@ struct CachedAttention {
 /// c * tanh(x / c).
 ///
 /// Keys and values are in a float type of their own, or else are int8 and are followed by their
-/// float32 scales [N, G, P]. Kernels trust the spans and the table, so a file cannot hold this.
+/// float32 scales [N, G, P]. With `has_sinks`, a last operand in float32 [H] gives each head a
+/// further score, whose value is zero. Kernels trust the spans and the table, so a file cannot hold
+/// this.
 struct PagedAttention {
   static constexpr std::string_view kName = "paged_attention";
   enum Operand : std::uint8_t {
@@ -360,11 +362,37 @@ struct PagedAttention {
   double scale = 1;
   std::int64_t window = 0;
   double soft_cap = 0;
+  bool has_sinks = false;
   static auto fields() {
     return std::tuple(Field{"scale", &PagedAttention::scale},
                       Field{"window", &PagedAttention::window},
-                      Field{"soft_cap", &PagedAttention::soft_cap});
+                      Field{"soft_cap", &PagedAttention::soft_cap},
+                      Field{"has_sinks", &PagedAttention::has_sinks});
   }
+};
+
+/// A linear recurrence over T tokens, as in Mamba and the gated delta rule. It is in float32.
+/// (q [T, G, K], k [T, G, K], v [T, H, V], decay [T, K or 1, H, V or 1], beta [T, H], states
+/// [1, K, H, V]) gives [T + K, H, V]: each token's result, and then the last state.
+///
+/// Head h uses group h / (H / G). For each token, its state S [K, V] is multiplied by the decay,
+/// and then gains k u', where u is beta v, or beta (v - S' k) if `is_delta`. The result is S' q.
+/// Only T may be symbolic, and no size is 0.
+struct Recurrence {
+  static constexpr std::string_view kName = "recurrence";
+  static constexpr std::int64_t kMaxStateSize = 1024;
+  enum Operand : std::uint8_t { kQueries, kKeys, kValues, kDecay, kBeta, kStates, kSpans, kSlots };
+  bool is_delta = false;
+  static auto fields() { return std::tuple(Field{"is_delta", &Recurrence::is_delta}); }
+};
+
+/// The same for a flat batch of tokens. It has states [N, K, H, V], and further the spans [S, 3] of
+/// PagedAttention and int64 slots [S], and gives [T + S * K, H, V]. A span starts from the state in
+/// its slot, or from zeros at position 0. Kernels trust those two, so a file cannot hold this.
+struct PagedRecurrence {
+  static constexpr std::string_view kName = "paged_recurrence";
+  bool is_delta = false;
+  static auto fields() { return std::tuple(Field{"is_delta", &PagedRecurrence::is_delta}); }
 };
 
 /// (a, b as for Matmul, in float32 or float64) gives the sums over K of the squares of a - b, or
@@ -436,6 +464,15 @@ struct QuantizedMatmul {
   static auto fields() { return std::tuple(Field{"bits", &QuantizedMatmul::bits}); }
 };
 
+/// A product with chosen experts: (x [..., K], weights [E, N, K], int64 experts [..., S]) gives
+/// [..., S, N], in float32 or a half type. Each row meets its S experts, whose numbers are clamped
+/// as a Gather's are. The weights are quantized unless `bits` is 0. A composite.
+struct GatherMatmul {
+  static constexpr std::string_view kName = "gather_matmul";
+  std::int64_t bits = 0;
+  static auto fields() { return std::tuple(Field{"bits", &GatherMatmul::bits}); }
+};
+
 // Host operators. The runtime does them between the plans of a device, so no device sees them.
 
 /// Gives `symbol` the value of a 0-d int64, for the nodes that follow. The result is the operand.
@@ -477,15 +514,15 @@ struct Result {
   }
 };
 
-using Op =
-    std::variant<Input, Constant, Literal, SizeValue, Iota, Elementwise, Cast, Bitcast, Check,
-                 Reshape, Permute, Broadcast, Slice, Strided, Roll, Pad, Concat, Gather, Scatter,
-                 Reduce, Scan, ArgSort, Matmul, Convolution, Pool, Softmax, LayerNorm, RmsNorm,
-                 Attention, ReadSize, Branch, Loop, Result, CachedAttention, Dequantize,
-                 QuantizedMatmul, TopK, Distance, Eliminate, Fft, PagedAttention>;
+using Op = std::variant<Input, Constant, Literal, SizeValue, Iota, Elementwise, Cast, Bitcast,
+                        Check, Reshape, Permute, Broadcast, Slice, Strided, Roll, Pad, Concat,
+                        Gather, Scatter, Reduce, Scan, ArgSort, Matmul, Convolution, Pool, Softmax,
+                        LayerNorm, RmsNorm, Attention, ReadSize, Branch, Loop, Result,
+                        CachedAttention, Dequantize, QuantizedMatmul, TopK, Distance, Eliminate,
+                        Fft, GatherMatmul, Recurrence, PagedAttention, PagedRecurrence>;
 
 /// A file can hold the first so many.
-inline constexpr std::size_t kStoredOps = std::variant_size_v<Op> - 1;
+inline constexpr std::size_t kStoredOps = std::variant_size_v<Op> - 2;
 
 std::string_view op_name(const Op& op);
 

@@ -96,6 +96,10 @@ template <> inline constexpr Traits kTraits<Distance> =
     {.role = Role::Anchor, .has_recipe = true, .format = 2};
 template <> inline constexpr Traits kTraits<Fft> =
     {.role = Role::Anchor, .has_recipe = true, .format = 2};
+template <> inline constexpr Traits kTraits<GatherMatmul> =
+    {.role = Role::Anchor, .has_recipe = true, .is_product = true, .format = 3};
+template <> inline constexpr Traits kTraits<Recurrence> = {.role = Role::Anchor, .format = 3};
+template <> inline constexpr Traits kTraits<PagedRecurrence> = {Role::Anchor};
 
 template <> inline constexpr Traits kTraits<Dequantize> = {Role::Expanded};
 

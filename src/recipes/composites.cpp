@@ -156,11 +156,13 @@ class Expander {
         [&](const ir::CachedAttention& kind) { return cached_attention(kind, inputs); },
         [&](const ir::PagedAttention& kind) {
           return paged_attention(kind, inputs, [&](const ir::Attention& dense, const Values& all) {
-            return kind.soft_cap > 0 ? attention(dense, all, kind.soft_cap)
-                                     : build(graph, dense, all);
+            const auto sinks = kind.has_sinks ? std::optional(inputs.back()) : std::nullopt;
+            return kind.soft_cap > 0 || sinks ? attention(dense, all, kind.soft_cap, sinks)
+                                              : build(graph, dense, all);
           });
         },
         [&](const ir::QuantizedMatmul& kind) { return quantized_matmul(kind, inputs, shape); },
+        [&](const ir::GatherMatmul& kind) { return gather_matmul(kind, inputs, shape); },
         [&](const ir::TopK& kind) { return top_k(kind, x); },
         [&](const ir::Distance& kind) { return distance(kind, x, inputs[1], shape); },
         [&](const ir::Eliminate& kind) {
@@ -199,8 +201,8 @@ class Expander {
     return reshape(permute(product(patches, filters), {1, 0, 2}), shape);
   }
 
-  [[nodiscard]] Value attention(const ir::Attention& op, const Values& inputs,
-                                double soft_cap = 0) const {
+  [[nodiscard]] Value attention(const ir::Attention& op, const Values& inputs, double soft_cap = 0,
+                                std::optional<Value> sinks = std::nullopt) const {
     const Shape& sizes = inputs[0].shape();
     const Size& batch = sizes[0];
     const Size& queries = sizes[1];
@@ -228,7 +230,12 @@ class Expander {
       const Value key = coordinates(scores.graph(), scores.shape(), 3);
       scores = select(key <= coordinates(scores.graph(), scores.shape(), 2), scores, hidden);
     }
+    if (sinks) {
+      const Value sink = broadcast(reshape(*sinks, {1, heads, 1, 1}), {batch, heads, queries, 1});
+      scores = emit(ir::Concat{3}, {scores, sink});
+    }
     Value weights = build(scores.graph(), ir::Softmax{}, {scores});
+    weights = sinks ? slice(weights, 3, 0, keys) : weights;
     if (op.zero_masked_rows) {
       const Value best = broadcast(reduce_last(Reduction::Maximum, scores), scores.shape());
       weights = select(equal(best, hidden), full_like(weights, 0), weights);
@@ -261,6 +268,22 @@ class Expander {
     const Value weights = dequantize({op.bits, x.dtype()}, std::span(inputs).subspan(1));
     const Size rows = ir::product(std::span(shape).first(shape.size() - 1));
     return reshape(product(reshape(x, {rows, x.shape().back()}), permute(weights, {1, 0})), shape);
+  }
+
+  [[nodiscard]] Value gather_matmul(const ir::GatherMatmul& op, const Values& inputs,
+                                    const Shape& shape) const {
+    const Value x = inputs[0];
+    const Size depth = x.shape().back();
+    const Size choices = inputs.back().shape().back();
+    const Size rows = ir::product(std::span(shape).first(shape.size() - 2));
+    const Value experts = reshape(inputs.back(), {rows, choices});
+    Values chosen;
+    for (const Value part : std::span(inputs).subspan(1, inputs.size() - 2)) {
+      chosen.push_back(emit(ir::Gather{}, {part, experts}));
+    }
+    const Value weights = op.bits == 0 ? chosen[0] : dequantize({op.bits, x.dtype()}, chosen);
+    const Value stacked = reshape(weights, {rows, choices * shape.back(), depth});
+    return reshape(product(stacked, reshape(x, {rows, depth, 1})), shape);
   }
 
   const HasKernel& has_kernel_;

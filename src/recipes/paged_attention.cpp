@@ -43,8 +43,8 @@ Value is_seen(Value key, Value first, Value last, std::int64_t window) {
 Value gather_rows(const ir::PagedAttention& op, const ir::Values& inputs, Operand pool, Value table,
                   Value positions) {
   Value pages = take(inputs[pool], table);
-  if (const std::size_t scales = pool + Operand::kKeyScales - Operand::kKeys;
-      scales < inputs.size()) {
+  if (pages.dtype() == DType::Int8) {
+    const std::size_t scales = pool + Operand::kKeyScales - Operand::kKeys;
     pages = cast(pages, DType::Float32) * spread(take(inputs[scales], table), pages.shape());
   }
   const Shape sizes = pages.shape();

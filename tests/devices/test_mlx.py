@@ -299,7 +299,10 @@ def test_float64_runs_on_the_cpu_of_mlx(device):
     assert_close(model(x, rows), in_float64(x, rows), rtol=1e-13, atol=1e-15, equal_nan=True)
     steps = [line for line in model._core.describe_last_run().splitlines() if "float64" in line]
     assert steps
-    assert all(step.startswith("mlx cpu: ") for step in steps)
+    # A GPU only moves the bits of a float64.
+    moves = ("concat", "gather", "pad", "permute", "roll", "slice", "strided")
+    on_gpu = [step.removeprefix("mlx gpu: ") for step in steps if not step.startswith("mlx cpu: ")]
+    assert [step for step in on_gpu if not step.startswith(moves)] == []
 
 
 def test_complex128_results_are_aligned_for_torch(device):

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 import torch
 
-import envoi
 from envoi import language
 from envoi.language._converting import converted
 from support.language import language_model
@@ -96,3 +95,14 @@ def test_freed_memory_is_bounded(device):
             assert mx.get_cache_memory() < limit / 8 + 2**25
     finally:
         mx.set_memory_limit(earlier)
+
+
+@pytest.mark.parametrize("first", [1, 2])
+def test_the_cache_is_written_in_place_whatever_memory_mlx_has_kept(first, device):
+    """MLX would hand out a freed buffer that is a page too large, and then not donate it."""
+    source = language_model("llama")
+    model = language.load(language.export(source, cache_length=96), device, cache_bytes=180_000)
+    mx.clear_cache()
+    mx.eval([mx.zeros(pages * 16384, mx.uint8) + 1 for pages in [*range(first, 7, 2)] * 8])
+    mx.synchronize()
+    assert_follows(model, source, [70], 1e-3)

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-import envoi.array_api as xp
-from envoi import _core
+from support.products import one_operator
 
 PAGE = 32
 TOLERANCES = {"float32": 2e-5, "float16": 2e-3, "bfloat16": 1.5e-2}
@@ -30,6 +29,7 @@ class Case:
     window: int = 0
     soft_cap: float = 0.0
     stored: str = ""
+    has_sinks: bool = False
 
 
 CASES = {
@@ -57,6 +57,11 @@ CASES = {
     "float32_in_half": Case(MIXED, "float32", heads=2, stored="float16"),
     "float32_in_int8": Case(MIXED, "float32", heads=2, size=24, stored="int8"),
     "odd_size": Case(GUESSING, "float32", heads=2, size=5),
+    "odd_size_sinks": Case(GUESSING, "float32", heads=2, size=5, has_sinks=True),
+    "sinks": Case(MIXED, window=45, has_sinks=True),
+    "short_turns_sinks": Case(SHORT_TURNS, heads=4, has_sinks=True),
+    "int8_sinks": Case(MIXED, heads=4, stored="int8", has_sinks=True),
+    "float32_sinks": Case(MIXED, "float32", heads=6, size=16, has_sinks=True),
 }
 
 
@@ -70,6 +75,11 @@ def stored_form(rows, dtype):
     return codes, scales, codes.double() * scales[..., None]
 
 
+def sinks_of(case):
+    """From one that weighs nothing to one that outweighs most keys."""
+    return torch.linspace(-8, 8, case.heads).bfloat16().float()
+
+
 def expected_of(case, queries, keys, values, first):
     scores = torch.einsum("qghd,kgd->ghqk", queries.unflatten(1, (case.groups, -1)), keys)
     scores = scores * case.size**-0.5
@@ -77,7 +87,11 @@ def expected_of(case, queries, keys, values, first):
         scores = case.soft_cap * (scores / case.soft_cap).tanh()
     distance = first + torch.arange(len(queries))[:, None] - torch.arange(len(keys))
     is_hidden = (distance < 0) | (distance >= (case.window or len(keys)))
-    weights = scores.masked_fill(is_hidden, -torch.inf).softmax(-1)
+    scores = scores.masked_fill(is_hidden, -torch.inf)
+    if case.has_sinks:
+        sinks = sinks_of(case).view(case.groups, -1, 1, 1).expand_as(scores[..., :1])
+        scores = torch.cat([scores, sinks], -1)
+    weights = scores.softmax(-1)[..., : len(keys)]
     return torch.einsum("ghqk,kge->qghe", weights, values).flatten(1, 2)
 
 
@@ -111,36 +125,24 @@ def operands_of(case):
         keys, values = (rows[number, : first + count] for rows in wide)
         own = queries[start : start + count].double()
         expected.append(expected_of(case, own, keys, values, first))
-    return [queries, *pools, torch.tensor(spans), table, *scale_pools], torch.cat(expected)
-
-
-def on_device(tensor, device):
-    dtype = getattr(xp, str(tensor.dtype).removeprefix("torch."))
-    numbers = tensor.float() if tensor.is_floating_point() else tensor
-    return xp.astype(xp.asarray(numbers.numpy(), device=device), dtype)
+    sinks = [sinks_of(case)] if case.has_sinks else []
+    return [queries, *pools, torch.tensor(spans), table, *scale_pools, *sinks], torch.cat(expected)
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_each_span_sees_only_its_own_keys(name, device):
     case = CASES[name]
     operands, expected = operands_of(case)
-    graph = _core.Graph()
-    inputs = [
-        graph.add("input", [], dtype=str(x.dtype).removeprefix("torch."), shape=list(x.shape))
-        for x in operands
-    ]
     settings = {"scale": case.size**-0.5, "window": case.window, "soft_cap": case.soft_cap}
-    graph.add_output(graph.add("paged_attention", inputs, **settings))
-    arrays = tuple(on_device(x, device) for x in operands)
-    function = _core.Function(arrays[0]._engine, graph, _core.FunctionKind.TRACED)
+    run = one_operator("paged_attention", operands, device, has_sinks=case.has_sinks, **settings)
     # A cache of another type may be rounded to that of the queries.
     rounds = 3 if case.stored else 1
     # A second call finds the counters as the first left them.
     for _ in range(2):
-        actual = np.asarray(xp.astype(function.run(arrays)[0], xp.float32))
+        actual = run()
         error = np.linalg.norm(actual - expected.numpy(), axis=-1) / expected.norm(dim=-1).numpy()
         assert error.max() < TOLERANCES[case.dtype] * rounds
-    has_kernel = device != "cuda" or name != "odd_size"
-    assert ("paged_attention" in function.describe_last_run()) == has_kernel
-    if name.startswith("short_turns") and "streamed" in function.describe_last_run():
-        assert "split keys" in function.describe_last_run()
+    has_kernel = device != "cuda" or not name.startswith("odd_size")
+    assert ("paged_attention" in run.kernels()) == has_kernel
+    if name.startswith("short_turns") and "streamed" in run.kernels():
+        assert "split keys" in run.kernels()

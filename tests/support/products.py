@@ -1,8 +1,10 @@
 """Graphs that are built by hand, and quantized weights for them."""
 
+import numpy as np
 import torch
 
 import envoi
+import envoi.array_api as xp
 from envoi import _core
 from envoi._lowering.value import Builder
 from envoi._lowering.weights import constant
@@ -32,6 +34,30 @@ def build(function, inputs, device):
         return model(*inputs)[0]
 
     run.kernels = model._core.describe_last_run
+    return run
+
+
+def _on_device(tensor, device):
+    dtype = getattr(xp, str(tensor.dtype).removeprefix("torch."))
+    numbers = tensor.float() if tensor.is_floating_point() else tensor
+    return xp.astype(xp.asarray(numbers.numpy(), device=device), dtype)
+
+
+def one_operator(name, operands, device, **attributes):
+    """Runs an operator that no file can hold, and gives its result as float32."""
+    graph = _core.Graph()
+    inputs = [
+        graph.add("input", [], dtype=str(x.dtype).removeprefix("torch."), shape=list(x.shape))
+        for x in operands
+    ]
+    graph.add_output(graph.add(name, inputs, **attributes))
+    arrays = tuple(_on_device(x, device) for x in operands)
+    function = _core.Function(arrays[0]._engine, graph, _core.FunctionKind.TRACED)
+
+    def run():
+        return np.asarray(xp.astype(function.run(arrays)[0], xp.float32))
+
+    run.kernels = function.describe_last_run
     return run
 
 

@@ -24,9 +24,9 @@ def replacing(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 def intercepting(
-    owner: type, name: str, interceptor: Callable[..., Any]
+    owner: Any, name: str, interceptor: Callable[..., Any]
 ) -> contextlib.AbstractContextManager[None]:
-    """On this thread, a call of the method becomes `interceptor(method, *arguments)`."""
+    """On this thread, a call of the method or function is `interceptor(method, *arguments)`."""
     method, thread = getattr(owner, name), threading.get_ident()
 
     @functools.wraps(method)

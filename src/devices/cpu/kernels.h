@@ -217,6 +217,34 @@ struct Scores {
   std::int64_t mask_stride;
 };
 
+/// Neighbouring columns of one head of a Recurrence, through some tokens. Each operand starts at
+/// the first of them, and its stride is from one token to the next.
+struct RecurrenceRun {
+  template <class T>
+  struct Tokens {
+    T* data;
+    std::int64_t stride;
+  };
+
+  std::int64_t tokens;
+  std::int64_t key_size;
+  std::int64_t columns;
+  bool is_delta;
+  Tokens<const float> queries;
+  Tokens<const float> keys;
+  Tokens<const float> values;
+  Tokens<const float> beta;
+  Tokens<const float> decay;
+  /// Of a token's decay [key_size, columns]. That of a column is 0 or 1.
+  Strides decay_strides;
+  Tokens<float> results;
+  /// [key_size, kRecurrenceColumns], which it updates.
+  float* state;
+};
+
+/// The most columns of a RecurrenceRun. A state of 128 rows then stays in the L1 cache.
+inline constexpr std::int64_t kRecurrenceColumns = 64;
+
 struct Normalization {
   /// Layer norm if there is a bias, else RMS norm.
   const float* weight = nullptr;
@@ -288,6 +316,7 @@ struct Kernels {
   /// 0 for each bool that is true, and -inf for the others.
   void (*mask_to_bias)(float* out, const void* visible, std::int64_t count);
   void (*normalize)(float* out, const float* in, std::int64_t count, const Normalization& norm);
+  void (*recur)(const RecurrenceRun& run);
 };
 
 /// The best that the processor runs, or the set that ENVOI_CPU_ISA names. Throws DeviceError.

@@ -8,6 +8,9 @@
 /// Quantized weights as the kernels read them: a panel of columns at a time, as one stream.
 namespace envoi::cpu {
 
+/// Of any instruction set. The others divide it.
+inline constexpr std::int64_t kWidestPanel = 32;
+
 /// A panel holds its groups in order. A group holds each column's scale, then each column's zero
 /// if there are any, and then the codes: for each `codes_in_word()` steps of depth, a 32-bit word
 /// for each column.

@@ -126,6 +126,7 @@ StepPtr plan_matmul(const bound::Step& step, Planner& planner);
 StepPtr plan_quantized_matmul(const bound::Step& step, Planner& planner);
 /// The same without expanding the weights, for as many rows as that suits. `expanding` does others.
 StepPtr plan_quantized_rows(const bound::Step& step, StepPtr expanding, Planner& planner);
+StepPtr plan_gather_matmul(const bound::Step& step, Planner& planner);
 StepPtr plan_convolution(const bound::Step& step, Planner& planner);
 /// Pool, and a Convolution with one input and one output channel in each group.
 StepPtr plan_sliding(const bound::Step& step, Planner& planner);
@@ -134,6 +135,8 @@ StepPtr plan_winograd(const bound::Step& step, Planner& planner);
 /// Attention and CachedAttention.
 StepPtr plan_attention(const bound::Step& step, Planner& planner);
 StepPtr plan_paged_attention(const bound::Step& step, Planner& planner);
+/// Recurrence and PagedRecurrence.
+StepPtr plan_recurrence(const bound::Step& step, bool is_delta, Planner& planner);
 /// A CachedAttention of one query, whose operands have contiguous rows.
 StepPtr plan_decoding(const bound::Step& step, Planner& planner);
 

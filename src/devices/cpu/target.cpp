@@ -25,6 +25,11 @@ bool has_kernel(const ir::Graph& graph, const ir::Node& node) {
   const auto cases = ir::Overloaded{
       [&](const ir::Matmul&) { return is_narrow_float && !uses_each_factor_once(graph, node); },
       [&](const ir::QuantizedMatmul&) { return QuantizedPanels::can_pack(graph, node); },
+      [&](const ir::GatherMatmul& op) {
+        // The panels of all experts are packed as one matrix, and none may hold two of them.
+        const bool has_whole_panels = node.type.shape.back().value() % kWidestPanel == 0;
+        return op.bits == 0 || (has_whole_panels && QuantizedPanels::can_pack(graph, node));
+      },
       [&](const ir::Convolution&) { return is_narrow_float; },
       [&](const ir::Pool&) { return is_narrow_float; },
       [&](const ir::Softmax&) { return is_narrow_float; },
@@ -47,12 +52,14 @@ class CpuTarget : public fusion::Target {
 
   [[nodiscard]] fusion::Epilogue epilogue(const ir::Graph& /*graph*/,
                                           const ir::Node& anchor) const override {
-    return anchor.is<ir::Fft>() ? fusion::Epilogue::None : fusion::Epilogue::Fused;
+    return anchor.is<ir::Fft, ir::Recurrence, ir::PagedRecurrence>() ? fusion::Epilogue::None
+                                                                     : fusion::Epilogue::Fused;
   }
 
   [[nodiscard]] bool reads(const ir::Graph& /*graph*/, const ir::Node& anchor, std::size_t position,
                            const fusion::View& view) const override {
     if ((anchor.is<ir::Convolution>() && position == 1) ||
+        (anchor.is<ir::GatherMatmul>() && position + 1 == anchor.inputs.size()) ||
         (anchor.is<ir::PagedAttention>() && position > 0)) {
       return view.is_dense();
     }
@@ -60,8 +67,8 @@ class CpuTarget : public fusion::Target {
       return true;
     }
     // These are packed or copied a block at a time, whatever their strides.
-    const bool packed =
-        anchor.is<ir::Attention>() || (anchor.is<ir::Matmul, ir::Distance>() && position == 1);
+    const bool packed = anchor.is<ir::Attention>() ||
+                        (anchor.is<ir::Matmul, ir::GatherMatmul, ir::Distance>() && position == 1);
     return packed || view.strides.back() == 1;
   }
 

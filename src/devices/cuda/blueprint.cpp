@@ -51,7 +51,14 @@ std::vector<Choices> write_kernels(Route route, const StepContext& context) {
       return {float_gemm_kernels(context)};
     case Route::MixedGemm:
       return {mixed_gemm_kernels(context)};
+    case Route::ExpertGemm:
+      return {{expert_sort_kernel(context)}, expert_gemm_kernels(context)};
+    case Route::ExpertFloatGemm:
+      return {{expert_sort_kernel(context)}, float_gemm_kernels(context)};
+    case Route::Recurrence:
+      return {{recurrence_kernel(context)}};
     case Route::Gemv:
+    case Route::ExpertGemv:
       return {{gemv_kernel(context)}};
     case Route::FewRows:
       return {{few_rows_kernel(context)}};

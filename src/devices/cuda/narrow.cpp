@@ -6,6 +6,7 @@
 #include <set>
 #include <vector>
 
+#include "devices/cuda/generate/weights.h"
 #include "devices/cuda/route.h"
 
 namespace envoi::cuda {
@@ -16,8 +17,13 @@ using fusion::Instruction;
 using fusion::Step;
 
 /// Whether the step is a product by constant weights, whose kernel can take them in 16 bits.
-bool can_take_narrowed(const Step& step) {
+bool can_take_narrowed(const fusion::Schedule& schedule, const Step& step) {
   const Route route = route_of(step);
+  if (is_gathered(step)) {
+    const fusion::View& weights = step.operands[1];
+    return schedule.buffers[weights.buffer].kind == fusion::BufferKind::Constant &&
+           weights.dtype == DType::Float32 && suits_narrowing(weights.dims[2].value());
+  }
   return (route == Route::Gemv || route == Route::FewRows || route == Route::MixedGemm) &&
          step.operands[1].dtype == DType::Float32 &&
          suits_narrowing(step.operands[1].dims[0].value());
@@ -36,7 +42,7 @@ class Narrower {
 
   void run() {
     for (Step& step : schedule_.steps) {
-      if (can_take_narrowed(step)) {
+      if (can_take_narrowed(schedule_, step)) {
         redirect(step.operands[1].buffer, step.operands[1].dtype);
       }
       note_uses(step);

@@ -28,8 +28,8 @@ class Packer {
     const Route route = route_of(step);
     if (route == Route::Window || route == Route::NarrowGroups) {
       pack_filter(step.operands);
-    } else if (is_quantized(step)) {
-      pack_quantized(step.operands);
+    } else if (is_quantized(step) || is_gathered(step)) {
+      pack_densely(std::span(step.operands).subspan(1, count_weight_parts(step)));
     } else if (route == Route::Gemm || route == Route::MixedGemm || route == Route::Gemv ||
                route == Route::FewRows || may_share_with_gemv(step)) {
       pack_columns(step);
@@ -82,10 +82,10 @@ class Packer {
     }
   }
 
-  void pack_quantized(std::vector<View>& operands) {
-    for (View& part : std::span(operands).subspan(1)) {
+  void pack_densely(std::span<View> parts) {
+    for (View& part : parts) {
       if (!part.is_dense() || part.offset != 0) {
-        part = repacked(part, part.dims.back().value());
+        part = repacked(part, ir::product(std::span(part.dims).subspan(1)).value());
       }
     }
   }

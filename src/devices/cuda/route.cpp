@@ -17,6 +17,8 @@ constexpr std::int64_t kMaxGemmDepth = 1 << 17;
 constexpr std::int64_t kMaxLibrarySize = std::numeric_limits<std::int32_t>::max();
 /// A shorter vector would leave most of a warp idle.
 constexpr std::int64_t kMinGemvDepth = 64;
+/// With more pairs of a row and an expert, many would read the same weights again.
+constexpr std::int64_t kMaxExpertGemvs = 64;
 
 using OptionalRoute = std::optional<Route>;
 
@@ -51,6 +53,8 @@ class Router {
   OptionalRoute operator()(const ir::Eliminate& /*op*/) const { return Route::Eliminate; }
   OptionalRoute operator()(const ir::Attention& /*op*/) const { return attention(false); }
   OptionalRoute operator()(const ir::CachedAttention& /*op*/) const { return attention(true); }
+  OptionalRoute operator()(const ir::Recurrence& /*op*/) const { return Route::Recurrence; }
+  OptionalRoute operator()(const ir::PagedRecurrence& /*op*/) const { return Route::Recurrence; }
   OptionalRoute operator()(const ir::NotAnchor auto& /*op*/) const { return std::nullopt; }
 
   OptionalRoute operator()(const ir::PagedAttention& op) const {
@@ -106,6 +110,27 @@ class Router {
     }
     return ir::is_half(dtype_) && group_size(graph_, node_) % 8 == 0 ? Route::Gemm
                                                                      : Route::FloatGemm;
+  }
+
+  OptionalRoute operator()(const ir::GatherMatmul& op) const {
+    const ir::Dims weights = ir::to_dims(operand(1));
+    const std::int64_t depth = operand(0).back().value();
+    const std::int64_t group = op.bits == 0 ? depth : group_size(graph_, node_);
+    // The groups of each expert must start at a whole word.
+    const bool is_aligned =
+        op.bits == 0 ? depth % 8 == 0 : group % 8 == 0 && weights[1] * (depth / group) % 4 == 0;
+    if (weights[0] > kMaxExperts) {
+      return std::nullopt;
+    }
+    if (!is_aligned) {
+      return Route::ExpertFloatGemm;
+    }
+    const ir::Size pairs = floor_divide(node_.type.elements(), weights[1]);
+    if (surely_at_most(pairs, kMaxExpertGemvs) && suits_gemv(dtype_, depth) &&
+        group * op.bits % kChunkBits == 0) {
+      return Route::ExpertGemv;
+    }
+    return ir::is_half(dtype_) ? Route::ExpertGemm : Route::ExpertFloatGemm;
   }
 
   OptionalRoute operator()(const ir::Convolution& op) const {

@@ -28,6 +28,12 @@ enum class Route : std::uint8_t {
   Gemv,
   /// A product of up to kMaxFewRows.
   FewRows,
+  /// A GatherMatmul: as a GEMV for each of a few pairs of a row and an expert, or as a grouped
+  /// GEMM.
+  ExpertGemv,
+  ExpertGemm,
+  ExpertFloatGemm,
+  Recurrence,
   HalfAttention,
   FloatAttention,
   QueryAttention,

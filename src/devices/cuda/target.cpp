@@ -53,6 +53,9 @@ class CudaTarget final : public fusion::Target {
 
   [[nodiscard]] fusion::Epilogue epilogue(const ir::Graph& graph,
                                           const ir::Node& anchor) const override {
+    if (route_for(graph, anchor) == Route::Recurrence) {
+      return fusion::Epilogue::None;
+    }
     return is_library(route_for(graph, anchor)) ? fusion::Epilogue::Separate
                                                 : fusion::Epilogue::Fused;
   }
@@ -72,6 +75,18 @@ class CudaTarget final : public fusion::Target {
                    : reads_weights(graph, anchor, position, view);
       case Route::FloatGemm:
         return position == 0 || reads_weights(graph, anchor, position, view);
+      case Route::ExpertGemv:
+      case Route::ExpertGemm:
+      case Route::ExpertFloatGemm:
+        if (position == 0) {
+          return is_in_chunks(view);
+        }
+        return (view.is_dense() && view.offset == 0) ||
+               (position + 1 < anchor.inputs.size() && is_weight(graph, anchor, position));
+      case Route::Recurrence:
+        return position < ir::Recurrence::kStates
+                   ? position > ir::Recurrence::kKeys || view.strides.back() == 1
+                   : view.is_dense();
       case Route::HalfAttention:
       case Route::QueryAttention:
         return position == 3 || is_in_chunks(view);
@@ -109,14 +124,15 @@ class CudaTarget final : public fusion::Target {
 
   [[nodiscard]] bool leads(const fusion::Step& step) const override {
     const Route route = route_of(step);
-    return route == Route::Gemv || route == Route::FewRows ||
+    return route == Route::Gemv || route == Route::FewRows || route == Route::ExpertGemv ||
+           route == Route::ExpertGemm ||
            (route == Route::Gemm && !has_anchor<ir::Convolution>(step)) || is_norm_of_heads(step);
   }
 
   [[nodiscard]] bool takes_in(const fusion::Step& leader,
                               const fusion::Follower& follower) const override {
     const Route route = route_of(leader);
-    if (route == Route::Gemv || route == Route::FewRows) {
+    if (route == Route::Gemv || route == Route::FewRows || route == Route::ExpertGemv) {
       return true;
     }
     const auto is_in_groups = [&](std::int64_t width) {
@@ -126,7 +142,7 @@ class CudaTarget final : public fusion::Target {
     if (route == Route::Normalize) {
       return is_in_groups(kFollowerWidth) && follower.partner_distance * 2 == leader.body.columns;
     }
-    if (surely_at_most(leader.body.rows, kMaxShortRows)) {
+    if (route == Route::ExpertGemm || surely_at_most(leader.body.rows, kMaxShortRows)) {
       return is_in_groups(kFollowerWidth);
     }
     // The tensor cores of a large product would wait for a follower's loads.

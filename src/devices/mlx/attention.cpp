@@ -29,9 +29,10 @@ Arrays widened(Arrays operands) {
 }
 
 mx::array attend_by_library(const Arrays& in, double scale, const Sight& sight) {
-  return mx::fast::scaled_dot_product_attention(in[0], in[1], in[2], static_cast<float>(scale),
-                                                sight.window > 0 ? sight.window : -1,
-                                                sight.is_causal ? "causal" : "", sight.mask);
+  return mx::fast::scaled_dot_product_attention(
+      in[0], in[1], in[2], static_cast<float>(scale), sight.window > 0 ? sight.window : -1,
+      sight.is_causal ? "causal" : "", sight.mask,
+      in.size() > 3 ? std::optional(in[3]) : std::nullopt);
 }
 
 bool is_fused(const mx::array& result) {

@@ -23,7 +23,8 @@ Sight causal_sight(int queries, int keys, std::int64_t window);
 /// The same as a mask, which is what attention with a soft cap needs.
 Sight as_mask(const Sight& sight, int queries, int keys);
 
-/// (q [B, H, L, D], k [B, G, S, D], v [B, G, S, E]) gives [B, H, L, E], maybe in float32.
+/// (q [B, H, L, D], k [B, G, S, D], v [B, G, S, E], optional sinks [H]) gives [B, H, L, E], maybe
+/// in float32.
 mx::array attend(const Arrays& operands, double scale, const Sight& sight, double soft_cap = 0);
 
 /// The mask may have size 1 along the axes where it repeats.

@@ -27,23 +27,26 @@ class Fence final : public runtime::Fence {
 
 bool decodes(const ir::Graph& graph) {
   const auto reads_cache = [](const ir::Node& node) {
-    return node.is<ir::PagedAttention, ir::CachedAttention>();
+    return node.is<ir::PagedAttention, ir::CachedAttention, ir::PagedRecurrence>();
   };
   return std::any_of(graph.begin(), graph.end(), reads_cache);
 }
 
 /// MLX updates in place only memory that is little larger than its array, which what it takes from
-/// its cache may not be. Another thread can refill the cache, hence the further tries.
+/// its cache may not be. Memory that does not fit is held meanwhile, or the cache would give it
+/// again.
 mx::array join_in_fitting_memory(const Arrays& parts) {
   constexpr std::size_t kMostExcess = 16384;
-  constexpr int kTries = 8;
-  for (int tries = 1;; ++tries) {
-    return_freed_memory();
-    mx::array whole = mx::contiguous(mx::concatenate(parts, 0));
+  constexpr std::size_t kTries = 8;
+  Arrays tries;
+  while (true) {
+    tries.push_back(parts.size() > 1 ? mx::concatenate(parts, 0) : mx::contiguous(parts[0]));
+    mx::array& whole = tries.back();
     whole.eval();
-    if (whole.buffer_size() <= whole.nbytes() + kMostExcess || tries == kTries) {
+    if (whole.buffer_size() <= whole.nbytes() + kMostExcess || tries.size() == kTries) {
       return whole;
     }
+    return_freed_memory();
   }
 }
 

@@ -1,11 +1,9 @@
 #include "devices/mlx/gemv.h"
 
-#include <mlx/backend/metal/metal.h>
-#include <mlx/fast.h>
-
 #include <algorithm>
 #include <bit>
 
+#include "devices/mlx/kernel_source.h"
 #include "devices/mlx/operators.h"
 
 namespace envoi::mlx_device {
@@ -17,32 +15,18 @@ constexpr int kWarps = 4;
 constexpr int kOutputs = 4;
 constexpr int kRowsOfWarp = 8;
 /// Widening a half type first moves 10 bytes for each weight, and a pass of this kernel moves 2.
-constexpr int kMostRowsOfHalves = 4 * kRowsOfWarp;
-
-constexpr const char* kCudaDialect = R"(
-#define GLOBAL
-#define THREAD (blockIdx.x * blockDim.x + threadIdx.x)
-#define ROW_BLOCK blockIdx.y
-#define FLOAT_OF_BITS(bits) __uint_as_float(bits)
-#define FLOAT_OF_HALF(bits) __half2float(__ushort_as_half((unsigned short)(bits)))
-#define FROM_LANE(value, mask) __shfl_xor_sync(0xffffffffu, value, mask)
-)";
-
-constexpr const char* kMetalDialect = R"(
-#define GLOBAL device
-#define THREAD thread_position_in_grid.x
-#define ROW_BLOCK thread_position_in_grid.y
-#define FLOAT_OF_BITS(bits) as_type<float>(uint(bits))
-#define FLOAT_OF_HALF(bits) float(as_type<half>(ushort(bits)))
-#define FROM_LANE(value, mask) simd_shuffle_xor(value, ushort(mask))
-)";
+constexpr int kMostRowsToSpareExpanding = 4 * kRowsOfWarp;
+/// Of a row and an expert. MLX's kernels would need the scales or the weights of all experts
+/// converted.
+constexpr int kMostPairs = 256;
 
 // Places past the last row or output are read as the last one, and are not written. A code becomes
 // a float by taking the exponent of 2^23, which is quicker than a conversion.
 constexpr const char* kBody = R"(
-  const int count = x_shape[0];
+  const int count = x_shape[0] * CHOICES;
   const int depth = x_shape[1];
-  const int width = weights_shape[0];
+  const int width = weights_shape[HAS_EXPERTS ? 1 : 0];
+  const size_t first_line = HAS_EXPERTS ? size_t(experts[ROW_BLOCK]) * width : 0;
   const int lane = int(THREAD) % 32;
   const int first_output = int(THREAD) / 32 * OUTPUTS;
   const int first_row = int(ROW_BLOCK) * ROWS;
@@ -61,7 +45,8 @@ constexpr const char* kBody = R"(
     float factors[OUTPUTS];
     #pragma unroll
     for (int output = 0; output < OUTPUTS; ++output) {
-      const size_t line = size_t(first_output + output < width ? first_output + output : width - 1);
+      const int own = first_output + output < width ? first_output + output : width - 1;
+      const size_t line = first_line + own;
       const size_t place = line * runs + run;
       unsigned int words[4] = {0u, 0u, 0u, 0u};
       if (BITS == 4) {
@@ -92,7 +77,8 @@ constexpr const char* kBody = R"(
     }
     #pragma unroll
     for (int row = 0; row < ROWS; ++row) {
-      const int start = (first_row + row < count ? first_row + row : count - 1) * depth + run * 8;
+      const int pair = first_row + row < count ? first_row + row : count - 1;
+      const int start = pair / CHOICES * depth + run * 8;
       float inputs[8];
       #pragma unroll
       for (int at = 0; at < 8; ++at) {
@@ -125,53 +111,56 @@ constexpr const char* kBody = R"(
   }
 )";
 
-/// The dialect is part of the body, since that is where MLX looks for the names of Metal's indices.
-mx::fast::CustomKernelFunction make_kernel() {
-  const std::vector<std::string> inputs = {"x", "weights", "scales", "zeros", "addend"};
-  if (on_cuda()) {
-    return mx::fast::cuda_kernel("envoi_gemv", inputs, {"result"},
-                                 std::string(kCudaDialect) + kBody);
-  }
-  return mx::fast::metal_kernel("envoi_gemv", inputs, {"result"},
-                                std::string(kMetalDialect) + kBody);
-}
-
 int divide_up(int count, int divisor) {
   return (count + divisor - 1) / divisor;
 }
 
 }  // namespace
 
-bool has_gemv(std::int64_t rows, std::int64_t depth, std::int64_t bits) {
+bool has_gemv(std::int64_t rows, std::int64_t depth, std::int64_t bits, bool has_experts) {
   // Metal passes an array of fewer than 8 elements in another address space.
   const bool has_runs = depth % kGemvRun == 0 && depth * bits / 8 >= kGemvRun;
-  const bool has_compiler = on_cuda() || (on_gpu() && mx::metal::is_available());
-  return has_compiler && has_runs && rows <= (bits == 16 ? kMostRowsOfHalves : kRowsOfWarp);
+  const int most_rows = bits == 16 || on_cuda() ? kMostRowsToSpareExpanding : kRowsOfWarp;
+  return can_compile_kernels() && has_runs && rows <= (has_experts ? kMostPairs : most_rows);
 }
 
 mx::array gemv(const GemvOperands& operands, mx::Dtype dtype) {
-  static const mx::fast::CustomKernelFunction kernel = make_kernel();
+  static const mx::fast::CustomKernelFunction kernel =
+      make_kernel("envoi_gemv", {"x", "weights", "scales", "zeros", "addend", "experts"}, kBody);
   const mx::array& weights = operands.weights;
   const int depth = operands.x.shape(-1);
-  const int width = weights.shape(0);
+  const int width = weights.shape(-2);
   const mx::array x = mx::reshape(operands.x, {-1, depth});
-  const int rows_of_warp = std::min<int>(std::bit_ceil<unsigned>(x.shape(0)), kRowsOfWarp);
-  const std::vector<std::pair<std::string, mx::fast::TemplateArg>> constants = {
+  const int choices = operands.experts ? operands.experts->shape(-1) : 1;
+  const int rows_of_warp =
+      operands.experts ? 1 : std::min<int>(std::bit_ceil<unsigned>(x.shape(0)), kRowsOfWarp);
+  const KernelConstants constants = {
       {"ROWS", rows_of_warp},
       {"OUTPUTS", kOutputs},
-      {"BITS", operands.scales ? weights.shape(1) * 8 / depth : 16},
-      {"GROUP", operands.scales ? depth / operands.scales->shape(1) : kGemvRun},
+      {"CHOICES", choices},
+      {"BITS", operands.scales ? weights.shape(-1) * 8 / depth : 16},
+      {"GROUP", operands.scales ? depth / operands.scales->shape(-1) : kGemvRun},
       {"IS_BFLOAT", weights.dtype() == mx::bfloat16},
       {"HAS_ZEROS", operands.zeros.has_value()},
       {"HAS_ADDEND", operands.addend.has_value()},
+      {"HAS_EXPERTS", operands.experts.has_value()},
       {"RESULT", dtype}};
   const mx::array unused({0.0F});
-  const Arrays inputs = {x, weights, operands.scales.value_or(unused),
-                         operands.zeros.value_or(unused), operands.addend.value_or(unused)};
+  const mx::array experts = operands.experts ? flat_experts(*operands.experts, weights) : unused;
+  const Arrays inputs = {x,
+                         weights,
+                         operands.scales.value_or(unused),
+                         operands.zeros.value_or(unused),
+                         operands.addend.value_or(unused),
+                         experts};
   mx::Shape shape = operands.x.shape();
+  if (operands.experts) {
+    shape.insert(shape.end() - 1, choices);
+  }
   shape.back() = width;
   const int threads = divide_up(width, kOutputs * kWarps) * kWarps * kLanes;
-  return kernel(inputs, {shape}, {dtype}, {threads, divide_up(x.shape(0), rows_of_warp), 1},
+  return kernel(inputs, {shape}, {dtype},
+                {threads, divide_up(x.shape(0) * choices, rows_of_warp), 1},
                 {kWarps * kLanes, 1, 1}, constants, std::nullopt, false, {})[0];
 }
 

@@ -20,10 +20,12 @@ struct GemvOperands {
   std::optional<mx::array> zeros = std::nullopt;
   /// In the shape of the result.
   std::optional<mx::array> addend = std::nullopt;
+  /// Those of a GatherMatmul. The weights and the result then have a further axis.
+  std::optional<mx::array> experts = std::nullopt;
 };
 
 /// `bits` is 16 for a half type.
-bool has_gemv(std::int64_t rows, std::int64_t depth, std::int64_t bits);
+bool has_gemv(std::int64_t rows, std::int64_t depth, std::int64_t bits, bool has_experts);
 
 /// Gives [..., N].
 mx::array gemv(const GemvOperands& operands, mx::Dtype dtype);

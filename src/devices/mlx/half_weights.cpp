@@ -11,7 +11,8 @@
 namespace envoi::mlx_device {
 namespace {
 
-/// The constants [N, K] that only linear layers and Gathers read, which is what the GEMV can serve.
+/// The constants [N, K] or [E, N, K] that only products and Gathers read, which is what the GEMV
+/// can serve.
 std::set<ir::ValueId> find_matrices(const ir::Graph& graph) {
   std::set<ir::ValueId> matrices;
   std::vector<int> other_uses = ir::count_uses(graph);
@@ -19,14 +20,18 @@ std::set<ir::ValueId> find_matrices(const ir::Graph& graph) {
     if (node.is<ir::Gather, ir::Permute>()) {
       --other_uses[node.inputs[0]];
     }
-    if (node.is<ir::Matmul>() && graph[node.inputs[1]].is<ir::Permute>()) {
+    if (node.is<ir::GatherMatmul>()) {
+      --other_uses[node.inputs[1]];
+      matrices.insert(node.inputs[1]);
+    } else if (node.is<ir::Matmul>() && graph[node.inputs[1]].is<ir::Permute>() &&
+               graph[node.inputs[1]].type.rank() == 2) {
       matrices.insert(graph[node.inputs[1]].inputs[0]);
     }
   }
   std::erase_if(matrices, [&](ir::ValueId id) {
     const ir::Node& node = graph[id];
-    return !node.is<ir::Constant>() || node.type.rank() != 2 || other_uses[id] > 0 ||
-           node.type.shape[1].value() % kGemvRun != 0;
+    return !node.is<ir::Constant>() || other_uses[id] > 0 ||
+           node.type.shape.back().value() % kGemvRun != 0;
   });
   return matrices;
 }

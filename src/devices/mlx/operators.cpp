@@ -70,9 +70,10 @@ Arrays clamped_indices(const Arrays& operands, std::size_t first) {
   Arrays indices;
   for (std::size_t position = first; position < operands.size(); ++position) {
     const mx::array& index = operands[position];
-    const int last = operands[0].shape()[position - first] - 1;
-    indices.push_back(
-        mx::astype(mx::clip(index, number(0, index), number(last, index)), mx::int32));
+    // MLX would print a lone number into the kernel's source, and compile that for each new size.
+    const mx::array ends({0, operands[0].shape()[position - first] - 1});
+    const mx::array last = mx::squeeze(mx::slice(ends, {1}, {2}));
+    indices.push_back(mx::astype(mx::clip(index, number(0, index), last), mx::int32));
   }
   return indices;
 }
@@ -180,6 +181,7 @@ mx::array dispatch(const ir::Node& node, const Arrays& in) {
       [&](const ir::RmsNorm& op) { return rms_norm(op, in); },
       [&](const ir::Attention& op) { return attention(op, in); },
       [&](const ir::QuantizedMatmul& op) { return quantized_matmul(op, in); },
+      [&](const ir::GatherMatmul& op) { return gather_matmul(op, in); },
       [&](const ir::Fft& op) { return fft(op, in[0]); },
       // `has_kernel` has left the other composites to their recipes.
       [&](const auto&) -> mx::array {

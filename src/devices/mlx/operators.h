@@ -69,7 +69,23 @@ mx::array row_softmax(const mx::array& x);
 mx::array layer_norm(const ir::LayerNorm& op, const Arrays& operands);
 mx::array rms_norm(const ir::RmsNorm& op, const Arrays& operands);
 
+// experts.cpp
+/// The experts of a GatherMatmul as a vector, clamped into the range of the weights.
+mx::array flat_experts(const mx::array& experts, const mx::array& weights);
+mx::array gather_matmul(const ir::GatherMatmul& op, const Arrays& operands);
+
 // quantized.cpp
+/// Quantized weights as MLX's kernels take them. Its scales have the type in which it multiplies.
+struct AffineWeights {
+  mx::array codes;
+  mx::array scales;
+  mx::array biases;
+  int group;
+};
+/// `parts` are the codes, the scales and any zeros of a product with `x`.
+AffineWeights to_affine(const mx::array& x, std::span<const mx::array> parts, std::int64_t bits);
+/// The same as plain weights, in the type of `x`.
+mx::array expand_on_cuda(const mx::array& x, std::span<const mx::array> parts, std::int64_t bits);
 bool has_quantized_kernel(const ir::Graph& graph, const ir::Node& node);
 mx::array quantized_matmul(const ir::QuantizedMatmul& op, const Arrays& operands);
 

@@ -191,7 +191,7 @@ std::optional<ir::ValueId> positions_first(const ir::Graph& graph, ir::ValueId p
 std::optional<ir::ValueId> written_input(const ir::Graph& graph, ir::ValueId id) {
   const auto writes_rows = [&](const ir::Node& node) {
     return node.is<ir::Scatter>() && node.as<ir::Scatter>()->combine == ir::Combine::Replace &&
-           node.inputs.size() == 4 && graph[node.inputs[2]].type.rank() == 1;
+           node.inputs.size() <= 4 && graph[node.inputs[2]].type.rank() == 1;
   };
   ir::ValueId data = id;
   while (writes_rows(graph[data])) {
@@ -201,19 +201,25 @@ std::optional<ir::ValueId> written_input(const ir::Graph& graph, ir::ValueId id)
 }
 
 mx::array write_rows(const ir::Node& node, const ArrayBuffer& pool, Call& call) {
-  const mx::Shape shape = shape_by_rows(node.type);
-  const std::int64_t page_size = node.type.shape[1].value();
-  const Selection& rows = call.shared({node.inputs[2], node.inputs[3], shape[1], page_size}, [&] {
-    const std::span<const std::int64_t> pages = call.read(node.inputs[2]);
-    const std::span<const std::int64_t> offsets = call.read(node.inputs[3]);
-    std::vector<int> places(pages.size());
-    for (std::size_t token = 0; token < places.size(); ++token) {
-      const std::int64_t page = std::clamp<std::int64_t>(pages[token], 0, shape[1] / page_size - 1);
-      places[token] =
-          to_int(page * page_size + std::clamp<std::int64_t>(offsets[token], 0, page_size - 1));
-    }
-    return Selection::of(places);
-  });
+  // A slot of a recurrent state is a page of one row, in which any offset is clamped to 0.
+  const ir::Size& slots = node.type.shape[0];
+  const ir::Shape as_pages = {slots, 1, 1, floor_divide(node.type.elements(), slots)};
+  const ir::Type type = node.inputs.size() == 4 ? node.type : ir::Type{node.type.dtype, as_pages};
+  const mx::Shape shape = shape_by_rows(type);
+  const std::int64_t page_size = type.shape[1].value();
+  const Selection& rows =
+      call.shared({node.inputs[2], node.inputs.back(), shape[1], page_size}, [&] {
+        const std::span<const std::int64_t> pages = call.read(node.inputs[2]);
+        const std::span<const std::int64_t> offsets = call.read(node.inputs.back());
+        std::vector<int> places(pages.size());
+        for (std::size_t token = 0; token < places.size(); ++token) {
+          const std::int64_t page =
+              std::clamp<std::int64_t>(pages[token], 0, shape[1] / page_size - 1);
+          places[token] =
+              to_int(page * page_size + std::clamp<std::int64_t>(offsets[token], 0, page_size - 1));
+        }
+        return Selection::of(places);
+      });
   const mx::array updates = call[node.inputs[1]];
   const mx::array target = pool.writable_view(shape, updates.dtype());
   // An update of the whole pool would simply replace it.
@@ -246,11 +252,14 @@ mx::array paged_attention(const ir::Node& node, Call& call) {
     Arrays in = {mx::swapaxes(mx::unflatten(own, 0, {batch.spans, -1}), 1, 2)};
     for (const std::size_t part : {Operand::kKeys, Operand::kValues}) {
       mx::array rows = seen_part(node.inputs[part], batch, call);
-      if (const std::size_t scales = part + Operand::kKeyScales - Operand::kKeys;
-          scales < node.inputs.size()) {
+      if (rows.dtype() == mx::int8) {
+        const std::size_t scales = part + Operand::kKeyScales - Operand::kKeys;
         rows = rows * seen_part(node.inputs[scales], batch, call);
       }
       in.push_back(mx::astype(rows, queries.dtype()));
+    }
+    if (op.has_sinks) {
+      in.push_back(mx::astype(call[node.inputs.back()], queries.dtype()));
     }
     const mx::array result = attend(in, op.scale, batch.sight, op.soft_cap);
     results.push_back(mx::flatten(mx::swapaxes(result, 1, 2), 0, 1));

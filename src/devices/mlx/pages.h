@@ -11,7 +11,8 @@ namespace envoi::mlx_device {
 /// A pool operand of PagedAttention as [N, P, G, ...], if the graph has it in that form.
 std::optional<ir::ValueId> positions_first(const ir::Graph& graph, ir::ValueId pool);
 
-/// For a Scatter of rows by (page, offset): the input that it updates, through any earlier ones.
+/// For a Scatter of rows by (page, offset) or by slot: the input that it updates, through any
+/// earlier ones.
 std::optional<ir::ValueId> written_input(const ir::Graph& graph, ir::ValueId id);
 
 /// Does such a Scatter in the memory of `pool`. The result has its pages and rows as one axis.

@@ -7,6 +7,7 @@
 #include <bit>
 #include <set>
 #include <unordered_set>
+#include <utility>
 
 #include "devices/mlx/memory.h"
 #include "devices/mlx/operators.h"
@@ -23,10 +24,13 @@ using runtime::BufferPtr;
 
 static_assert(std::endian::native == std::endian::little, "a Literal's low bytes must come first");
 
+bool takes_memory(const ir::Node& node) {
+  return !node.is<ir::Broadcast, ir::Reshape, ir::Permute, ir::Slice>();
+}
+
 /// MLX's CPU does not notice when it gets no memory for a result.
 void require_fits(const ir::Node& node) {
-  const bool takes_memory = !node.is<ir::Broadcast, ir::Reshape, ir::Permute, ir::Slice>();
-  if (takes_memory && node.type.bytes() > mx::get_memory_limit()) {
+  if (takes_memory(node) && node.type.bytes() > mx::get_memory_limit()) {
     throw DeviceError(ir::text("mlx: out of memory: ", ir::op_name(node.op), " gives ", node.type));
   }
 }
@@ -49,6 +53,37 @@ mx::array as_output(const mx::array& x) {
                                   : mx::contiguous(x);
 }
 
+/// MLX frees a temporary only once the GPU has used it, so a call that is queued all at once holds
+/// those of many layers. These results of attention and recurrences lie far enough apart to keep
+/// the GPU busy while the host waits for the one before.
+std::vector<ir::ValueId> find_milestones(const ir::Graph& graph, const Schedule& schedule) {
+  constexpr std::size_t kLeastBytesBetween = std::size_t{96} << 20U;
+  std::vector<ir::ValueId> milestones;
+  std::size_t bytes = 0;
+  for (const Step& step : schedule.steps) {
+    const ir::Node& node = graph[step.result];
+    bytes += takes_memory(node) && !node.is<ir::Scatter>() ? node.type.bytes() : 0;
+    if (node.is<ir::QuantizedMatmul, ir::GatherMatmul>() && step.note.empty()) {
+      // Its weights, or their scales, are converted first.
+      bytes += graph[node.inputs[1]].type.bytes() * 4;
+    }
+    if (step.untraced && !node.is<ir::Scatter>() && bytes >= kLeastBytesBetween) {
+      milestones.push_back(step.result);
+      bytes = 0;
+    }
+  }
+  return milestones;
+}
+
+void queue_in_turn(Arrays milestones) {
+  Completion earlier;
+  for (mx::array& each : milestones) {
+    const mx::array milestone = std::move(each);
+    mx::async_eval(milestone);
+    std::exchange(earlier, Completion(milestone)).wait();
+  }
+}
+
 ArrayBuffer* as_ours(const BufferPtr& buffer) {
   return dynamic_cast<ArrayBuffer*>(buffer.get());
 }
@@ -65,7 +100,8 @@ Plan::Plan(const ir::Graph& graph, std::span<const runtime::Donation> donations,
     // On its CPU, which also does any float64, MLX would call a C++ compiler at run time.
     const auto is_float64 = [](const ir::Node& node) { return node.type.dtype == DType::Float64; };
     if (on_gpu_ && std::none_of(graph_.begin(), graph_.end(), is_float64)) {
-      tracer_.emplace(schedule_);
+      tracer_.emplace(graph_, schedule_, session.traces);
+      milestones_ = find_milestones(graph_, schedule_);
     }
   });
   for (const runtime::Donation& donation : donations) {
@@ -118,7 +154,7 @@ Plan::Results Plan::build_results(std::span<const BufferPtr> inputs, Profile* pr
       }
     }
   }
-  Results results;
+  Results results{.milestones = call[milestones_]};
   for (const ir::ValueId output : graph_.outputs()) {
     const bool is_empty = graph_[output].type.count() == 0;
     results.arrays.push_back(is_empty ? mx::zeros({0}) : as_output(call[output]));
@@ -199,7 +235,7 @@ std::vector<BufferPtr> Plan::to_buffers(const Arrays& results,
 
 std::vector<BufferPtr> Plan::run_on_worker(std::span<const BufferPtr> inputs, Profile* profile) {
   bound_freed_memory();
-  const Results results = build_results(inputs, profile);
+  Results results = build_results(inputs, profile);
   // The checks go first, so that a call that fails one leaves the state as it was.
   require_checks_pass(results.checks);
   for (const ir::ValueId input : donated_) {
@@ -210,6 +246,7 @@ std::vector<BufferPtr> Plan::run_on_worker(std::span<const BufferPtr> inputs, Pr
   if (!schedule_.writes.empty()) {
     wait_for_readers_of_pages(inputs);
   }
+  queue_in_turn(std::move(results.milestones));
   mx::async_eval(results.arrays);
   session_->latest = std::vector<Completion>(results.arrays.begin(), results.arrays.end());
   return to_buffers(results.arrays, inputs);

@@ -15,6 +15,8 @@ namespace envoi::mlx_device {
 struct Session {
   Worker* worker = &Worker::next();
   WeightCache weights;
+  /// Only the worker touches these.
+  Traces traces;
   /// Of the outputs of the latest call.
   std::vector<Completion> latest;
 };
@@ -36,9 +38,11 @@ class Plan final : public runtime::Plan {
   /// The lazy arrays that a call needs to have computed.
   struct Results {
     /// One for each output, and then one for each write.
-    Arrays arrays;
+    Arrays arrays = {};
     /// Whether each Check passed.
-    Arrays checks;
+    Arrays checks = {};
+    /// Those of `milestones_`.
+    Arrays milestones;
   };
 
   Results build_results(std::span<const runtime::BufferPtr> inputs, Profile* profile);
@@ -61,6 +65,8 @@ class Plan final : public runtime::Plan {
   /// a captured scalar into its kernel's source, where -0 becomes 0.
   std::vector<std::pair<ir::ValueId, mx::array>> constants_;
   std::vector<std::string> check_messages_;
+  /// The values at which a long call lets the GPU catch up.
+  std::vector<ir::ValueId> milestones_;
 };
 
 }  // namespace envoi::mlx_device

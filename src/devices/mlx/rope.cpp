@@ -92,13 +92,17 @@ std::optional<Angles> match_angles(Value cosines, Value sines, const ir::Shape& 
   if (!is_doubled || both.shape().front() != shape.front() || both.shape().back() != shape.back()) {
     return std::nullopt;
   }
-  for (const auto& [left, right] : passes::operand_orders(both.input(0), ElementOp::Multiply)) {
+  // Written as a matmul, the product has further axes of size 1.
+  const Value product = passes::beneath<ir::Reshape>(both.input(0));
+  for (const auto& [left, right] : passes::operand_orders(product, ElementOp::Multiply)) {
     const std::optional<Value> positions = source_of(left, true, false);
-    const std::optional<Value> frequencies = source_of(right, false, true);
-    if (positions && frequencies && frequencies->node().is<ir::Constant>() &&
+    const Value row = passes::beneath<ir::Broadcast>(right);
+    const auto* frequencies = passes::beneath<ir::Reshape>(row).node().as<ir::Constant>();
+    if (positions && frequencies != nullptr && product.shape().front() == shape.front() &&
+        row.shape().front() == 1 && row.node().type.elements() * 2 == shape.back() &&
         positions->node().is<ir::Cast>() && positions->input(0).dtype() == DType::Int64) {
       return Angles{cast(passes::beneath<ir::Reshape>(positions->input(0)), DType::Int32).id(),
-                    periods_of(*frequencies->node().as<ir::Constant>()->weight)};
+                    periods_of(*frequencies->weight)};
     }
   }
   return std::nullopt;

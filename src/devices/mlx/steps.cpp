@@ -9,6 +9,7 @@
 #include "devices/mlx/gemv.h"
 #include "devices/mlx/operators.h"
 #include "devices/mlx/pages.h"
+#include "devices/mlx/recurrence.h"
 #include "devices/mlx/rope.h"
 #include "devices/mlx/rounding.h"
 
@@ -21,20 +22,24 @@ using Operand = ir::PagedAttention::Operand;
 /// The operand of attention that is the mask or the positions.
 constexpr std::size_t kLastOfAttention = 3;
 
-bool is_pool(std::size_t operand) {
-  return operand != Operand::kQueries && operand != Operand::kSpans && operand != Operand::kTable;
+bool is_pool(const ir::Node& attention, std::size_t operand) {
+  const bool is_sinks =
+      attention.as<ir::PagedAttention>()->has_sinks && operand + 1 == attention.inputs.size();
+  return operand != Operand::kQueries && operand != Operand::kSpans && operand != Operand::kTable &&
+         !is_sinks;
 }
 
-/// The donated inputs that hold pages.
+/// The donated inputs of a step of the generation engine, which hold pages or recurrent states.
+/// Such a step reads the old contents of a pool only for what it then writes there.
 std::set<ValueId> find_pools(const ir::Graph& graph, std::span<const runtime::Donation> donations) {
   std::set<ValueId> pools;
+  bool is_paged = false;
   for (const ir::Node& node : graph) {
-    for (std::size_t at = 0; node.is<ir::PagedAttention>() && at < node.inputs.size(); ++at) {
-      const auto source = is_pool(at) ? positions_first(graph, node.inputs[at]) : std::nullopt;
-      const std::optional<ValueId> input = source ? written_input(graph, *source) : std::nullopt;
-      if (input && std::ranges::count(donations, *input, &runtime::Donation::input) > 0) {
-        pools.insert(*input);
-      }
+    is_paged = is_paged || node.is<ir::PagedAttention, ir::PagedRecurrence>();
+  }
+  for (const runtime::Donation& donation : donations) {
+    if (is_paged && written_input(graph, graph.outputs()[donation.output]) == donation.input) {
+      pools.insert(donation.input);
     }
   }
   return pools;
@@ -63,13 +68,16 @@ class Chooser {
       return {id, {node.inputs[0]}, [](const Arrays& in) { return in[0]; }};
     }
     if (touches_float64(graph_, node)) {
-      return {id, node.inputs, [&node](const Arrays& in) { return compute_in_float64(node, in); }};
+      return {id, node.inputs, [node](const Arrays& in) { return compute_in_float64(node, in); }};
     }
     if (const std::optional<ValueId> pool = pool_written_by(id)) {
       return write_step(id, *pool);
     }
     if (node.is<ir::PagedAttention, ir::CachedAttention>()) {
       return attention_step(id);
+    }
+    if (node.is<ir::Recurrence, ir::PagedRecurrence>()) {
+      return recurrence_step(id);
     }
     if (std::optional<Step> step = rope_step(id)) {
       return std::move(*step);
@@ -94,7 +102,8 @@ class Chooser {
         graph_[node.inputs.back()].is<ir::Broadcast>()) {
       step.operands.back() = graph_[node.inputs.back()].inputs[0];
     }
-    step.traced = [&node, rounds = !is_unrounded(id)](const Arrays& in) {
+    step.settings = {is_unrounded(id) ? 1 : 0};
+    step.traced = [node, rounds = !is_unrounded(id)](const Arrays& in) {
       const mx::array result = compute(node, in);
       return rounds ? mx::astype(result, to_mlx(node.type.dtype)) : result;
     };
@@ -110,8 +119,9 @@ class Chooser {
   [[nodiscard]] Step write_step(ValueId id, ValueId pool) const {
     const ir::Node& node = graph_[id];
     Step step{.result = id, .operands = {node.inputs[0], node.inputs[1]}, .note = "in place: "};
-    add_read(step, node.inputs[2]);
-    add_read(step, node.inputs[3]);
+    for (const ValueId places : std::span(node.inputs).subspan(2)) {
+      add_read(step, places);
+    }
     step.untraced = [&node, pool](Call& call) {
       return write_rows(node, *call.own_input(pool), call);
     };
@@ -124,9 +134,9 @@ class Chooser {
     Step step{id};
     for (std::size_t at = 0; at < node.inputs.size(); ++at) {
       const ValueId operand = node.inputs[at];
-      if (is_paged && is_pool(at)) {
+      if (is_paged && is_pool(node, at)) {
         step.operands.push_back(positions_first(graph_, operand).value_or(operand));
-      } else if (at >= kLastOfAttention) {
+      } else if (graph_[operand].type.dtype == DType::Int64) {
         add_read(step, operand);
       } else {
         step.operands.push_back(operand);
@@ -139,37 +149,58 @@ class Chooser {
     return step;
   }
 
+  [[nodiscard]] Step recurrence_step(ValueId id) const {
+    const ir::Node& node = graph_[id];
+    Step step{id, {node.inputs.begin(), node.inputs.begin() + ir::Recurrence::kSpans}};
+    for (const ValueId numbers : std::span(node.inputs).subspan(ir::Recurrence::kSpans)) {
+      add_read(step, numbers);
+    }
+    step.untraced = [&node](Call& call) { return recurrence(node, call); };
+    return step;
+  }
+
   std::optional<Step> rope_step(ValueId id) {
     const std::optional<Rope> found = ropes_.match({graph_, id});
     if (!found) {
       return std::nullopt;
     }
-    const auto build = [&type = graph_[id].type,
-                        periods = found->angles.periods](const Arrays& in) {
+    const auto build = [type = graph_[id].type, periods = found->angles.periods](const Arrays& in) {
       const mx::array turned = rope(in[0], in[1], periods);
       return mx::reshape(mx::astype(turned, to_mlx(type.dtype)), to_mlx(type.shape));
     };
-    return Step{id, {found->x, found->angles.positions}, build, nullptr, "rope + "};
+    const mx::array& periods = found->angles.periods;
+    const auto* bits = periods.data<std::uint32_t>();
+    return Step{id,        {found->x, found->angles.positions}, build, nullptr,
+                "rope + ", {bits, bits + periods.size()}};
   }
 
-  /// The rows, the weights and any scales and zeros, if the product is one for our GEMV.
+  /// The product's operands, with its weights as they are stored, if it is one for our GEMV.
   [[nodiscard]] std::optional<std::vector<ValueId>> gemv_operands(const ir::Node& node) const {
-    if (!node.is<ir::Matmul, ir::QuantizedMatmul>()) {
+    if (!node.is<ir::Matmul, ir::QuantizedMatmul, ir::GatherMatmul>()) {
       return std::nullopt;
     }
-    const std::int64_t depth = graph_[node.inputs[0]].type.shape.back().value();
-    if (const auto* op = node.as<ir::QuantizedMatmul>()) {
-      return has_gemv(rows_of(node), depth, op->bits) ? std::optional(node.inputs) : std::nullopt;
+    const auto* gathered = node.as<ir::GatherMatmul>();
+    const auto suits = [&](std::int64_t bits) {
+      const std::int64_t depth = graph_[node.inputs[0]].type.shape.back().value();
+      return has_gemv(rows_of(node), depth, bits, gathered != nullptr);
+    };
+    const auto* quantized = node.as<ir::QuantizedMatmul>();
+    if (quantized != nullptr || (gathered != nullptr && gathered->bits != 0)) {
+      const std::int64_t bits = quantized != nullptr ? quantized->bits : gathered->bits;
+      return suits(bits) ? std::optional(node.inputs) : std::nullopt;
     }
     const ir::Node& right = graph_[node.inputs[1]];
-    if (!right.is<ir::Permute>() || right.type.rank() != 2 ||
-        !graph_[right.inputs[0]].is<ir::Cast>()) {
+    const bool is_transposed = right.is<ir::Permute>() && right.type.rank() == 2;
+    const ir::Node& widened = is_transposed ? graph_[right.inputs[0]] : right;
+    if (!widened.is<ir::Cast>() || is_transposed == (gathered != nullptr)) {
       return std::nullopt;
     }
-    const ValueId stored = graph_[right.inputs[0]].inputs[0];
-    const bool fits = graph_[stored].is<ir::Constant>() && ir::is_half(graph_[stored].type.dtype) &&
-                      node.type.dtype == DType::Float32 && has_gemv(rows_of(node), depth, 16);
-    return fits ? std::optional(std::vector{node.inputs[0], stored}) : std::nullopt;
+    std::vector<ValueId> operands = node.inputs;
+    operands[1] = widened.inputs[0];
+    const ir::Node& stored = graph_[operands[1]];
+    const bool fits = stored.is<ir::Constant>() && ir::is_half(stored.type.dtype) &&
+                      node.type.dtype == DType::Float32 && suits(16);
+    return fits ? std::optional(operands) : std::nullopt;
   }
 
   [[nodiscard]] std::optional<Step> gemv_step(ValueId id, ValueId product,
@@ -178,17 +209,22 @@ class Chooser {
     if (!factors) {
       return std::nullopt;
     }
-    Step step{.result = id, .operands = *factors, .note = addend ? "gemv + " : "gemv: "};
+    Step step{.result = id,
+              .operands = *factors,
+              .note = addend ? ir::text(op_name(graph_[product].op), " as gemv + ") : "gemv: "};
     if (addend) {
       step.operands.push_back(*addend);
     }
     const mx::Dtype dtype = is_unrounded(id) ? mx::float32 : dtype_of(id);
-    step.traced = [dtype, count = factors->size()](const Arrays& in) {
-      const auto factor = [&](std::size_t at) {
-        return at < count ? std::optional(in[at]) : std::nullopt;
+    const std::size_t parts = ir::weights_of(graph_[product]).size();
+    step.settings = {is_unrounded(id) ? 1 : 0, std::ssize(*factors)};
+    step.traced = [dtype, parts, count = factors->size()](const Arrays& in) {
+      const auto given = [&](bool exists, std::size_t at) {
+        return exists ? std::optional(in[at]) : std::nullopt;
       };
-      const auto last = in.size() > count ? std::optional(in.back()) : std::nullopt;
-      return gemv({in[0], in[1], factor(2), factor(3), last}, dtype);
+      return gemv({in[0], in[1], given(parts > 1, 2), given(parts > 2, 3),
+                   given(in.size() > count, count), given(count > parts + 1, count - 1)},
+                  dtype);
     };
     return step;
   }

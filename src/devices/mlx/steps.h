@@ -2,7 +2,7 @@
 
 #include <functional>
 #include <span>
-#include <string_view>
+#include <string>
 #include <vector>
 
 #include "devices/mlx/call.h"
@@ -15,11 +15,14 @@ struct Step {
   /// The values whose arrays it uses.
   std::vector<ir::ValueId> operands;
   /// Set for a step that depends only on the shapes of its operands, so that MLX may trace it once.
+  /// Other plans may share that trace, so it does not refer to the graph.
   std::function<mx::array(const Arrays& operands)> traced = nullptr;
   /// Set for a step that reads numbers on the host in each call.
   std::function<mx::array(Call& call)> untraced = nullptr;
   /// What it does besides the node's own operator, for descriptions.
-  std::string_view note = {};
+  std::string note = {};
+  /// All else that `traced` depends on, besides the node's operator and type and the note.
+  ir::Dims settings = {};
 };
 
 /// A write to a pool of pages, in the memory of a donated input.

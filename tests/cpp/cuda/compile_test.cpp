@@ -278,11 +278,51 @@ TEST_P(CompileTest, PagedAttention) {
   const Value single = input(DType::Float32, {kRows, 8, 64});
   const Value halves = input(DType::BFloat16, {9, 2, 32, 64});
   const Value bytes = input(DType::Int8, {9, 2, 32, 64});
-  output(ir::emit(ir::PagedAttention{0.1}, {half, halves, halves, spans, table}));
+  const Value sinks = weight(DType::Float32, {8});
+  output(
+      ir::emit(ir::PagedAttention{0.1, 0, 0, true}, {half, halves, halves, spans, table, sinks}));
   output(ir::emit(ir::PagedAttention{0.1, 70, 30},
                   {single, bytes, bytes, spans, table, scales, scales}));
   effort_.choices = 2;
   expect_compiles({Route::PagedAttention});
+}
+
+TEST_P(CompileTest, Experts) {
+  std::vector<ir::Values> cases;
+  for (const ir::Size& rows : ir::Shape{1, kRows}) {
+    cases.push_back({input(DType::BFloat16, {rows, 256}), input(DType::Float32, {rows, 256}),
+                     input(DType::Int64, {rows, 2})});
+  }
+  const Value codes = weight(DType::UInt8, {6, 96, 128});
+  const Value scales = weight(DType::Float16, {6, 96, 8});
+  for (const ir::Values& each : cases) {
+    output(ir::emit(ir::GatherMatmul{4}, {each[0], codes, scales, each[2]}));
+    output(
+        ir::emit(ir::GatherMatmul{}, {each[1], weight(DType::Float32, {6, 96, 256}, 1), each[2]}));
+  }
+  output(ir::emit(ir::GatherMatmul{},
+                  {cases[1][0], weight(DType::BFloat16, {6, 96, 256}), cases[1][2]}));
+  expect_compiles({Route::ExpertGemv, Route::ExpertGemm, Route::ExpertFloatGemm});
+  EXPECT_EQ(uploaded_.count(DType::Float32), 0);
+}
+
+TEST_P(CompileTest, Recurrences) {
+  const auto floats = [&](const ir::Shape& shape) { return input(DType::Float32, shape); };
+  const Value keys = floats({kRows, 2, 128});
+  const ir::Values paged = {keys,
+                            keys,
+                            floats({kRows, 4, 64}),
+                            floats({kRows, 1, 4, 1}),
+                            floats({kRows, 4}),
+                            floats({9, 128, 4, 64}),
+                            input(DType::Int64, {kColumns, 3}),
+                            input(DType::Int64, {kColumns})};
+  const Value odd = floats({7, 1, 19});
+  const ir::Values dense = {
+      odd, odd, floats({7, 1, 50}), floats({7, 19, 1, 50}), floats({7, 1}), floats({1, 19, 1, 50})};
+  output(ir::emit(ir::PagedRecurrence{true}, paged));
+  output(ir::emit(ir::Recurrence{false}, dense));
+  expect_compiles({Route::Recurrence});
 }
 
 TEST_P(CompileTest, FewRows) {

@@ -12,9 +12,19 @@ from envoi._lowering.unsupported import Unsupported
 from envoi._lowering.value import Value, broadcast_together, stack
 
 
+def _are_ranks_below(indices: Value, size: Dim) -> bool:
+    """Whether they are places that a sort found along an axis of this size, as a router's are."""
+    order = indices.beneath("broadcast", "gather", "permute", "reshape", "slice")
+    if order.op == "reduce" and order.attributes["kind"].startswith("arg_"):
+        return bool(order.inputs[0].shape[order.attributes["axes"][0]] == size)
+    return order.op in ("argsort", "top_k") and bool(order.inputs[0].shape[-1] == size)
+
+
 def checked_indices(indices: Value, size: Dim, operator_name: str, *, wrap: bool = False) -> Value:
     """Makes an index out of range an error. With `wrap`, a negative one counts from the end."""
     indices = indices.to(torch.int64)
+    if _are_ranks_below(indices, size):
+        return indices
     if wrap:
         indices = (indices < 0).select(indices + size, indices)
     limit = f" for an axis of size {size}" if isinstance(size, int) else ""

@@ -6,6 +6,7 @@ import torch
 
 from envoi._lowering.causal_mask import causal_form
 from envoi._lowering.dtypes import HALF_TYPES
+from envoi._lowering.experts import expert_product
 from envoi._lowering.ops.activations import safe_softmax
 from envoi._lowering.ops.arithmetic import is_one
 from envoi._lowering.ops.random import native_dropout
@@ -33,8 +34,10 @@ def matrix_product(left: Value, right: Value) -> Value:
             right = right.reshape(right.shape[-2:])
         else:
             right = right.broadcast((*batch, *right.shape[-2:]))
-    quantized = quantized_product(left, right)
-    return left.then("matmul", right) if quantized is None else quantized
+    for special_product in (quantized_product, expert_product):
+        if (result := special_product(left, right)) is not None:
+            return result
+    return left.then("matmul", right)
 
 
 @lowers("matmul", "linalg_matmul")

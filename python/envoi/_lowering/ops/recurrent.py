@@ -142,3 +142,17 @@ def _register(name: str, cell: Cell) -> None:
 
 for _name, _cell in CELLS.items():
     _register(_name, _cell)
+
+
+@lowers("envoi::recurrence")
+def recurrence(
+    site: Site,
+    queries: Value,
+    keys: Value,
+    values: Value,
+    decay: Value,
+    beta: Value,
+    state: Value,
+    is_delta: bool,
+) -> Value:
+    return queries.then("recurrence", keys, values, decay, beta, state, is_delta=is_delta)

@@ -114,6 +114,7 @@ void add_scaled(float* sums, const float* terms, float factor, std::int64_t coun
 void scale_rows(const Destination& out, const float* factors, std::int64_t rows,
                 std::int64_t columns);
 void mask_to_bias(float* out, const void* visible, std::int64_t count);
+void recur(const RecurrenceRun& run);
 void normalize(float* out, const float* in, std::int64_t count, const Normalization& norm);
 
 }  // namespace envoi::cpu::ENVOI_ISA

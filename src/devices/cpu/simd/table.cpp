@@ -45,6 +45,7 @@ const Kernels kKernels = {
     .scale_rows = scale_rows,
     .mask_to_bias = mask_to_bias,
     .normalize = normalize,
+    .recur = recur,
 };
 
 }  // namespace envoi::cpu::ENVOI_ISA

@@ -63,8 +63,9 @@ struct Sums {
     }
   }
 
-  void finish(std::int64_t row, float* out) const {
-    const float factor = totals[row] == 0 ? 0 : 1 / totals[row];
+  void finish(std::int64_t row, const float* sink, float* out) const {
+    const float total = totals[row] + (sink == nullptr ? 0 : std::exp(*sink - peaks[row]));
+    const float factor = total == 0 ? 0 : 1 / total;
     for (std::int64_t column = 0; column < width; ++column) {
       out[column] = values[row * width + column] * factor;
     }
@@ -256,10 +257,18 @@ class PagedAttentionStep : public Step {
                       queries.size(), heads_ * sums.width};
     const Destination out = writer.open(results);
     for (std::int64_t row = 0; row < heads_ * queries.size(); ++row) {
-      sums.finish(row,
-                  out.data + row % queries.size() * out.stride + row / queries.size() * sums.width);
+      const std::int64_t head = row / queries.size();
+      sums.finish(row, sink_of(work, head),
+                  out.data + row % queries.size() * out.stride + head * sums.width);
     }
     writer.close(results);
+  }
+
+  [[nodiscard]] const float* sink_of(const Work& work, std::int64_t head) const {
+    const bound::View& sinks = step_.operands.back();
+    return op_.has_sinks
+               ? work.call.buffer<float>(sinks.buffer) + sinks.offset + work.group * heads_ + head
+               : nullptr;
   }
 
   void pack(const Work& work, Range keys) const {

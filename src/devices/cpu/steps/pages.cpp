@@ -19,7 +19,7 @@ Span::Span(const bound::Step& step, const Call& call, std::int64_t number) {
 PagedRows::PagedRows(const bound::Step& step, Operand rows, Operand scales, const Kernels& kernels)
     : kernels_(kernels),
       rows_(step.operands[rows]),
-      scales_(scales < step.operands.size() ? &step.operands[scales] : nullptr) {}
+      scales_(rows_.dtype == DType::Int8 ? &step.operands[scales] : nullptr) {}
 
 std::int64_t PagedRows::row_of(const Span& span, std::int64_t group, std::int64_t position) const {
   const std::int64_t page_size = rows_.dims[2];

@@ -14,8 +14,6 @@
 namespace envoi::cpu {
 namespace {
 
-constexpr std::int64_t kWidestPanel = 32;
-
 /// Streams the codes straight into sums, without expanding them.
 class QuantizedRowsStep : public Step {
  public:

@@ -25,7 +25,7 @@ fusion::View weight_matrix(const StepContext& context, const GemmSizes& sizes) {
   const bool is_matmul = std::holds_alternative<ir::Matmul>(context.anchor());
   weights.dims = {sizes.columns * sizes.sections, sizes.depth};
   weights.strides = is_matmul ? ir::Shape{weights.strides[1], weights.strides[0]}
-                              : ir::Shape{weights.strides[0], 1};
+                              : ir::Shape{weights.strides[is_gathered(context.step) ? 1 : 0], 1};
   return weights;
 }
 
@@ -33,15 +33,17 @@ fusion::View weight_matrix(const StepContext& context, const GemmSizes& sizes) {
 void write_right(KernelWriter& writer, const StepContext& context, const GemmSizes& sizes) {
   const fusion::Step& step = context.step;
   const bool are_constants =
+      !is_gathered(step) &&
       std::all_of(step.operands.begin() + 1, step.operands.end(),
                   [&](const fusion::View& part) { return is_constant(context.schedule, part); });
   writer.flag("kRightIsConstant", are_constants);
   write_quantization(writer, step);
+  write_experts(writer, step, true);
   if (is_quantized(step)) {
     return;
   }
   fusion::View weights = weight_matrix(context, sizes);
-  writer.operand("right", weights);
+  writer.operand("weights", weights);
   writer.size("kRightColumnPitch", weights.strides[0]);
   writer.size("kRightDepthPitch", weights.strides[1]);
   // A constant's rows are padded with zeros to whole chunks.
@@ -55,7 +57,8 @@ void write_tiles(KernelWriter& writer, const StepContext& context, const GemmSiz
   write_geometry(writer, context);
   writer.size("kColumns", sizes.columns);
   writer.size("kDepth", sizes.depth);
-  writer.flag("kRaggedRows", !is_multiple(sizes.rows, tiling.tile.rows));
+  writer.flag("kRaggedRows",
+              is_gathered(context.step) || !is_multiple(sizes.rows, tiling.tile.rows));
   writer.number("kTileRows", tiling.tile.rows);
   writer.number("kTileColumns", tiling.tile.columns);
   writer.number("kTeamWarpgroups", tiling.tile.warpgroups);
@@ -90,8 +93,11 @@ Launch tile_kernel(const StepContext& context, const GemmSizes& sizes, const Til
   writer.number("kPendingProducts", context.gpu.has_wgmma() && tiling.stages > 3 ? 1 : 0);
   writer.number("kMaxBatch", is_short ? 8 : 2);
   writer.number("kMaxEarlyItems", is_short ? 4 : 1 + static_cast<int>(!followers.empty()));
+  const ir::Size blocks = is_gathered(step) ? count_row_tiles(step, tiling.tile.rows) *
+                                                  divide_up(sizes.columns, tiling.tile.columns)
+                                            : count_blocks(sizes, tiling, context.gpu);
   return writer.finish(ir::op_name(context.anchor()), "gemm.cuh",
-                       {.blocks = count_blocks(sizes, tiling, context.gpu),
+                       {.blocks = blocks,
                         .threads = tiling.tile.warpgroups * 128,
                         .shared_bytes = tiling.shared_bytes(),
                         .resident_blocks = tiling.resident_blocks,
@@ -234,6 +240,10 @@ Launch float_gemm_kernel(const StepContext& context, int share) {
   KernelWriter writer = context.writer();
   writer.operand("left", left);
   write_quantization(writer, context.step);
+  write_experts(writer, context.step, true);
+  if (!is_quantized(context.step)) {
+    writer.operand("weights", context.step.operands[1]);
+  }
   writer.size("kRows", body.rows);
   writer.size("kColumns", body.columns.value());
   writer.size("kDepth", left.dims[1].value());
@@ -242,7 +252,8 @@ Launch float_gemm_kernel(const StepContext& context, int share) {
   writer.number("kShare", share);
   write_code(writer, "Body", body, 1);
   return writer.finish(ir::op_name(context.anchor()), "gemm_float.cuh",
-                       {.blocks = float_gemm_blocks(body, share),
+                       {.blocks = count_row_tiles(context.step, std::int64_t{kFloatSide} * share) *
+                                  divide_up(body.columns, std::int64_t{kFloatSide} * share),
                         .threads = kFloatSide * kFloatSide,
                         .resident_blocks = 2});
 }
@@ -283,9 +294,39 @@ Choices gemm_kernels(const StepContext& context) {
   return choices;
 }
 
+Choices expert_gemm_kernels(const StepContext& context) {
+  const fusion::Step& step = context.step;
+  const Followers followers(context);
+  const GemmSizes sizes{.rows = step.body.rows,
+                        .columns = step.body.columns.value(),
+                        .depth = step.operands[0].dims.back().value()};
+  const ir::Size rows_each = floor_divide(sizes.rows, step.operands[1].dims[0]);
+  Choices choices;
+  for (const Tile tile : {Tile{64, 128, 1}, Tile{128, 128, 2}}) {
+    Tiling tiling{.tile = tile, .steps = divide_up(sizes.depth, kTileDepth)};
+    tiling.stages = std::min<std::int64_t>(tiling.steps, tile.rows == 64 ? 4 : 3);
+    tiling.resident_blocks = tiling.shared_bytes() <= context.gpu.shared_bytes_each(2) ? 2 : 1;
+    const auto cost = [=](const ir::Bindings& bindings) {
+      return octaves_between(tile.rows, std::max<std::int64_t>(rows_each.evaluate(bindings), 1));
+    };
+    choices.push_back(tile_kernel(context, sizes, tiling, followers));
+    choices.back().variant = ir::text("grouped, ", to_string(tiling));
+    choices.back().cost = cost;
+  }
+  if (!rows_each.is_literal()) {
+    return choices;
+  }
+  Launch best = choices[choices[1].cost({}) < choices[0].cost({}) ? 1 : 0];
+  best.cost = nullptr;
+  return {best};
+}
+
 Choices float_gemm_kernels(const StepContext& context) {
-  const ir::Size& rows = context.step.body.rows;
-  const std::int64_t columns = context.step.body.columns.value();
+  // Of a GatherMatmul, an expert's rows and the columns of all are what fill tiles and the GPU.
+  const std::int64_t experts =
+      is_gathered(context.step) ? context.step.operands[1].dims[0].value() : 1;
+  const ir::Size rows = divide_up(context.step.body.rows, experts);
+  const std::int64_t columns = context.step.body.columns.value() * experts;
   if (rows.is_literal()) {
     return {float_gemm_kernel(context, float_gemm_share(rows.value(), columns, context.gpu))};
   }

@@ -54,14 +54,15 @@ std::int64_t reserved_shared_bytes(const StepContext& context, std::int64_t bloc
 }
 
 std::int64_t bytes_of_stage(const fusion::Step& step, int batch) {
-  const std::int64_t group_words = std::ssize(step.operands) - 2;
+  const std::int64_t group_words = count_weight_parts(step) - 1;
   return (16 + 4 * group_words) * batch * kThreads;
 }
 
 /// Fills in what follows from the team, the batch and the unit.
 Division completed(const StepContext& context, Division division) {
   const fusion::Step& step = context.step;
-  const std::int64_t processors = context.gpu.multiprocessors;
+  const std::int64_t processors =
+      std::max<std::int64_t>(context.gpu.multiprocessors / typical(step.body.rows), 1);
   const fusion::View& vector = step.operands[0];
   const std::int64_t chunks = vector.dims[1].value() / chunk_depth(step);
   // A thread finishes each column of a block, so very many columns take several waves of blocks.
@@ -149,8 +150,8 @@ Launch gemv_kernel(const StepContext& context) {
   const fusion::Step& step = context.step;
   const Followers followers(context);
   const Division division = best_division(context, followers.partner_distance());
-  const std::int64_t shared_bytes =
-      reserved_shared_bytes(context, division.blocks, division.shared_bytes);
+  const std::int64_t shared_bytes = reserved_shared_bytes(
+      context, division.blocks * typical(step.body.rows), division.shared_bytes);
 
   KernelWriter writer = begin_kernel(context, followers, division.batch);
   writer.number("kTeam", division.team);
@@ -160,10 +161,11 @@ Launch gemv_kernel(const StepContext& context) {
   writer.number("kSharedBytes", shared_bytes);
   writer.number("kUnit", division.unit);
   writer.size("kBlocks", division.blocks);
+  write_experts(writer, step, false);
   write_input(writer, context);
   write_trailers(writer, context);
   Launch launch = writer.finish(ir::op_name(context.anchor()), "gemv.cuh",
-                                {.blocks = division.blocks,
+                                {.blocks = step.body.rows * division.blocks,
                                  .threads = kThreads,
                                  .shared_bytes = shared_bytes,
                                  .resident_blocks = 2});

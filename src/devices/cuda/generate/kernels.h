@@ -60,11 +60,21 @@ Choices window_kernels(const StepContext& context);
 Choices narrow_group_kernels(const StepContext& context);
 /// A Matmul, QuantizedMatmul or Convolution on the tensor cores.
 Choices gemm_kernels(const StepContext& context);
-/// A QuantizedMatmul of any form.
+/// A GatherMatmul on the tensor cores, after `expert_sort_kernel`.
+Choices expert_gemm_kernels(const StepContext& context);
+/// Sorts a GatherMatmul's pairs of a row and an expert by expert, into the workspace.
+Launch expert_sort_kernel(const StepContext& context);
+/// For a GatherMatmul, defines what kernels/experts.cuh expects.
+void write_experts(KernelWriter& writer, const fusion::Step& step, bool is_sorted);
+/// How many tiles of so many rows a product may need.
+ir::Size count_row_tiles(const fusion::Step& step, std::int64_t tile_rows);
+/// A Recurrence or PagedRecurrence.
+Launch recurrence_kernel(const StepContext& context);
+/// A QuantizedMatmul of any form, or the same for a GatherMatmul.
 Choices float_gemm_kernels(const StepContext& context);
 /// A float32 Matmul by weights that are held in 16 bits.
 Choices mixed_gemm_kernels(const StepContext& context);
-/// A Matmul or QuantizedMatmul of one row.
+/// A Matmul or QuantizedMatmul of one row, or a GatherMatmul of few.
 Launch gemv_kernel(const StepContext& context);
 /// The same for up to kMaxFewRows, in a half type or by weights that are held in one.
 Launch few_rows_kernel(const StepContext& context);
@@ -117,6 +127,8 @@ inline constexpr std::int64_t kMaxFloatHeadSize = 128;
 /// The rows of a product are the 8 columns of an mma if they are few, and one tile if short.
 inline constexpr std::int64_t kMaxFewRows = 8;
 inline constexpr std::int64_t kMaxShortRows = 64;
+/// The sort counts their rows in shared memory.
+inline constexpr std::int64_t kMaxExperts = 8192;
 inline constexpr int kGemvThreads = 256;
 /// The columns that a thread's followers take in a GEMM or a norm, and that TMA fetches together.
 inline constexpr int kFollowerWidth = 8;

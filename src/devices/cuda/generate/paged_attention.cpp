@@ -80,11 +80,15 @@ class Writer {
     }
     writer.operand("spans", operand(Op::kSpans));
     writer.operand("table", operand(Op::kTable));
-    const bool has_scales = context_.step.operands.size() > Op::kKeyScales;
+    const bool has_scales = operand(Op::kKeys).dtype == DType::Int8;
     writer.condition("HAS_SCALES", has_scales);
     if (has_scales) {
       writer.operand("key_scales", operand(Op::kKeyScales));
       writer.operand("value_scales", operand(Op::kValueScales));
+    }
+    if (op_.has_sinks) {
+      writer.condition("HAS_SINKS", true);
+      writer.operand("sinks", context_.step.operands.back());
     }
     writer.alias("Element", dtype_);
     writer.alias("Stored", operand(Op::kKeys).dtype);

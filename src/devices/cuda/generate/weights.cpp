@@ -1,5 +1,7 @@
 #include "devices/cuda/generate/weights.h"
 
+#include <utility>
+
 #include "devices/cuda/generate/kernels.h"
 
 namespace envoi::cuda {
@@ -10,20 +12,37 @@ constexpr std::size_t kCodes = 1;
 constexpr std::size_t kScales = 2;
 constexpr std::size_t kZeros = 3;
 
-const ir::QuantizedMatmul* as_quantized(const fusion::Step& step) {
-  return step.anchor ? std::get_if<ir::QuantizedMatmul>(&*step.anchor) : nullptr;
+template <class Op>
+const Op* anchor_if(const fusion::Step& step) {
+  return step.anchor ? std::get_if<Op>(&*step.anchor) : nullptr;
+}
+
+/// 0 for plain weights.
+std::int64_t code_bits(const fusion::Step& step) {
+  if (const auto* op = anchor_if<ir::GatherMatmul>(step)) {
+    return op->bits;
+  }
+  const auto* op = anchor_if<ir::QuantizedMatmul>(step);
+  return op != nullptr ? op->bits : 0;
 }
 
 std::int64_t weight_bits(const fusion::Step& step) {
-  const ir::QuantizedMatmul* op = as_quantized(step);
-  return op != nullptr ? op->bits
-                       : 8 * static_cast<std::int64_t>(dtype_size(step.operands[1].dtype));
+  return is_quantized(step) ? code_bits(step)
+                            : 8 * static_cast<std::int64_t>(dtype_size(step.operands[1].dtype));
 }
 
 }  // namespace
 
 bool is_quantized(const fusion::Step& step) {
-  return as_quantized(step) != nullptr;
+  return code_bits(step) != 0;
+}
+
+bool is_gathered(const fusion::Step& step) {
+  return anchor_if<ir::GatherMatmul>(step) != nullptr;
+}
+
+std::int64_t count_weight_parts(const fusion::Step& step) {
+  return std::ssize(step.operands) - (is_gathered(step) ? 2 : 1);
 }
 
 bool is_narrowed(const fusion::Step& step) {
@@ -55,7 +74,7 @@ void write_quantization(KernelWriter& writer, const fusion::Step& step) {
   if (!is_quantized(step)) {
     return;
   }
-  const bool has_zeros = step.operands.size() > kZeros;
+  const bool has_zeros = std::cmp_equal(count_weight_parts(step), kZeros);
   writer.operand("codes", step.operands[kCodes]);
   writer.operand("scales", step.operands[kScales]);
   if (has_zeros) {

@@ -10,6 +10,12 @@ namespace envoi::cuda {
 
 bool is_quantized(const fusion::Step& step);
 
+/// Whether it is a GatherMatmul.
+bool is_gathered(const fusion::Step& step);
+
+/// The weights, or else their codes, their scales and any zeros.
+std::int64_t count_weight_parts(const fusion::Step& step);
+
 /// Whether a float32 matmul has its weights in 16 bits.
 bool is_narrowed(const fusion::Step& step);
 

@@ -87,7 +87,7 @@ INLINE void run(const Arguments& arguments) {
 
   UNROLL for (int i = 0; i < kWarpQueries; ++i) {
     const index_t query = work.first_query + warp_query + i;
-    const float total = sum_team<32>(totals[i]);
+    const float total = sum_team<32>(totals[i]) + sink_weight(arguments, work.head, peaks[i]);
     UNROLL for (int part = 0; part < kLaneColumns; ++part) {
       const int column = part * 32 + lane;
       if (query < work.query_count(arguments) && column < kValueSize) {

@@ -191,7 +191,7 @@ INLINE void merge_and_store(const Arguments& arguments, const Assignment& work) 
       total = fmaf(row[ValueRows::kPadded + 1], share, total);
       add_staged(values, row, group, share);
     }
-    const float factor = normalizer(total);
+    const float factor = normalizer(total + sink_weight(arguments, work.head, peak));
     UNROLL for (float& value : values) {
       value *= factor;
     }

@@ -3,7 +3,7 @@
 // input. A block computes one tile of the result over kSteps tiles of depth, which pass through
 // kStages buffers. With split-K, a cluster of kSplits blocks shares the depth of a tile, and then
 // its rows for the body. A grouped convolution is kSections such products, each on kSectionInputs
-// of the input's channels.
+// of the input's channels. If IS_GATHERED, it is a grouped GEMM, as tile_rows.cuh says.
 
 #include "gemm_loaders.cuh"
 
@@ -71,6 +71,7 @@ struct Epilogue {
   };
 
   const Arguments& arguments;
+  const TileRows<kTileRows>& rows;
   index_t first_row;
   index_t first_group;
   index_t section;
@@ -86,8 +87,8 @@ struct Epilogue {
     const int tile_group = (kAligned ? threadIdx.x : position) % kTileGroups;
     Place result{tile_row, tile_group, first_row + tile_row, first_group + tile_group, true};
     if constexpr (kRaggedRows || kOwnRows * kTileGroups % (kThreads * kBatch) != 0) {
-      result.exists = tile_row < kOwnRows && result.row < kRows;
-      result.row = lesser<index_t>(result.row, kRows - 1);
+      result.exists = tile_row < kOwnRows && result.row < rows.limit(arguments);
+      result.row = rows.result(arguments, lesser(result.row, rows.limit(arguments) - 1));
     }
     if constexpr (kColumns % kTileColumns != 0) {
       result.exists &= result.group < kGroups;
@@ -135,20 +136,23 @@ struct Epilogue {
   }
 };
 
-INLINE void run(const Arguments& arguments) {
+INLINE void run(const Arguments& given) {
   constexpr uint32 kColumnTiles = divide_up(kColumns, kTileColumns);
   const int split = blockIdx.x % kSplits;
   const index_t first_column = index_t(blockIdx.x / kSplits % kColumnTiles) * kTileColumns;
   const index_t section = blockIdx.x / kSplits / kColumnTiles % uint32(kSections);
-  const index_t first_row =
-      index_t(blockIdx.x / kSplits / kColumnTiles / uint32(kSections)) * kTileRows;
+  const TileRows<kTileRows> rows(given, blockIdx.x / kSplits / kColumnTiles / uint32(kSections));
+  if (!rows.exists()) {
+    return;
+  }
+  const Arguments& arguments = rows.select(given);
   const auto depth_of = [&](int step) { return index_t(split * kSteps + step) * kTileDepth; };
   const auto stage_of = [](uint32 step) {
     return shared_address(shared_memory) + step % kStages * kStageBytes;
   };
-  const LeftLoader left(arguments, section, first_row);
+  const LeftLoader left(arguments, section, rows);
   const RightLoader right{arguments, first_column, section};
-  Epilogue epilogue{arguments, first_row + split * kOwnRows, first_column / kWidth, section};
+  Epilogue epilogue{arguments, rows, rows.first + split * kOwnRows, first_column / kWidth, section};
 
   // A block's shared memory can be written only once the block is known to run.
   if constexpr (kSplits > 1) {
@@ -159,7 +163,7 @@ INLINE void run(const Arguments& arguments) {
       right.load(stage_of(step), depth_of(step));
     }
     if constexpr (kSteps > kAhead) {
-      if (first_row == 0) {
+      if (rows.first == 0) {
         right.warm<kSteps - kAhead>(depth_of(kAhead));
       }
     }

@@ -1,7 +1,11 @@
-// [kRows, kDepth] by quantized weights, in float32 arithmetic. A block computes a square tile of
-// the result, and each of its 16 x 16 threads kShare x kShare elements that lie 16 apart.
+// [kRows, kDepth] by quantized weights or by experts, in float32 arithmetic. A block computes a
+// square tile of the result, and each of its 16 x 16 threads kShare x kShare elements that lie 16
+// apart.
 
+#include "tile_rows.cuh"
+#if IS_QUANTIZED
 #include "quantized.cuh"
+#endif
 
 constexpr int kTile = 16 * kShare;
 constexpr int kTileDepth = 64;
@@ -22,16 +26,25 @@ INLINE void fill(Tile& tile, index_t first_depth, Element element) {
 }
 
 INLINE float weight_at(const Arguments& arguments, index_t column, index_t depth) {
+#if IS_QUANTIZED
   const uint32 byte = load(arguments.codes + code_offset(column, depth));
   const Group group = load_group(arguments, column, depth);
   return centered_code(byte >> (depth % (8 / kBits) * kBits), 0, group.zero) * group.scale;
+#else
+  return load(arguments.weights + (column * kDepth + depth));
+#endif
 }
 
-INLINE void run(const Arguments& arguments) {
-  const uint32 row_tiles = divide_up(kRows, kTile);
+INLINE void run(const Arguments& given) {
+  const uint32 row_tiles = gridDim.x / uint32(divide_up(kColumns, kTile));
   __shared__ __align__(16) Tile left;
   __shared__ __align__(16) Tile right;
-  const index_t first_row = index_t(blockIdx.x % row_tiles) * kTile;
+  const TileRows<kTile> rows(given, blockIdx.x % row_tiles);
+  if (!rows.exists()) {
+    return;
+  }
+  const Arguments& arguments = rows.select(given);
+  const index_t limit = rows.limit(arguments);
   const index_t first_column = index_t(blockIdx.x / row_tiles) * kTile;
   const int own_row = threadIdx.x / 16;
   const int own_column = threadIdx.x % 16;
@@ -40,7 +53,8 @@ INLINE void run(const Arguments& arguments) {
   float sums[kShare][kShare] = {};
   NO_UNROLL for (index_t first_depth = 0; first_depth < kDepth; first_depth += kTileDepth) {
     fill(left, first_depth, [&](int row, index_t depth) {
-      const index_t start = lesser<index_t>(first_row + row, kRows - 1) * kLeftRowPitch;
+      const index_t start =
+          rows.input(arguments, lesser(rows.first + row, limit - 1)) * kLeftRowPitch;
       return load(arguments.left + (start + depth * kLeftDepthPitch));
     });
     fill(right, first_depth, [&](int column, index_t depth) {
@@ -64,11 +78,11 @@ INLINE void run(const Arguments& arguments) {
 
   UNROLL for (int i = 0; i < kShare; ++i) {
     UNROLL for (int j = 0; j < kShare; ++j) {
-      const index_t row = first_row + i * 16 + own_row;
+      const index_t place = rows.first + i * 16 + own_row;
       const index_t column = first_column + j * 16 + own_column;
-      if (row < kRows && column < kColumns) {
+      if (place < limit && column < kColumns) {
         const float result[1] = {sums[i][j]};
-        evaluate<Body>(arguments, row, column, result);
+        evaluate<Body>(arguments, rows.result(arguments, place), column, result);
       }
     }
   }

@@ -4,6 +4,7 @@
 
 #include "gemm_tiles.cuh"
 #include "geometry.cuh"
+#include "tile_rows.cuh"
 #if IS_QUANTIZED
 #include "quantized.cuh"
 #endif
@@ -30,12 +31,13 @@ struct LeftLoader {
   Point origins[kPasses];
   bool exists[kPasses];
 
-  INLINE LeftLoader(const Arguments& arguments, index_t section, index_t first_row)
+  INLINE LeftLoader(const Arguments& arguments, index_t section, const TileRows<kTileRows>& rows)
       : arguments(arguments), input(arguments.left + section * kSectionInputs * kChannelPitch) {
     UNROLL for (int pass = 0; pass < kPasses; ++pass) {
-      const index_t row = first_row + pass * kRowsPerPass + threadIdx.x / 8;
-      exists[pass] = !kRaggedRows || row < kRows;
-      origins[pass] = window_origin(arguments, lesser<index_t>(row, kRows - 1));
+      const index_t place = rows.first + pass * kRowsPerPass + threadIdx.x / 8;
+      const index_t limit = rows.limit(arguments);
+      exists[pass] = !kRaggedRows || place < limit;
+      origins[pass] = window_origin(arguments, rows.input(arguments, lesser(place, limit - 1)));
     }
   }
 
@@ -131,7 +133,7 @@ struct RightLoader {
   INLINE bool find(int row, index_t depth, const Element*& source) const {
     const index_t slot = first_column + row;
     const index_t column = column_of_slot<kWidth>(slot);
-    source = arguments.right +
+    source = arguments.weights +
              ((section * kColumns + column) * kRightColumnPitch + depth * kRightDepthPitch);
     return (kColumns % kTileColumns == 0 || slot < kColumns) & (kWholeDepth || depth < kDepth);
   }

@@ -3,13 +3,55 @@
 // kernel has ended. A team of kTeam threads multiplies kBatch columns in each round, taking kItems
 // steps to go through their depth.
 //
-// Every block makes the vector for itself, by a norm if HAS_NORM.
+// Every block makes the vector for itself, by a norm if HAS_NORM. If IS_GATHERED, each pair of a
+// row and an expert has kBlocks of its own, which must wait to know their weights.
 
 #include "followers.cuh"
 #include "gemv_operands.cuh"
 #include "team.cuh"
 #if HAS_TRAILERS
 #include "trailers.cuh"
+#endif
+
+#if IS_GATHERED
+
+#include "expert_weights.cuh"
+
+INLINE uint32 own_block() {
+  return blockIdx.x % uint32(kBlocks);
+}
+
+INLINE index_t result_row() {
+  return blockIdx.x / uint32(kBlocks);
+}
+
+INLINE index_t input_row() {
+  return blockIdx.x / uint32(kBlocks * kChoices);
+}
+
+INLINE Arguments own_arguments(const Arguments& arguments) {
+  await_previous_kernel();
+  return with_expert(arguments, expert_of(arguments, result_row()));
+}
+
+#else
+
+INLINE uint32 own_block() {
+  return blockIdx.x;
+}
+
+INLINE constexpr index_t result_row() {
+  return 0;
+}
+
+INLINE constexpr index_t input_row() {
+  return 0;
+}
+
+INLINE const Arguments& own_arguments(const Arguments& arguments) {
+  return arguments;
+}
+
 #endif
 
 constexpr int kTeams = kThreads / kTeam;
@@ -37,7 +79,7 @@ INLINE count_t first_slot_of(uint32 block) {
 }
 
 INLINE int own_slots() {
-  return first_slot_of(blockIdx.x + 1) - first_slot_of(blockIdx.x);
+  return first_slot_of(own_block() + 1) - first_slot_of(own_block());
 }
 
 /// A thread's work in one step.
@@ -55,7 +97,7 @@ struct Work {
 
   /// kBatch is chosen so that the columns of every batch lie alike.
   INLINE index_t column(int place) const {
-    return column_of(first_slot_of(blockIdx.x) + first_slot) + column_of(place);
+    return column_of(first_slot_of(own_block()) + first_slot) + column_of(place);
   }
 };
 
@@ -148,8 +190,8 @@ struct Input {
 
   INLINE void fetch() {
     UNROLL for (int load = 0; load < kLoads; ++load) {
-      readers[load].prefetch(arguments, 0, lesser(group(load), kGroups - 1));
-      readers[load].fetch(arguments, 0, lesser(group(load), kGroups - 1));
+      readers[load].prefetch(arguments, input_row(), lesser(group(load), kGroups - 1));
+      readers[load].fetch(arguments, input_row(), lesser(group(load), kGroups - 1));
     }
   }
 
@@ -157,7 +199,7 @@ struct Input {
     UNROLL for (int load = 0; load < kLoads; ++load) {
       if (group(load) < kGroups) {
         float values[kInputWidth];
-        readers[load].finish(arguments, 0, group(load), values);
+        readers[load].finish(arguments, input_row(), group(load), values);
         vector.put(group(load) * kInputWidth, values);
       }
     }
@@ -166,12 +208,13 @@ struct Input {
 
 #endif
 
-INLINE void run(const Arguments& arguments) {
+INLINE void run(const Arguments& given) {
+  const Arguments& arguments = own_arguments(given);
   SharedMemory& memory = *reinterpret_cast<SharedMemory*>(shared_memory);
   // The last threads finish the columns, since they have the least else to do.
   const int slot = kThreads - 1 - threadIdx.x;
   const bool has_column = slot < own_slots();
-  const index_t column = column_of(first_slot_of(blockIdx.x) + (has_column ? slot : 0));
+  const index_t column = column_of(first_slot_of(own_block()) + (has_column ? slot : 0));
   if constexpr (kRingHoldsAll && kNextMayStartEarly) {
     let_next_kernel_start();
   }
@@ -181,8 +224,8 @@ INLINE void run(const Arguments& arguments) {
 
   input.prefetch();
   if (has_column) {
-    body.prefetch(arguments, 0, column);
-    followers.prefetch(arguments, 0, column);
+    body.prefetch(arguments, result_row(), column);
+    followers.prefetch(arguments, result_row(), column);
   }
   NO_UNROLL for (int step = 0; step < kStages; ++step) {
     load_step(arguments, memory, step);
@@ -198,7 +241,7 @@ INLINE void run(const Arguments& arguments) {
     let_next_kernel_start();
   }
   if (has_column) {
-    body.fetch(arguments, 0, column);
+    body.fetch(arguments, result_row(), column);
   }
   UNROLL for (int step = 0; step < kWarmSteps; ++step) {
     warm_step(arguments, kStages + step);
@@ -209,7 +252,7 @@ INLINE void run(const Arguments& arguments) {
   }
   __syncthreads();
   if (has_column) {
-    followers.fetch(arguments, 0, column);
+    followers.fetch(arguments, result_row(), column);
   }
 #pragma unroll(kRingHoldsAll ? kRounds : 1)
   for (int round = 0; round < kRounds; ++round) {
@@ -224,11 +267,11 @@ INLINE void run(const Arguments& arguments) {
       values[0] += sums[slot];
     }
     values[0] *= kShrinkage;
-    body.finish(arguments, 0, column, values);
+    body.finish(arguments, result_row(), column, values);
   }
   meet_partner(values, 1);
   if (has_column) {
-    followers.finish(arguments, 0, column, values);
+    followers.finish(arguments, result_row(), column, values);
   }
 #if HAS_TRAILERS
   trailers.finish(arguments);

@@ -113,7 +113,8 @@ INLINE void run(const Arguments& arguments) {
   attend(arguments, work, of_warps);
   __syncthreads();
   const auto finish = [&](int head, int column, Partial<1> result) {
-    result.sums[0] *= normalizer(result.total);
+    result.sums[0] *=
+        normalizer(result.total + sink_weight(arguments, work.first_head + head, result.peak));
     evaluate<Body>(arguments, work.token, (work.first_head + head) * kValueSize + column,
                    result.sums);
   };

@@ -367,7 +367,8 @@ struct Consumer {
     }
 #endif
     UNROLL for (int half = 0; half < 2; ++half) {
-      const float factor = normalizer(totals[half]);
+      const float peak = peaks[half] * (kHasSoftCap ? 1 : float(kScale));
+      const float factor = normalizer(totals[half] + sink_weight(arguments, work.head, peak));
       UNROLL for (int i = 0; i < kValueSize / 4; i += 2) {
         const float pair[2] = {sums[place(half, i)] * factor, sums[place(half, i + 1)] * factor};
         if (query(half) < work.count) {

@@ -59,6 +59,15 @@ INLINE float larger(float a, float b) {
   return fmaxf(a, b);
 }
 
+/// What a head's sink adds to the total of weights that are relative to the score `peak`.
+INLINE float sink_weight(const Arguments& arguments, index_t head, float peak) {
+#if HAS_SINKS
+  return expf(arguments.sinks[head] - peak);
+#else
+  return -0.0f;
+#endif
+}
+
 INLINE float normalizer(float total) {
   return kZeroMaskedRows && total == 0 ? 0 : 1 / total;
 }
