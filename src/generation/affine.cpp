@@ -41,6 +41,8 @@ bool keeps_order(Value value) {
 
 class Reader {
  public:
+  explicit Reader(std::optional<Branch> branch = std::nullopt) : branch_(branch) {}
+
   std::optional<Affine> sum(Value value) {
     const ir::Node& node = value.node();
     if (value.dtype() != DType::Int64 || ++visits_ > kMaxVisits) {
@@ -59,6 +61,9 @@ class Reader {
     }
     if (keeps_order(value)) {
       return sum(value.input(0));
+    }
+    if (branch_ && branch_->select == value.id()) {
+      return sum(value.input(branch_->operand));
     }
     if (node.is(ElementOp::Select) && is_never_true(value.input(0))) {
       return sum(value.input(2));
@@ -123,6 +128,7 @@ class Reader {
     return std::nullopt;
   }
 
+  std::optional<Branch> branch_;
   int visits_ = 0;
 };
 
@@ -132,9 +138,10 @@ std::optional<Affine> affine_form(Value value) {
   return Reader().sum(value);
 }
 
-std::optional<std::vector<Affine>> conditions_of(Value value) {
+std::optional<std::vector<Affine>> conditions_of(Value value, std::optional<Branch> branch) {
   std::vector<Affine> conditions;
-  return Reader().add_conditions(value, conditions) ? std::optional(conditions) : std::nullopt;
+  return Reader(branch).add_conditions(value, conditions) ? std::optional(conditions)
+                                                          : std::nullopt;
 }
 
 }  // namespace envoi::generation

@@ -22,10 +22,17 @@ struct Affine {
   bool operator==(const Affine&) const = default;
 };
 
+struct Branch {
+  ir::ValueId select = 0;
+  std::size_t operand = 0;
+};
+
 /// Nothing unless the int64 value is such a sum.
 std::optional<Affine> affine_form(ir::Value value);
 
 /// Sums that are all at least 0 exactly where the bool value is true, if there are such.
-std::optional<std::vector<Affine>> conditions_of(ir::Value value);
+/// With a `branch`, a select counts as that operand of it.
+std::optional<std::vector<Affine>> conditions_of(ir::Value value,
+                                                 std::optional<Branch> branch = std::nullopt);
 
 }  // namespace envoi::generation

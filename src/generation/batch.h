@@ -15,6 +15,7 @@ struct Span {
   std::int64_t first_position = 0;
   std::vector<Token> tokens;
   Pages pages;
+  SlotMove slots;
 
   /// A token is chosen after each of the last so many.
   std::int64_t rows = 0;
@@ -30,8 +31,11 @@ struct Batch {
   std::vector<Span> spans;
   std::int64_t tokens = 0;
   std::int64_t rows = 0;
-  /// Its pages are all below this.
+  /// Its pages, and its slots, are all below these.
   std::int64_t high_water = 0;
+  std::int64_t slot_high_water = 0;
+  /// How many pages any sequence holds. The others are kept only for their prefixes.
+  std::int64_t held_pages = 0;
 };
 
 /// What a row chooses if its logits are not finite.

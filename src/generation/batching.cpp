@@ -95,6 +95,21 @@ class Rules {
     return emit(op, inputs);
   }
 
+  Value operator()(const ir::Scatter& op) const {
+    ir::Values inputs = all();
+    inputs.insert(inputs.begin() + 2, coordinates(first().graph(), inputs[2].shape(), 0));
+    return emit(op, inputs);
+  }
+
+  Value operator()(const ir::GatherMatmul& op) const {
+    ir::Values inputs = {with_rows(operands_[0], rows_)};
+    for (const Batched& part : std::span(operands_).subspan(1, operands_.size() - 2)) {
+      inputs.push_back(part.has_rows ? refuse() : part.value);
+    }
+    inputs.push_back(with_rows(operands_.back(), rows_));
+    return emit(op, inputs);
+  }
+
   Value operator()(const auto& /*op*/) const { return refuse(); }
 
  private:

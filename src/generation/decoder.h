@@ -17,12 +17,14 @@ class Decoder {
   /// Without the numbers of pages.
   [[nodiscard]] virtual CacheLayout layout() const = 0;
   [[nodiscard]] virtual std::size_t page_bytes() const = 0;
+  /// Of a sequence's recurrent states. 0 if it has none.
+  [[nodiscard]] virtual std::size_t slot_bytes() const = 0;
   [[nodiscard]] virtual std::size_t allocated_bytes() const = 0;
   /// How many tokens make a step that uses the device well.
   [[nodiscard]] virtual std::int64_t usual_step_tokens() const = 0;
 
-  /// Makes sure that the pages below `wanted` exist. There will never be more than `most`.
-  virtual void reserve(std::int64_t wanted, std::int64_t most) = 0;
+  /// Makes sure that the batch's pages and slots exist. There will never be more than `most` has.
+  virtual void reserve(const Batch& batch, const CacheLayout& most) = 0;
 
   /// Adds what `run` will need.
   virtual void describe(const Batch& batch, Upload& upload) = 0;

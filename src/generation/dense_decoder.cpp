@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <numeric>
 #include <optional>
 
@@ -41,6 +42,15 @@ struct LoadedMethod {
   runtime::Routine routine;
 };
 
+/// Otherwise a state is recurrent, and holds nothing of what it was.
+bool writes_only_by_position(const ir::Method& method) {
+  const auto is_scattered = [&](const runtime::Donation& donation) {
+    const ir::Node& next = method.graph[method.graph.outputs()[donation.output]];
+    return next.is<ir::Scatter, ir::Input>();
+  };
+  return std::ranges::all_of(runtime::state_donations(method), is_scattered);
+}
+
 class DenseDecoder final : public Decoder {
  public:
   DenseDecoder(const StepMethod& step, runtime::Executor& executor)
@@ -53,8 +63,12 @@ class DenseDecoder final : public Decoder {
   }
 
   [[nodiscard]] CacheLayout layout() const override {
-    return {.page_size = step_.cache_length, .shares_prefixes = false};
+    return {.page_size = step_.cache_length,
+            .shares_prefixes = false,
+            .can_rewind = writes_only_by_position(decode_.method)};
   }
+
+  [[nodiscard]] std::size_t slot_bytes() const override { return 0; }
 
   [[nodiscard]] std::size_t page_bytes() const override {
     std::size_t bytes = 1;
@@ -70,8 +84,8 @@ class DenseDecoder final : public Decoder {
 
   [[nodiscard]] std::int64_t usual_step_tokens() const override { return kChunk; }
 
-  void reserve(std::int64_t wanted, std::int64_t /*most*/) override {
-    pages_.resize(std::max(std::ssize(pages_), wanted));
+  void reserve(const Batch& batch, const CacheLayout& /*most*/) override {
+    pages_.resize(std::max(std::ssize(pages_), batch.high_water));
   }
 
   void describe(const Batch& batch, Upload& upload) override {

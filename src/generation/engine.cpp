@@ -108,7 +108,8 @@ std::optional<StopReason> Engine::stop_reason(const SequenceState& sequence) {
 GeneratorStats Engine::stats() {
   const std::scoped_lock lock(lock_);
   GeneratorStats stats = scheduler_.stats();
-  stats.used_bytes = scheduler_.pool().used() * runner_.decoder().page_bytes();
+  stats.used_bytes = scheduler_.pool().used() * runner_.decoder().page_bytes() +
+                     scheduler_.slots().used() * runner_.decoder().slot_bytes();
   stats.allocated_bytes = allocated_bytes_;
   return stats;
 }

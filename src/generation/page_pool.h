@@ -26,6 +26,11 @@ struct CacheLayout {
   std::int64_t spare_pages = 0;
   /// Whether equal tokens give equal pages.
   bool shares_prefixes = true;
+  /// Whether a page stays right for its earlier positions when later ones are written.
+  bool can_rewind = true;
+  /// As `pages` and `spare_pages`, for the slots of recurrent states. 0 if there are none.
+  std::int64_t slots = 0;
+  std::int64_t spare_slots = 0;
 
   /// The fewest pages with which a sequence can reach this length, a token at a time.
   [[nodiscard]] std::int64_t pages_for(std::int64_t length) const;
@@ -44,7 +49,8 @@ struct Prefix {
 
   std::shared_ptr<Prefix> parent;
   std::vector<Token> tokens;
-  /// For each group, the page that holds `tokens`, if one still does.
+  /// For each group, the page that holds `tokens`, if one still does. Then comes any slot that
+  /// holds the recurrent state after them.
   std::vector<PageId> pages;
   std::map<std::vector<Token>, std::weak_ptr<Prefix>> children;
 };

@@ -1,9 +1,16 @@
 #include "generation/page_table.h"
 
 #include <algorithm>
+#include <limits>
 #include <utility>
 
 namespace envoi::generation {
+namespace {
+
+/// A reply leaves a checkpoint after so many pages, which bounds what rolling back computes again.
+constexpr std::int64_t kPagesBetweenCheckpoints = 8;
+
+}  // namespace
 
 std::int64_t PageTable::count_pages(std::int64_t length) const {
   return (length + page_size() - 1) / page_size();
@@ -25,7 +32,7 @@ std::int64_t PageTable::missing(std::int64_t length) const {
   return (count_pages(length) - count_pages(length_)) * std::ssize(pages_);
 }
 
-void PageTable::extend(std::int64_t length) {
+SlotMove PageTable::extend(std::int64_t length, bool may_return) {
   for (std::vector<PageId>& pages : pages_) {
     while (std::ssize(pages) < count_pages(length)) {
       pages.push_back(pool_.allocate());
@@ -33,12 +40,14 @@ void PageTable::extend(std::int64_t length) {
     }
   }
   length_ = length;
+  return states_.advance(length, may_return);
 }
 
 void PageTable::truncate(std::int64_t length) {
   if (length >= length_) {
     return;
   }
+  length = pool_.layout().can_rewind ? states_.rewind(length) : 0;
   if (length / page_size() < std::ssize(prefixes_)) {
     length -= length % page_size();
   }
@@ -48,6 +57,7 @@ void PageTable::truncate(std::int64_t length) {
       length = 0;
     }
   }
+  length = states_.rewind(length);
   // The last pages go first, and so are the first to be evicted.
   while (std::ssize(pages_[0]) > count_pages(length)) {
     for (std::vector<PageId>& pages : pages_) {
@@ -60,6 +70,7 @@ void PageTable::truncate(std::int64_t length) {
 }
 
 void PageTable::slide() {
+  states_.commit();
   for (std::size_t group = 0; group < pages_.size(); ++group) {
     std::vector<PageId>& pages = pages_[group];
     const auto end = pages.begin() + first_seen_page(group, length_);
@@ -78,7 +89,7 @@ void PageTable::publish(std::span<const Token> tokens) {
     const auto page_tokens = tokens.subspan(prefixes_.size() * page_size(), page_size());
     std::shared_ptr<Prefix> prefix = before->find(page_tokens);
     if (prefix == nullptr) {
-      prefix = std::make_shared<Prefix>(before, page_tokens, pages_.size());
+      prefix = std::make_shared<Prefix>(before, page_tokens, pages_.size() + 1);
       before->children.emplace(prefix->tokens, prefix);
     }
     for (std::size_t group = 0; group < pages_.size(); ++group) {
@@ -103,7 +114,7 @@ void PageTable::adopt(std::span<const Token> tokens) {
     if (prefix == nullptr) {
       break;
     }
-    bool is_usable = true;
+    bool is_usable = !states_.exist() || prefix->pages.back() != kNoPage;
     for (std::size_t group = 0; group < pages_.size(); ++group) {
       unbroken_from[group] = prefix->pages[group] == kNoPage ? page + 1 : unbroken_from[group];
       is_usable &= unbroken_from[group] <= first_seen_page(group, (page + 1) * page_size());
@@ -111,6 +122,7 @@ void PageTable::adopt(std::span<const Token> tokens) {
     usable = is_usable ? page + 1 : usable;
     chain.push_back(std::move(prefix));
   }
+  fork_ = std::ssize(chain) * page_size();
   if (usable * page_size() <= length_) {
     return;
   }
@@ -120,6 +132,7 @@ void PageTable::adopt(std::span<const Token> tokens) {
   chain.resize(usable);
   prefixes_ = std::move(chain);
   length_ = usable * page_size();
+  states_.adopt(*prefixes_.back(), length_);
   for (std::size_t group = 0; group < pages_.size(); ++group) {
     pages_[group].assign(first_seen_page(group, length_), kNoPage);
     while (std::ssize(pages_[group]) < usable) {
@@ -127,6 +140,23 @@ void PageTable::adopt(std::span<const Token> tokens) {
       pool_.share(pages_[group].back());
       ++held_;
     }
+  }
+}
+
+std::int64_t PageTable::next_checkpoint(std::int64_t prompt_length) const {
+  std::int64_t next = std::numeric_limits<std::int64_t>::max();
+  // The prompt's last token always runs again.
+  for (const std::int64_t place : {fork_, (prompt_length - 1) / page_size() * page_size()}) {
+    next = states_.exist() && place > length_ ? std::min(next, place) : next;
+  }
+  return next;
+}
+
+void PageTable::publish_state(std::int64_t prompt_length) {
+  const std::int64_t pages = std::ssize(prefixes_);
+  const bool is_wanted = length_ <= prompt_length || pages % kPagesBetweenCheckpoints == 0;
+  if (is_wanted && pages > 0 && length_ == pages * page_size()) {
+    states_.publish(prefixes_.back());
   }
 }
 

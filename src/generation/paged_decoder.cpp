@@ -5,6 +5,7 @@
 
 #include "generation/decoder.h"
 #include "generation/paged_graph.h"
+#include "generation/pools.h"
 
 namespace envoi::generation {
 namespace {
@@ -18,38 +19,37 @@ constexpr std::int64_t kMostPages = std::int64_t{1} << 31;
 constexpr std::size_t kLeastWidth = 8;
 /// For a device that makes a whole plan for each width.
 constexpr std::size_t kLeastPlannedWidth = 256;
-
-/// Growing copies the cache and binds every plan again, so a small cache doubles. A large one adds
-/// a quarter.
-std::size_t growth_bytes(std::size_t bytes) {
-  return std::max(std::clamp<std::size_t>(bytes, 16 << 20, 64 << 20), bytes / 4);
-}
+/// Without attention a page holds nothing, but its prefix still takes some of the host's memory.
+constexpr std::size_t kBytesOfEmptyPage = 512;
 
 class PagedDecoder final : public Decoder {
  public:
   PagedDecoder(const PagedGraph& paged, runtime::Executor& executor)
-      : executor_(executor), types_(paged.pools), windows_(paged.windows), pools_(types_.size()) {
+      : executor_(executor),
+        windows_(paged.windows),
+        pages_(paged.pools),
+        slots_(paged.state_pools) {
     // The copies share their folded weights.
     runtime::Stage stage = make_stage(paged.graph, paged.donations, executor.device());
     stage.specializes = false;
     for (std::size_t kind = 0; kind < stages_.size(); ++kind) {
       const ir::Symbol count{.min = 1, .max = kMostTokens.at(kind)};
       const ir::Symbol pages{.min = 1, .max = kMostPages};
-      stages_.at(kind) = {stage, {count, count, pages, count, pages}};
+      stages_.at(kind) = {stage, {count, count, pages, count, pages, pages}};
     }
   }
 
   [[nodiscard]] CacheLayout layout() const override { return {kPageSize, windows_}; }
 
   [[nodiscard]] std::size_t page_bytes() const override {
-    std::size_t bytes = 0;
-    for (const ir::Type& type : types_) {
-      bytes += type.bytes();
-    }
-    return bytes;
+    return pages_.item_bytes() > 0 ? pages_.item_bytes() : kBytesOfEmptyPage;
   }
 
-  [[nodiscard]] std::size_t allocated_bytes() const override { return capacity_ * page_bytes(); }
+  [[nodiscard]] std::size_t slot_bytes() const override { return slots_.item_bytes(); }
+
+  [[nodiscard]] std::size_t allocated_bytes() const override {
+    return pages_.allocated_bytes() + slots_.allocated_bytes();
+  }
 
   [[nodiscard]] std::int64_t usual_step_tokens() const override {
     const runtime::Device& device = executor_.device();
@@ -60,22 +60,10 @@ class PagedDecoder final : public Decoder {
     return device.is_gpu() ? 2048 : 256;
   }
 
-  void reserve(std::int64_t wanted, std::int64_t most) override {
-    if (wanted <= capacity_) {
-      return;
-    }
-    const auto added = static_cast<std::int64_t>(growth_bytes(allocated_bytes()) / page_bytes());
-    const std::int64_t capacity = std::min(std::max(wanted, capacity_ + added), most);
-    runtime::Device& device = executor_.device();
-    // A failure ends every reply, so nothing has to be kept then.
-    const bool keeps = std::exchange(capacity_, 0) > 0;
-    // One at a time, so that the cache is never there twice.
-    for (std::size_t pool = 0; pool < pools_.size(); ++pool) {
-      const std::size_t page = types_[pool].bytes();
-      pools_[pool] = device.enlarge(keeps ? pools_[pool].get() : nullptr, capacity * page, page);
-      device.trim();
-    }
-    capacity_ = capacity;
+  void reserve(const Batch& batch, const CacheLayout& most) override {
+    pages_.reserve(executor_.device(), batch.high_water, most.pages,
+                   batch.held_pages <= pages_.capacity());
+    slots_.reserve(executor_.device(), batch.slot_high_water, most.slots, false);
   }
 
   void describe(const Batch& batch, Upload& upload) override {
@@ -116,21 +104,25 @@ class PagedDecoder final : public Decoder {
       }
     }
 
-    sizes_ = {batch.tokens, std::ssize(batch.spans), width, std::ssize(rows), capacity_};
+    sizes_ = with_capacities({batch.tokens, std::ssize(batch.spans), width, std::ssize(rows)});
     const std::vector<ir::Dims> dims = input_dims(sizes_);
     handles_ = {upload.add_tokens(tokens, dims[0])};
     for (const auto* numbers : {&positions, &written_pages, &offsets, &spans, &tables, &rows}) {
       handles_.push_back(upload.add(DType::Int64, *numbers, dims[handles_.size()]));
+    }
+    if (slot_bytes() > 0) {
+      describe_slots(batch, upload);
     }
   }
 
   Array run(const Batch& batch, const Upload& upload) override {
     prepare();
     std::vector<Array> inputs = describe_inputs(sizes_);
-    for (std::size_t input = 0; input < inputs.size(); ++input) {
-      inputs[input].buffer = input < handles_.size() ? upload[handles_[input]].buffer
-                                                     : pools_[input - handles_.size()];
+    auto input = inputs.begin();
+    for (const Upload::Handle& handle : handles_) {
+      input++->buffer = upload[handle].buffer;
     }
+    for_each_pool([&](const runtime::BufferPtr& pool) { input++->buffer = pool; });
     const auto& [stage, bounds] =
         stages_.at(std::ranges::lower_bound(kMostTokens, batch.tokens) - kMostTokens.begin());
     std::vector<Array> outputs;
@@ -138,12 +130,12 @@ class PagedDecoder final : public Decoder {
       outputs = executor_.run(stage, std::move(inputs), {sizes_, bounds}, nullptr);
     } catch (...) {
       // A device may have taken the pools' memory for the outputs.
-      capacity_ = 0;
+      pages_.forget();
+      slots_.forget();
       throw;
     }
-    for (std::size_t pool = 0; pool < pools_.size(); ++pool) {
-      pools_[pool] = std::move(outputs[pool + 1].buffer);
-    }
+    auto output = outputs.begin() + 1;
+    for_each_pool([&](runtime::BufferPtr& pool) { pool = std::move(output++->buffer); });
     return outputs[0];
   }
 
@@ -152,6 +144,33 @@ class PagedDecoder final : public Decoder {
     runtime::Stage stage;
     std::array<ir::Symbol, PagedGraph::kSymbols> bounds;
   };
+
+  template <class Action>
+  void for_each_pool(const Action& action) {
+    std::ranges::for_each(pages_.buffers(), action);
+    std::ranges::for_each(slots_.buffers(), action);
+  }
+
+  [[nodiscard]] ir::Bindings with_capacities(ir::Bindings sizes) const {
+    for (const Pools* pools : {&pages_, &slots_}) {
+      sizes.emplace_back(std::max<std::int64_t>(pools->capacity(), 1));
+    }
+    return sizes;
+  }
+
+  void describe_slots(const Batch& batch, Upload& upload) {
+    std::vector<std::int64_t> owners;
+    std::vector<std::int64_t> sources;
+    std::vector<std::int64_t> targets;
+    for (const Span& span : batch.spans) {
+      owners.resize(owners.size() + span.tokens.size(), std::ssize(sources));
+      sources.push_back(std::max(span.slots.source, 0));
+      targets.push_back(span.slots.target);
+    }
+    for (const auto* numbers : {&owners, &sources, &targets}) {
+      handles_.push_back(upload.add(DType::Int64, *numbers, {std::ssize(*numbers)}));
+    }
+  }
 
   [[nodiscard]] std::vector<ir::Dims> input_dims(const ir::Bindings& sizes) const {
     std::vector<ir::Dims> dims;
@@ -177,19 +196,18 @@ class PagedDecoder final : public Decoder {
     for (const auto& [stage, bounds] : stages_) {
       const std::int64_t tokens = std::min(bounds[PagedGraph::kTokens].max, usual_step_tokens());
       const std::int64_t spans = std::min(tokens, kMostTokens[2]) / 2 + 1;
-      const ir::Bindings sizes = {tokens, spans, kLeastWidth, spans, capacity_};
+      const ir::Bindings sizes = with_capacities({tokens, spans, kLeastWidth, spans});
       executor_.prepare(stage, describe_inputs(sizes), {sizes, bounds});
     }
     is_prepared_ = true;
   }
 
   runtime::Executor& executor_;
-  std::vector<ir::Type> types_;
   std::vector<std::int64_t> windows_;
   std::array<BoundedStage, kMostTokens.size()> stages_;
   bool is_prepared_ = false;
-  std::vector<runtime::BufferPtr> pools_;
-  std::int64_t capacity_ = 0;
+  Pools pages_;
+  Pools slots_;
   /// Of the step that was described last.
   ir::Bindings sizes_;
   std::vector<Upload::Handle> handles_;

@@ -5,6 +5,7 @@
 
 #include "generation/affine.h"
 #include "generation/batching.h"
+#include "generation/recurrent_graph.h"
 #include "passes/matching.h"
 #include "recipes/formula.h"
 
@@ -46,15 +47,16 @@ Grouping group_in_lanes(const std::vector<std::int64_t>& windows, std::size_t la
 }
 
 /// Takes the fewest groups among those that leave the fewest lanes unused.
-Grouping group_layers(const TokenGraph& model) {
+Grouping group_owners(const TokenGraph& model) {
   const auto form = [&](const AttentionLayer& layer) {
     return std::tuple(layer.groups, layer.key_size, layer.value_size,
                       model.graph[layer.key].type.dtype);
   };
   std::vector<std::int64_t> windows;
-  windows.reserve(model.layers.size());
   for (const AttentionLayer& layer : model.layers) {
-    windows.push_back(layer.op.window);
+    if (!layer.owner) {
+      windows.push_back(layer.op.window);
+    }
   }
   const auto is_alike = [&](const auto& layer) { return form(layer) == form(model.layers[0]); };
   std::optional<Grouping> best;
@@ -69,17 +71,46 @@ Grouping group_layers(const TokenGraph& model) {
   return best ? *best : group_in_lanes(std::vector<std::int64_t>(windows.size()), windows.size());
 }
 
-/// The nodes that the logits need, once attention reads only the token's own query, key and value.
-std::vector<bool> find_needed(const TokenGraph& model) {
+Grouping group_layers(const TokenGraph& model) {
+  // Prefixes are made of pages, so a model without attention has some too, which hold nothing.
+  if (model.layers.empty()) {
+    return {.windows = {1}, .lanes = 0};
+  }
+  Grouping grouping = group_owners(model);
+  for (auto layer = model.layers.begin(); layer != model.layers.end(); ++layer) {
+    if (const std::optional<std::size_t> owner = layer->owner) {
+      const Place shared = grouping.places[*owner];
+      grouping.places.insert(grouping.places.begin() + (layer - model.layers.begin()), shared);
+    }
+  }
+  return grouping;
+}
+
+/// By the result of each layer that mixes tokens, what it needs of the token itself.
+std::map<ValueId, std::vector<ValueId>> find_mixing(const TokenGraph& model) {
+  std::map<ValueId, std::vector<ValueId>> mixing;
+  for (const AttentionLayer& layer : model.layers) {
+    mixing[layer.result] = {layer.query, layer.key, layer.value, layer.sinks.value_or(layer.query)};
+  }
+  for (const RecurrentLayer& layer : model.recurrent_layers) {
+    const ir::Node& source = model.graph[layer.source];
+    mixing[layer.result] = source.inputs;
+    std::vector<ValueId>& inputs = mixing[layer.result];
+    inputs.erase(inputs.begin() + (source.is<ir::Recurrence>() ? ir::Recurrence::kStates : 0));
+  }
+  return mixing;
+}
+
+/// The nodes that the logits need, once no layer reads its states.
+std::vector<bool> find_needed(const TokenGraph& model,
+                              const std::map<ValueId, std::vector<ValueId>>& mixing) {
   std::vector<bool> needed(model.graph.size());
   needed[model.logits] = true;
-  auto layer = model.layers.rbegin();
   for (ValueId id = model.graph.size(); id-- > 0;) {
     std::vector<ValueId> inputs = model.graph[id].inputs;
-    if (layer != model.layers.rend() && layer->result == id) {
+    if (const auto layer = mixing.find(id); layer != mixing.end()) {
       needed[id] = true;
-      inputs = {layer->query, layer->key, layer->value};
-      ++layer;
+      inputs = layer->second;
     } else if (model.graph[id].is<ir::Check>()) {
       inputs.resize(1);
     }
@@ -105,6 +136,7 @@ class Builder {
         spans_(input({Size::symbol(PagedGraph::kSpans), 3})),
         tables_(input({pages_.shape()[0], spans_.shape()[0], Size::symbol(PagedGraph::kWidth)})),
         rows_(input({Size::symbol(PagedGraph::kRows)})),
+        recurrent_(recurrent_inputs()),
         lanes_(grouping_.lanes),
         values_(model.graph.size()) {
     result.windows = grouping_.windows;
@@ -113,21 +145,53 @@ class Builder {
         lane = add_pools(model.layers[layer], cache_dtype);
       }
     }
+    for (const RecurrentLayer& layer : model.recurrent_layers) {
+      states_.push_back(add_state_pool(model.graph[layer.source]));
+    }
     add_nodes();
     const Value logits = with_rows(operand(model.logits, true), rows_.shape()[0]);
     graph_.add_output(passes::reshape_once(logits, {logits.shape()[0], logits.shape()[2]}).id());
-    for (const ir::Values& lane : lanes_) {
-      for (const Value pool : lane) {
-        result.donations.push_back({rows_.id() + graph_.outputs().size(), graph_.outputs().size()});
-        result.pools.push_back({pool.dtype(), {pool.shape().begin() + 1, pool.shape().end()}});
+    const std::size_t first_pool = graph_.input_count() - count_pools();
+    const auto give_back = [&](const ir::Values& pools, std::vector<ir::Type>& types) {
+      for (const Value pool : pools) {
+        result.donations.push_back({first_pool + result.donations.size(), graph_.outputs().size()});
+        types.push_back({pool.dtype(), {pool.shape().begin() + 1, pool.shape().end()}});
         graph_.add_output(pool.id());
       }
+    };
+    for (const ir::Values& lane : lanes_) {
+      give_back(lane, result.pools);
     }
+    give_back(states_, result.state_pools);
   }
 
  private:
   Value input(const ir::Shape& shape, DType dtype = DType::Int64) {
     return emit(graph_, ir::Input{dtype, shape});
+  }
+
+  /// A model without recurrent layers gets no further inputs, and never uses these.
+  RecurrentGraph::Inputs recurrent_inputs() {
+    if (model_.recurrent_layers.empty()) {
+      return {spans_, spans_, spans_, spans_};
+    }
+    const ir::Shape spans = {spans_.shape()[0]};
+    return {spans_, input({count_}), input(spans), input(spans)};
+  }
+
+  [[nodiscard]] std::size_t count_pools() const {
+    std::size_t count = states_.size();
+    for (const ir::Values& lane : lanes_) {
+      count += lane.size();
+    }
+    return count;
+  }
+
+  Value add_state_pool(const ir::Node& source) {
+    ir::Shape shape = source.type.shape;
+    shape[0] = shape[0] - 1;
+    shape.insert(shape.begin(), Size::symbol(PagedGraph::kSlots));
+    return input(shape, source.type.dtype);
   }
 
   /// Keys and values, and then any scales of theirs. Lanes come up in order.
@@ -147,11 +211,11 @@ class Builder {
     return pools;
   }
 
-  /// After the last attention, only the tokens whose logits are wanted go on.
+  /// After the last layer that mixes tokens, only the tokens whose logits are wanted go on.
   Batched operand(ValueId id, bool is_late) {
     std::optional<Batched>& known = values_[id];
     if (!known) {
-      throw NotPageable("it has state besides the keys and values of its attention");
+      throw NotPageable("it uses its state in a way that neither pages nor a recurrence can");
     }
     if (is_late && known->has_rows && known->value.shape()[0] == count_) {
       known->value = emit(ir::Gather{}, {known->value, rows_});
@@ -162,17 +226,21 @@ class Builder {
   void add_nodes() {
     values_[kTokenInput] = {reshape(tokens_, {count_, 1, 1}), true};
     values_[kPositionInput] = {reshape(positions_, {count_, 1, 1}), true};
-    const std::vector<bool> needed = find_needed(model_);
+    const auto mixing = find_mixing(model_);
+    const std::vector<bool> needed = find_needed(model_, mixing);
     std::size_t layer = 0;
+    std::size_t recurrent_layer = 0;
     for (ValueId id = model_.graph.input_count(); id < model_.graph.size(); ++id) {
       const ir::Node& node = model_.graph[id];
-      const bool is_late = layer == model_.layers.size();
+      const bool is_late = id > mixing.rbegin()->first;
       if (!needed[id]) {
         continue;
       }
-      if (!is_late && model_.layers[layer].result == id) {
+      if (layer < model_.layers.size() && model_.layers[layer].result == id) {
         values_[id] = {attend(model_.layers[layer], grouping_.places[layer]), true};
         ++layer;
+      } else if (mixing.contains(id)) {
+        values_[id] = {recur(recurrent_layer++, mixing.at(id)), true};
       } else if (node.is<ir::Check>()) {
         values_[id] = operand(node.inputs[0], is_late);
       } else {
@@ -184,6 +252,22 @@ class Builder {
         values_[id] = batch_node(graph_, node, operands, is_late ? rows_.shape()[0] : count_);
       }
     }
+    recurrent_.write_histories();
+  }
+
+  Value recur(std::size_t layer, const std::vector<ValueId>& inputs) {
+    ir::Values operands;
+    for (const ValueId id : inputs) {
+      ir::Shape shape = model_.graph[id].type.shape;
+      shape[0] = count_;
+      operands.push_back(passes::reshape_once(with_rows(operand(id, false), count_), shape));
+    }
+    const auto* op = model_.graph[model_.recurrent_layers[layer].source].as<ir::Recurrence>();
+    if (op == nullptr) {
+      return recurrent_.with_history(operands[0], states_[layer]);
+    }
+    const Value result = recurrent_.recur(op->is_delta, operands, states_[layer]);
+    return reshape(result, {count_, 1, result.shape()[1], result.shape()[2]});
   }
 
   /// As [tokens, heads, size].
@@ -229,7 +313,7 @@ class Builder {
     const ir::Values updates = {heads_of(layer.key, layer.key_size),
                                 heads_of(layer.value, layer.value_size)};
     ir::Values& pools = lanes_[place.lane];
-    for (std::size_t part = 0; part < updates.size(); ++part) {
+    for (std::size_t part = 0; part < updates.size() && !layer.owner; ++part) {
       if (pools.size() == updates.size()) {
         write(pools[part], updates[part], place.group);
       } else {
@@ -243,6 +327,13 @@ class Builder {
       operands.push_back(heads_first(pool));
     }
     operands.insert(operands.begin() + ir::PagedAttention::kSpans, {spans_, table});
+    if (layer.sinks) {
+      const Batched sinks = operand(*layer.sinks, false);
+      if (sinks.has_rows) {
+        throw NotPageable("the sinks of its attention depend on the token");
+      }
+      operands.push_back(cast(reshape(sinks.value, {queries.shape()[1]}), DType::Float32));
+    }
     ir::Shape shape = model_.graph[layer.result].type.shape;
     shape.insert(shape.begin(), count_);
     return reshape(emit(layer.op, operands), shape);
@@ -261,8 +352,10 @@ class Builder {
   Value spans_;
   Value tables_;
   Value rows_;
-  /// The pools of each lane, as they have been written so far.
+  RecurrentGraph recurrent_;
+  /// The pools of each lane and of each recurrent layer, as they have been written so far.
   std::vector<ir::Values> lanes_;
+  ir::Values states_;
   std::vector<std::optional<Batched>> values_;
 };
 

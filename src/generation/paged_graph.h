@@ -17,7 +17,7 @@ inline constexpr std::int64_t kPageSize = 32;
 /// The layers form groups that have one window each. A page holds kPageSize positions of one
 /// group, so all groups draw on the same pages, and each frees those that its window has left.
 struct PagedGraph {
-  enum Symbol : std::uint8_t { kTokens, kSpans, kWidth, kRows, kPages, kSymbols };
+  enum Symbol : std::uint8_t { kTokens, kSpans, kWidth, kRows, kPages, kSlots, kSymbols };
 
   /// A page is [heads, positions, size], or else has its positions first. Throws NotPageable.
   PagedGraph(const TokenGraph& model, std::optional<DType> cache_dtype, bool has_positions_first);
@@ -27,11 +27,15 @@ struct PagedGraph {
   ///   each token's page [groups, kTokens], and its row in that page [kTokens]
   ///   spans [kSpans, 3] and tables [groups, kSpans, kWidth], as for PagedAttention
   ///   rows [kRows]: the tokens whose logits are wanted
-  /// and then the pools. Its outputs are the logits [kRows, vocabulary], and then the pools.
+  ///   with recurrent layers: the owners [kTokens], sources and targets [kSpans] of RecurrentGraph
+  /// and then the pools, with those of pages first. Its outputs are the logits [kRows, vocabulary],
+  /// and then the pools.
   ir::Graph graph;
   std::vector<fusion::Reuse> donations;
   /// What each pool holds of one page. The pool has a further first axis, of kPages.
   std::vector<ir::Type> pools;
+  /// The same for the pools of recurrent states, whose first axis is of kSlots.
+  std::vector<ir::Type> state_pools;
   /// Of each group. 0 keeps every position.
   std::vector<std::int64_t> windows;
 };

@@ -17,6 +17,8 @@ constexpr std::size_t kSpareBytes = std::size_t{1} << 30U;
 
 /// A draft model's share of the budget is one in so many.
 constexpr std::size_t kDraftShare = 4;
+/// That of recurrent states is at most one in so many.
+constexpr std::size_t kStateShare = 2;
 
 std::size_t default_budget(const runtime::Device& device, std::size_t weight_bytes) {
   if (const std::optional<std::size_t> free = device.free_bytes()) {
@@ -53,7 +55,8 @@ std::unique_ptr<Decoder> Runner::make_decoder(const GeneratorOptions& options) {
 CacheLayout Runner::divide_budget(const GeneratorOptions& options) {
   CacheLayout layout = decoder_->layout();
   const std::size_t page_bytes = decoder_->page_bytes();
-  const std::size_t least = layout.pages_for(1) * page_bytes;
+  const std::size_t slot_bytes = decoder_->slot_bytes();
+  const std::size_t least = layout.pages_for(1) * page_bytes + slot_bytes;
   const std::size_t cache_bytes = options.cache_bytes;
   const std::size_t weight_bytes =
       program_.bytes().size() + (options.draft ? options.draft->bytes().size() : 0);
@@ -66,15 +69,24 @@ CacheLayout Runner::divide_budget(const GeneratorOptions& options) {
     throw InputError(
         ir::text("cache_bytes gives the model ", budget, " bytes, but one sequence needs ", least));
   }
-  layout.pages = static_cast<std::int64_t>(
-      std::min<std::size_t>(budget / page_bytes, std::numeric_limits<PageId>::max()));
+  const auto count = [](std::size_t bytes, std::size_t each) {
+    return static_cast<std::int64_t>(
+        std::min<std::size_t>(bytes / each, std::numeric_limits<PageId>::max()));
+  };
+  if (slot_bytes > 0) {
+    // A running sequence holds a second state while it speculates.
+    const std::int64_t of_use = 2 * options.max_sequences + count(kSpareBytes, slot_bytes);
+    layout.slots = 1 + std::min(count((budget - least) / kStateShare, slot_bytes), of_use);
+    layout.spare_slots = cache_bytes > 0 ? layout.slots : count(kSpareBytes, slot_bytes);
+  }
+  layout.pages = count(budget - layout.slots * slot_bytes, page_bytes);
   layout.spare_pages =
       cache_bytes > 0 ? layout.pages : static_cast<std::int64_t>(kSpareBytes / page_bytes);
   return layout;
 }
 
 Launched Runner::launch(Batch batch) {
-  decoder_->reserve(batch.high_water, layout_.pages);
+  decoder_->reserve(batch, layout_);
   executor_.begin_call();
   upload_.clear();
   decoder_->describe(batch, upload_);

@@ -16,6 +16,11 @@ std::int64_t longest_that_fits(const CacheLayout& layout, std::int64_t cache_len
   return std::ranges::partition_point(lengths, fits) - lengths.begin();
 }
 
+/// Whether so many further tokens take in a guess.
+bool reaches_guess(const SequenceState& sequence, std::int64_t count) {
+  return sequence.table.length() + count > std::ssize(sequence.tokens);
+}
+
 bool is_paused(const SequenceState& sequence) {
   return sequence.outputs.size() >= sequence.request->max_unread;
 }
@@ -24,11 +29,12 @@ bool is_paused(const SequenceState& sequence) {
 
 Scheduler::Scheduler(CacheLayout layout, StepLimits limits, std::int64_t cache_length)
     : pool_(std::move(layout)),
+      slots_({.pages = pool_.layout().slots, .spare_pages = pool_.layout().spare_slots}),
       limits_(limits),
       max_length_(longest_that_fits(pool_.layout(), cache_length)) {}
 
 SequencePtr Scheduler::open(std::vector<Tensor> inputs) {
-  return sequences_.emplace_back(std::make_shared<SequenceState>(pool_, std::move(inputs)));
+  return sequences_.emplace_back(std::make_shared<SequenceState>(pool_, slots_, std::move(inputs)));
 }
 
 void Scheduler::close(const SequencePtr& sequence) {
@@ -73,6 +79,7 @@ void Scheduler::finish(SequenceState& sequence, StopReason reason) {
   sequence.tokens.resize(sequence.settled);
   sequence.table.truncate(sequence.settled);
   sequence.table.publish(sequence.tokens);
+  sequence.table.publish_state(sequence.prompt_length);
   sequence.table.slide();
   sequence.guesses.clear();
   sequence.stop_reason = reason;
@@ -83,7 +90,8 @@ void Scheduler::finish(SequenceState& sequence, StopReason reason) {
 
 bool Scheduler::evict_idle(const SequenceState& needy) {
   for (const SequencePtr& sequence : sequences_) {
-    if (sequence.get() != &needy && !sequence->is_admitted && sequence->table.held() > 0) {
+    if (sequence.get() != &needy && !sequence->is_admitted &&
+        (sequence->table.held() > 0 || !sequence->table.states().is_empty())) {
       sequence->table.clear();
       return true;
     }
@@ -113,7 +121,7 @@ bool Scheduler::admit(SequenceState& sequence) {
   }
   table.slide();
   const std::int64_t wanted = pool_.layout().pages_for(std::ssize(sequence.tokens));
-  while (wanted - table.held() > pool_.available()) {
+  while (wanted - table.held() > pool_.available() || !table.states().can_advance(false)) {
     if (!evict_idle(sequence)) {
       return false;
     }
@@ -123,10 +131,15 @@ bool Scheduler::admit(SequenceState& sequence) {
   return true;
 }
 
-/// How many of `count` further tokens there are pages for.
-std::int64_t Scheduler::make_room(SequenceState& sequence, std::int64_t count) {
+bool Scheduler::has_room(const SequenceState& sequence, std::int64_t count) const {
   const PageTable& table = sequence.table;
-  while (count > 0 && table.missing(table.length() + count) > pool_.available()) {
+  return table.missing(table.length() + count) <= pool_.available() &&
+         table.states().can_advance(reaches_guess(sequence, count));
+}
+
+/// How many of `count` further tokens there is room for.
+std::int64_t Scheduler::make_room(SequenceState& sequence, std::int64_t count) {
+  while (count > 0 && !has_room(sequence, count)) {
     // Guesses, and a long chunk under a window, are not worth another reply's pages.
     if (!evict_idle(sequence) && (count > 1 || !preempt_younger(sequence))) {
       count /= 2;
@@ -145,7 +158,7 @@ void Scheduler::add_span(const SequencePtr& owner, std::int64_t count, Batch& ba
     tokens.insert(tokens.end(), sequence.guesses.begin(), sequence.guesses.begin() + rows - 1);
     stats_.drafted_tokens += rows - 1;
   }
-  sequence.table.extend(end);
+  const SlotMove slots = sequence.table.extend(end, rows > 1);
   // A later span of this very step may share them, since a layer writes before it reads.
   sequence.table.publish(sequence.settled_tokens());
   const bool needs_history = rows > 0 && has_penalty(sequence.request->sampling);
@@ -154,6 +167,7 @@ void Scheduler::add_span(const SequencePtr& owner, std::int64_t count, Batch& ba
                          .first_position = first,
                          .tokens = {tokens.begin() + first, tokens.begin() + end},
                          .pages = sequence.table.pages(),
+                         .slots = slots,
                          .rows = rows,
                          .request = sequence.request,
                          .history = needs_history ? tokens : std::vector<Token>(),
@@ -169,6 +183,7 @@ Batch Scheduler::schedule() {
   for (const SequencePtr& sequence : queue_) {
     sequence->is_admitted = sequence->is_admitted && !is_paused(*sequence);
     sequence->table.publish(sequence->settled_tokens());
+    sequence->table.publish_state(sequence->prompt_length);
     sequence->table.slide();
   }
   Batch batch;
@@ -190,7 +205,8 @@ Batch Scheduler::schedule() {
     const std::int64_t guesses =
         std::min({std::ssize(sequence.guesses), sequence.last_length - length - 1,
                   std::max<std::int64_t>(kMaxRows - batch.rows, 0)});
-    const std::int64_t wanted = length - sequence.table.length() + guesses;
+    const std::int64_t end = sequence.table.next_checkpoint(sequence.prompt_length);
+    const std::int64_t wanted = std::min(length + guesses, end) - sequence.table.length();
     const std::int64_t count = make_room(sequence, std::min(wanted, limits_.tokens - batch.tokens));
     if (count > 0) {
       add_span(owner, count, batch);
@@ -200,6 +216,8 @@ Batch Scheduler::schedule() {
     sequence->guesses.clear();
   }
   batch.high_water = pool_.high_water();
+  batch.held_pages = pool_.used();
+  batch.slot_high_water = slots_.high_water();
   stats_.steps += batch.spans.empty() ? 0 : 1;
   stats_.computed_tokens += batch.tokens;
   return batch;
@@ -209,6 +227,7 @@ Batch Scheduler::schedule() {
 void Scheduler::settle_not_finite(SequenceState& sequence, Output output) {
   sequence.table.clear();
   pool_.forget_prefixes();
+  slots_.forget_prefixes();
   if (std::exchange(sequence.may_share, false)) {
     sequence.tokens.resize(sequence.settled);
     sequence.is_admitted = false;
@@ -271,6 +290,7 @@ void Scheduler::fail(const std::exception_ptr& error) {
     sequence->table.clear();
   }
   pool_.reset();
+  slots_.reset();
 }
 
 }  // namespace envoi::generation

@@ -34,6 +34,7 @@ class Scheduler {
   /// The most tokens of a sequence that can run.
   [[nodiscard]] std::int64_t max_length() const { return max_length_; }
   [[nodiscard]] const PagePool& pool() const { return pool_; }
+  [[nodiscard]] const PagePool& slots() const { return slots_; }
   /// Without the bytes.
   [[nodiscard]] const GeneratorStats& stats() const { return stats_; }
   /// The replies under way, the oldest first.
@@ -57,6 +58,7 @@ class Scheduler {
 
  private:
   bool admit(SequenceState& sequence);
+  [[nodiscard]] bool has_room(const SequenceState& sequence, std::int64_t count) const;
   bool evict_idle(const SequenceState& needy);
   bool preempt_younger(const SequenceState& needy);
   std::int64_t make_room(SequenceState& sequence, std::int64_t count);
@@ -66,6 +68,8 @@ class Scheduler {
   void finish(SequenceState& sequence, StopReason reason);
 
   PagePool pool_;
+  /// Its pages are the slots of recurrent states.
+  PagePool slots_;
   StepLimits limits_;
   std::int64_t max_length_;
   /// The least recently started first.

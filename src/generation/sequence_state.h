@@ -18,8 +18,8 @@ constexpr Token pending_token(std::int64_t row) {
 
 /// A sequence and its latest reply. The engine's lock guards it.
 struct SequenceState {
-  SequenceState(PagePool& pool, std::vector<Tensor> further_inputs)
-      : inputs(std::move(further_inputs)), table(pool) {}
+  SequenceState(PagePool& pool, PagePool& slots, std::vector<Tensor> further_inputs)
+      : inputs(std::move(further_inputs)), table(pool, slots) {}
 
   [[nodiscard]] std::span<const Token> settled_tokens() const {
     return std::span(tokens).first(settled);

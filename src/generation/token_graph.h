@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <stdexcept>
 #include <vector>
 
@@ -25,6 +26,18 @@ struct AttentionLayer {
   std::int64_t groups;
   std::int64_t key_size;
   std::int64_t value_size;
+  std::optional<ir::ValueId> sinks = std::nullopt;
+  /// The earlier layer whose cache it reads, if it writes none of its own.
+  std::optional<std::size_t> owner = std::nullopt;
+};
+
+/// A state that starts as zeros, and that each token replaces.
+struct RecurrentLayer {
+  /// Of a Recurrence, the token's own part. Or else `source` itself.
+  ir::ValueId result;
+  /// A Recurrence, or a Concat of the latest rows that the state holds and the token's own, which
+  /// is what a short convolution reads.
+  ir::ValueId source;
 };
 
 /// A model's graph for one token. Running it on each token in turn is what generating means, so
@@ -36,8 +49,9 @@ struct TokenGraph {
   /// Its checks hold for every token of the vocabulary and every position of the cache.
   ir::Graph graph;
   ir::ValueId logits = 0;
-  /// In the graph's order.
+  /// Both are in the graph's order.
   std::vector<AttentionLayer> layers;
+  std::vector<RecurrentLayer> recurrent_layers;
 };
 
 }  // namespace envoi::generation

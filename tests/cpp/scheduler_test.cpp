@@ -5,9 +5,11 @@
 #include <algorithm>
 #include <map>
 #include <random>
+#include <set>
 
 // Drives the scheduler at random, against a model whose pages hold a hash of all the tokens so far.
-// A page that is lost, stale or written by two sequences then shows as a wrong hash.
+// A page or a recurrent state that is lost, stale or written by two sequences then shows as a wrong
+// hash.
 namespace envoi::generation {
 namespace {
 
@@ -84,8 +86,10 @@ class Simulation {
       scheduler_.close(user.sequence);
     }
     EXPECT_EQ(scheduler_.pool().used(), 0);
+    EXPECT_EQ(scheduler_.slots().used(), 0);
   }
 
+  [[nodiscard]] bool has_states() const { return layout_.slots > 0; }
   [[nodiscard]] const GeneratorStats& stats() const { return scheduler_.stats(); }
 
  private:
@@ -100,6 +104,8 @@ class Simulation {
     }
     layout.pages = layout.pages_for(20) * between(1, 5);
     layout.spare_pages = between(0, layout.pages);
+    layout.slots = between(0, 1) * between(1, 12);
+    layout.spare_slots = between(0, layout.slots);
     return layout;
   }
 
@@ -163,6 +169,9 @@ class Simulation {
         }
       }
     }
+    if (has_states()) {
+      advance_states(batch, hashes);
+    }
     std::vector<Output> outputs;
     for (std::size_t index = 0; index < hashes.size(); ++index) {
       const Span& span = batch.spans[index];
@@ -172,6 +181,21 @@ class Simulation {
       }
     }
     return outputs;
+  }
+
+  /// Every span reads its state before any writes one, and they write in no known order.
+  void advance_states(const Batch& batch, const std::vector<std::vector<Hash>>& hashes) {
+    const std::vector<Hash> before = states_;
+    std::set<PageId> written;
+    for (std::size_t index = 0; index < hashes.size(); ++index) {
+      const Span& span = batch.spans[index];
+      if (span.first_position > 0) {
+        ASSERT_EQ(before.at(span.slots.source), hashes[index][span.first_position - 1]);
+      }
+      ASSERT_LT(span.slots.target, batch.slot_high_water);
+      ASSERT_TRUE(written.insert(span.slots.target).second);
+      states_.at(span.slots.target) = hashes[index].back();
+    }
   }
 
   [[nodiscard]] std::vector<Hash> hash_positions(const Span& span) const {
@@ -222,27 +246,32 @@ class Simulation {
   StepLimits limits_{.sequences = between(1, 8), .tokens = between(1, 30)};
   Scheduler scheduler_;
   std::vector<Hash> memory_ = std::vector<Hash>(layout_.pages * layout_.page_size);
+  std::vector<Hash> states_ = std::vector<Hash>(layout_.slots);
   std::vector<User> users_;
   Batch in_flight_;
   std::vector<Output> outputs_;
 };
 
 TEST(Scheduler, LosesNoPageAndSharesNoneWrongly) {
-  GeneratorStats total;
-  for (unsigned seed = 0; seed < 300 && !HasFailure(); ++seed) {
+  // By whether the model has recurrent states.
+  std::map<bool, GeneratorStats> totals;
+  for (unsigned seed = 0; seed < 600 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     Simulation simulation(seed);
     for (int action = 0; action < 400 && !HasFailure(); ++action) {
       simulation.act();
     }
     simulation.finish();
+    GeneratorStats& total = totals[simulation.has_states()];
     total.preemptions += simulation.stats().preemptions;
     total.reused_tokens += simulation.stats().reused_tokens;
     total.accepted_tokens += simulation.stats().accepted_tokens;
   }
-  EXPECT_GT(total.preemptions, 100);
-  EXPECT_GT(total.reused_tokens, 100);
-  EXPECT_GT(total.accepted_tokens, 100);
+  for (const bool has_states : {false, true}) {
+    EXPECT_GT(totals[has_states].preemptions, 100);
+    EXPECT_GT(totals[has_states].reused_tokens, 100);
+    EXPECT_GT(totals[has_states].accepted_tokens, 100);
+  }
 }
 
 }  // namespace
