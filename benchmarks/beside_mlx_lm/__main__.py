@@ -34,7 +34,8 @@ SHORT, MEDIUM, LONG = 256, 4096, 16000
 SEQUENCES = 8
 #: The mean distance of the chosen tokens below transformers' likeliest, in standard deviations of
 #: the logits. Unrelated tokens give about 4.
-MAX_SHORTFALLS = {"float32": 0.05, "bfloat16": 0.05, "int8": 0.1, "int4": 1.0}
+MAX_SHORTFALL = 0.05
+FORMATS = ("float32", "bfloat16", "int8", "int4")
 
 
 class Runner:
@@ -95,9 +96,7 @@ def measure(weights: str, pair: list[Runner]) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.beside_mlx_lm", description=__doc__)
-    parser.add_argument(
-        "--weights", nargs="+", choices=MAX_SHORTFALLS, default=["bfloat16", "int4"]
-    )
+    parser.add_argument("--weights", nargs="+", choices=FORMATS, default=["bfloat16", "int4"])
     parser.add_argument("--shape", choices=SHAPES, default="llama32_1b")
     parser.add_argument("--keep", type=Path, help="a folder for the files, which later runs reuse")
     arguments = parser.parse_args()
@@ -113,9 +112,8 @@ def main() -> int:
         folder = base / arguments.shape
         if not (folder / runners.CHECKPOINT).exists():
             run_apart(write_checkpoint, folder, arguments.shape)
-        print(
-            f"{mx.device_info().get('device_name')}, MLX {mx.__version__}. Rates are tokens a second."
-        )
+        device = mx.device_info().get("device_name")
+        print(f"{device}, MLX {mx.__version__}. Rates are tokens a second.")
         print("\n| Weights | Work | Envoi | mlx-lm | Ratio |\n|---|---|---|---|---|")
         texts = {}
         vocabulary = SHAPES[arguments.shape]["vocab_size"]
@@ -133,7 +131,7 @@ def main() -> int:
     print("\nHow far the tokens are below transformers' likeliest, in standard deviations:")
     for case, shortfall in found.items():
         print(f"{', '.join(case)}: {shortfall:.3f}")
-    return 0 if all(x < MAX_SHORTFALLS[case[0]] for case, x in found.items()) else 1
+    return 0 if all(shortfall < MAX_SHORTFALL for shortfall in found.values()) else 1
 
 
 if __name__ == "__main__":

@@ -3,17 +3,34 @@
 import functools
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import mlx.core as mx
 
 from benchmarks.beside_mlx_lm import runners
 from benchmarks.language.files import SHAPES
 
+if TYPE_CHECKING:
+    import torch
+
 DECODED = 128
 CHECKED = 64
 CACHE_LENGTH = 16384
 
 _load = functools.cache(lambda name, *model: runners.LOADERS[name](*model))
+
+
+def _fitting_four_bits(like: "torch.Tensor") -> "torch.Tensor":
+    """Random weights that both quantizers keep as they are, so that one oracle serves all formats.
+
+    Each group has both ends of the codes' range, and a sign of its own.
+    """
+    import torch
+
+    codes = torch.randint_like(like, -7, 8).view(-1, 2, 32)
+    codes[..., 0], codes[..., 1] = -8, 7
+    signs = torch.randint_like(codes[:, :1, :1], 2) * 2 - 1
+    return (codes * signs / 256).view_as(like)
 
 
 def write_checkpoint(folder: Path, shape: str) -> None:
@@ -24,6 +41,9 @@ def write_checkpoint(folder: Path, shape: str) -> None:
     config = transformers.LlamaConfig(tie_word_embeddings=True, **sizes)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    for weight in model.parameters():
+        if weight.ndim == 2:
+            weight.data = _fitting_four_bits(weight)
     model.save_pretrained(folder / runners.CHECKPOINT)
 
 
