@@ -29,7 +29,7 @@ CPP_FILES = $(shell git ls-files '*.h' '*.cpp' '*.cuh')
 # The flatc that the build uses. ExecuTorch puts another on the PATH.
 FLATC = $(shell sed -n 's/^FLATC:FILEPATH=//p' $(BUILD)/CMakeCache.txt)
 
-.PHONY: system-packages build test test-slow lint format demo bench opinfo kernels architectures \
+.PHONY: system-packages build test test-slow lint format demo bench opinfo kernels architectures families \
   operator-docs conformance bench-array-api bench-language bench-operators dist test-install \
   check-macos check-mlx test-mlx bench-mlx fuzz tsan
 
@@ -83,12 +83,13 @@ MLX_TESTS := \
   tests/devices/test_mlx.py tests/devices/test_mlx_decoding.py \
   tests/devices/test_convolution_locality.py tests/devices/test_language_kernels.py \
   tests/devices/test_paged_attention.py tests/front_end/test_state.py \
-  tests/language/test_engine.py tests/language/test_families.py \
+  tests/devices/test_experts.py tests/devices/test_recurrence.py \
+  tests/language/test_engine.py tests/language/test_families.py tests/language/test_structures.py \
   tests/test_models.py::test_matches_pytorch
 
 test-mlx: build
-	ENVOI_TEST_DEVICES=mlx OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n $(JOBS) -k mlx -m 'not slow and not executorch' \
-	  $(MLX_TESTS) $(ARGS)
+	ENVOI_TEST_DEVICES=mlx OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n $(JOBS) -k mlx \
+	  -m 'not slow and not executorch' $(MLX_TESTS) $(ARGS)
 
 bench-mlx: build
 	$(BIN)/uv pip install --quiet --python $(PYTHON) --group bench-mlx
@@ -154,6 +155,9 @@ opinfo: build
 
 kernels: build
 	@PYTHONPATH=$(PYTHONPATH):$(CURDIR) $(PYTHON) tests/compare_kernels.py $(BUILD) $(ARGS)
+
+families: build
+	$(PYTHON) tests/family_sweep.py $(ARGS)
 
 architectures: build
 	$(PYTHON) -m pytest -m slow tests/test_architectures.py $(ARGS)

@@ -43,10 +43,7 @@ class Subject:
         self.eager = (converted(source, torch.bfloat16, quantize) if quantize else source).cuda()
         self.is_quantized = quantize is not None
         self.config = source.config
-        tensors = {x.data_ptr(): x.nbytes for x in self.eager.state_dict().values()}
-        # A step reads one row of an embedding that is not tied.
-        unread = 0 if self.config.tie_word_embeddings else source.lm_head.weight.nbytes
-        self.weight_bytes = sum(tensors.values()) - unread
+        self.weight_bytes = shapes.weight_bytes(self.eager)
         self.random = np.random.default_rng(0)
         self.faults: list[str] = []
         self.worst_error = 0.0

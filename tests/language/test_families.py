@@ -175,7 +175,7 @@ def dequantized(packed):
         codes = np.stack([codes % 16, codes // 16], -1).reshape(len(codes), -1)
     scales = packed.scales.float().numpy()
     weight = (codes - 2 ** (packed.bits - 1)) * scales.repeat(codes.shape[1] // scales.shape[1], 1)
-    return torch.from_numpy(weight.T if packed.transposed else weight)
+    return torch.from_numpy(weight.T if packed.is_transposed else weight)
 
 
 @functools.cache
@@ -258,6 +258,3 @@ def test_models_that_cannot_be_exported(tmp_path):
     local = {"attention_types": [[["local"], 2]], "window_size": 6, "num_layers": 2}
     with pytest.raises(envoi.UnsupportedError, match="gives other logits with a cache"):
         language.export(language_model("gpt_neo", **local))
-    dynamic = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
-    with pytest.raises(envoi.UnsupportedError, match="dynamic rotary"):
-        language.export(language_model("llama", rope_parameters=dynamic))

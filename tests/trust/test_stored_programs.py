@@ -138,6 +138,14 @@ def test_a_stored_language_model_replies(device, name):
     assert "".join(chat.generate(question, max_tokens=16)) == expected["text"]
 
 
+def test_a_stored_hybrid_replies(device):
+    folder = FIXTURES.with_name("format3") / "language"
+    expected = json.loads((folder / "expected.json").read_text())["hybrid"]
+    model = language.load(folder / "hybrid.envoi", device)
+    assert model.why_not_paged is None
+    assert model.generate_batch([expected["prompt"]], 16) == [expected["reply"]]
+
+
 def test_a_stored_speech_model_transcribes(device):
     model = language.load(FIXTURES / "language" / "whisper.envoi", device)
     samples = np.load(FIXTURES / "language" / "sweep.npy")

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 import transformers
 
-from envoi._core import InputError, UnsupportedError
+from envoi._core import InputError
 from envoi._extras import require
 from envoi._lowering.program import lower
 from envoi._program import Program
-from envoi.language import _completeness, _loading, _tracing
+from envoi.language import _completeness, _loading, _probing, _rotation, _tracing
 from envoi.language._converting import converted, widened
 from envoi.language._quantize import FORMATS
 
@@ -89,8 +89,9 @@ def make_step(model: Any, length: int, dtype: Any, quantize: str | None) -> _tra
     """The module that is traced. PyTorch can run it too."""
     if _loading.is_speech(model.config):
         return _tracing.SpeechStep(converted(model, dtype, quantize), length, dtype)
-    shapes = _tracing.cache_shapes(widened(model), length)
-    return _tracing.LanguageStep(converted(model, dtype, quantize), shapes, length, dtype)
+    form = _probing.cache_form(_rotation.fixed(widened(model)), length)
+    copy = _rotation.fixed(converted(model, dtype, quantize))
+    return _tracing.LanguageStep(copy, form, length, dtype)
 
 
 def _require_choice(name: str, value: object, choices: list[str | None]) -> None:
@@ -104,9 +105,7 @@ def _cache_length(config: Any, wanted: int | None) -> int:
     else:
         config = config.get_text_config()
         limit = getattr(config, "max_position_embeddings", None) or wanted or _DEFAULT_CACHE_LENGTH
-        rotation = getattr(config, "rope_parameters", None) or {}
-        if (kind := rotation.get("rope_type")) in ("dynamic", "longrope"):
-            raise UnsupportedError(f"{kind} rotary embeddings change as the text grows")
+        limit = _rotation.fixed_length(config, limit, wanted)
     if wanted is None:
         return int(min(limit, _DEFAULT_CACHE_LENGTH))
     if type(wanted) is not int or not 8 <= wanted <= limit:

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,70 +11,60 @@ from torch.export import Dim, ExportedProgram
 from transformers import cache_utils
 
 from envoi._core import UnsupportedError
+from envoi._lowering.patching import replacing
 from envoi.language._errors import reported_as
-
-#: The heads and the width of a layer's keys, and of its values.
-LayerShape = tuple[tuple[int, int], tuple[int, int]]
+from envoi.language._memory import Cache, Memory, Shapes
+from envoi.language._recurrent import traceable_recurrences
 
 #: An input, with its dynamic axes.
 Example = tuple[torch.Tensor, dict[int, Any]]
 
-_PLAIN_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
-_TOLERANCE = 1e-3
+
+@dataclass(frozen=True)
+class CacheForm:
+    layers: list[Shapes]
+    #: Whether the model is given its causal mask, since it cannot make one for such a cache.
+    needs_mask: bool = False
 
 
-class _Memory(torch.nn.Module):  # type: ignore[misc]
-    """One layer's keys and values. A sliding window keeps them all, so that it can roll back."""
-
-    def __init__(self, shape: LayerShape, length: int, dtype: torch.dtype) -> None:
-        super().__init__()
-        for name, (heads, width) in zip(("keys", "values"), shape, strict=True):
-            self.register_buffer(name, torch.zeros(1, heads, length, width, dtype=dtype))
-
-
-class _Layer(cache_utils.StaticLayer):  # type: ignore[misc]
-    """Writes at given positions. transformers' own layer appends, and keeps a count as state."""
-
-    def __init__(self, memory: _Memory, positions: torch.Tensor) -> None:
-        cache_utils.CacheLayerMixin.__init__(self)
-        self.keys, self.values, self.is_initialized = memory.keys, memory.values, True
-        self.max_cache_len = memory.keys.shape[2]
-        self.positions = positions
-
-    def update(self, keys: Any, values: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        self.keys.index_copy_(2, self.positions, keys)
-        self.values.index_copy_(2, self.positions, values)
-        return self.keys, self.values
-
-    def get_seq_length(self) -> torch.Tensor:
-        """A mask adds this to each query's number. It is a vector, since positions may repeat."""
-        return self.positions - torch.arange(self.positions.shape[0])
-
-
-def _cache(memories: torch.nn.ModuleList, positions: torch.Tensor) -> Any:
-    return cache_utils.Cache(layers=[_Layer(memory, positions) for memory in memories])
-
-
-def _cache_name(model: Any) -> str:
+def cache_name(model: Any) -> str:
     """Of the argument and the result's field, which transformers 5 renames along the way."""
-    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    parameters = inspect.signature(model.forward).parameters
+    return next((x for x in ("cache", "cache_params") if x in parameters), "past_key_values")
 
 
-def _memories(shapes: list[LayerShape], length: int, dtype: torch.dtype) -> torch.nn.ModuleList:
-    return torch.nn.ModuleList(_Memory(shape, length, dtype) for shape in shapes)
+def _memories(layers: list[Shapes], dtype: torch.dtype) -> torch.nn.ModuleList:
+    return torch.nn.ModuleList(Memory(shapes, dtype) for shapes in layers)
+
+
+@contextlib.contextmanager
+def _expanding_before_caching(model: Any, cache: Cache) -> Iterator[None]:
+    """Latent attention would otherwise expand its whole cache in every step."""
+    with contextlib.ExitStack() as stack:
+        for layer in model.modules():
+            if hasattr(layer, "expand_kv"):
+                cache.layers[layer.layer_idx].expand = layer.expand_kv
+                stack.enter_context(replacing(layer, "expand_kv", lambda *expanded: expanded))
+        yield
 
 
 class LanguageStep(torch.nn.Module):  # type: ignore[misc]
-    def __init__(self, model: Any, shapes: list[LayerShape], length: int, dtype: Any) -> None:
+    def __init__(self, model: Any, form: CacheForm, length: int, dtype: Any) -> None:
         super().__init__()
-        self.model, self.length = model, length
-        self.cache = _memories(shapes, length, dtype)
+        self.model, self.length, self.dtype = model, length, dtype
+        self.needs_mask = form.needs_mask
+        self.cache = _memories(form.layers, dtype)
 
     def forward(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        cache = {_cache_name(self.model): _cache(self.cache, positions[0])}
-        output = self.model(
-            input_ids=tokens, position_ids=positions, use_cache=True, logits_to_keep=1, **cache
-        )
+        cache = Cache(self.cache, self.length, positions[0])
+        inputs = {"input_ids": tokens, "position_ids": positions, cache_name(self.model): cache}
+        if self.needs_mask:
+            is_seen = torch.arange(self.length) <= positions[:, None, :, None]
+            inputs["attention_mask"] = torch.where(
+                is_seen, torch.zeros((), dtype=self.dtype), -torch.inf
+            )
+        with traceable_recurrences(self.model), _expanding_before_caching(self.model, cache):
+            output = self.model(use_cache=True, logits_to_keep=1, **inputs)
         return output.logits[:, -1].float()
 
     def examples(self) -> Iterator[Example]:
@@ -91,11 +82,14 @@ class SpeechStep(LanguageStep):
 
     def __init__(self, model: Any, length: int, dtype: Any) -> None:
         config = model.config
-        heads = (config.decoder_attention_heads, config.d_model // config.decoder_attention_heads)
-        shapes = [(heads, heads)] * config.decoder_layers
-        super().__init__(model, shapes, length, dtype)
-        self.audio = _memories(shapes, config.max_source_positions, dtype)
-        self.dtype = dtype
+        heads = config.decoder_attention_heads
+
+        def layers(positions: int) -> list[Shapes]:
+            shape = (1, heads, positions, config.d_model // heads)
+            return [{"keys": shape, "values": shape}] * int(config.decoder_layers)
+
+        super().__init__(model, CacheForm(layers(length)), length, dtype)
+        self.audio = _memories(layers(config.max_source_positions), dtype)
 
     def forward(  # type: ignore[override]
         self, tokens: torch.Tensor, positions: torch.Tensor, features: torch.Tensor
@@ -111,18 +105,20 @@ class SpeechStep(LanguageStep):
         """Without `encoded`, it only reads the audio's cache."""
         # The audio's cache is set afterwards, or its layers would count as filled, and stay so.
         cache = cache_utils.EncoderDecoderCache(
-            _cache(self.cache, positions[0]), cache_utils.Cache(layers=[])
+            Cache(self.cache, self.length, positions[0]), cache_utils.Cache(layers=[])
         )
         if encoded is None:
             cache.is_updated = dict.fromkeys(range(len(self.audio)), True)
             encoded = torch.zeros(1, 0, self.model.config.d_model, dtype=self.dtype)
-        cache.cross_attention_cache = _cache(self.audio, torch.arange(encoded.shape[1]))
+        cache.cross_attention_cache = Cache(
+            self.audio, self.model.config.max_source_positions, torch.arange(encoded.shape[1])
+        )
         output = self.model.model.decoder(
             input_ids=tokens,
             position_ids=positions,
             encoder_hidden_states=encoded,
             use_cache=True,
-            **{_cache_name(self.model): cache},
+            **{cache_name(self.model): cache},
         )
         return self.model.proj_out(output.last_hidden_state[:, -1]).float()
 
@@ -171,28 +167,6 @@ class _Decode(_Half):
 
     def examples(self) -> Iterator[Example]:
         return LanguageStep.examples(self.step)
-
-
-def cache_shapes(model: Any, length: int) -> list[LayerShape]:
-    """Runs a float32 model on a few tokens, since configurations name these sizes in many ways.
-
-    It runs them as a step too, which must agree: a model may assume that its cache is always full.
-    """
-    name = type(model).__name__
-    tokens = torch.arange(1, 4)[None]
-    problem = f"{name} does not run with a cache of fixed length"
-    with torch.no_grad(), reported_as(UnsupportedError, problem, briefly=True):
-        output = model(input_ids=tokens, use_cache=True)
-        layers = getattr(getattr(output, _cache_name(model), None), "layers", None)
-        if not layers or any(type(x) not in _PLAIN_LAYERS or x.keys is None for x in layers):
-            raise UnsupportedError(f"{name} has layers that do not cache plain keys and values")
-        shapes = [(tuple(x.keys.shape[1::2]), tuple(x.values.shape[1::2])) for x in layers]
-        positions = torch.tensor([[0, 1, 2, 2]])
-        step = LanguageStep(model, shapes, length, torch.float32)
-        expected, actual = output.logits[:, -1], step(tokens[0, positions], positions)
-    if (actual - expected).abs().max() > _TOLERANCE * expected.abs().max():
-        raise UnsupportedError(f"{name} gives other logits with a cache of fixed length")
-    return shapes
 
 
 @contextlib.contextmanager

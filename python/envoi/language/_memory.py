@@ -1,0 +1,91 @@
+"""What a model keeps between steps, as buffers behind the interface of transformers' cache."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from transformers import cache_utils
+
+#: By name, those of a layer's buffers.
+Shapes = Mapping[str, tuple[int, ...]]
+Expansion = Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
+
+#: It sums over every token, so it is float32 in a model of any dtype.
+RECURRENT_STATE = "recurrent_state"
+
+
+class Memory(torch.nn.Module):  # type: ignore[misc]
+    """One layer's buffers. A sliding window keeps all its keys, so that it can roll back."""
+
+    def __init__(self, shapes: Shapes, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+        for name, shape in shapes.items():
+            self.buffer(name, shape)
+
+    def buffer(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+        """Makes it if it is new, so that running a model once finds them all."""
+        if not hasattr(self, name):
+            dtype = torch.float32 if name == RECURRENT_STATE else self.dtype
+            self.register_buffer(name, torch.zeros(shape, dtype=dtype))
+        return getattr(self, name)
+
+    def shapes(self) -> Shapes:
+        return {name: tuple(buffer.shape) for name, buffer in self.named_buffers()}
+
+
+class Layer(cache_utils.StaticLayer):  # type: ignore[misc]
+    """Writes at given positions. transformers' own layer appends, and keeps a count as state."""
+
+    def __init__(self, memory: Memory, length: int, positions: torch.Tensor) -> None:
+        cache_utils.CacheLayerMixin.__init__(self)
+        self.keys, self.values = (getattr(memory, name, None) for name in ("keys", "values"))
+        self.memory, self.positions = memory, positions
+        self.max_cache_len, self.is_initialized = length, True
+        #: For latent attention, what makes the keys and values of what the model would cache.
+        self.expand: Expansion | None = None
+
+    def update(self, keys: Any, values: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        if self.expand is not None:
+            keys, values = self.expand(keys, values)
+        self.keys, self.values = self._write("keys", keys), self._write("values", values)
+        return self.keys, self.values
+
+    def _write(self, name: str, rows: torch.Tensor) -> torch.Tensor:
+        buffer = self.memory.buffer(name, (1, rows.shape[1], self.max_cache_len, rows.shape[3]))
+        buffer.index_copy_(2, self.positions, rows.to(buffer.dtype))
+        return buffer
+
+    def get_seq_length(self) -> torch.Tensor:
+        """A mask adds this to each query's number. It is a vector, since positions may repeat."""
+        return self.positions - torch.arange(self.positions.shape[0])
+
+    def to(self, *args: Any, **kwargs: Any) -> "Layer":
+        """A model may take it for its recurrent state, and widen that."""
+        return self
+
+    def advance(
+        self, name: str, shape: tuple[int, ...], extend: Callable[[torch.Tensor], torch.Tensor]
+    ) -> torch.Tensor:
+        """Gives `extend(state)`, whose last rows become the state. It is zeros at position 0."""
+        state = self.memory.buffer(name, shape)
+        rows = extend(torch.where(self.positions[0] > 0, state, 0))
+        state.copy_(rows.narrow(0, self.positions.shape[0], shape[0]))
+        return rows
+
+
+class Cache(cache_utils.Cache):  # type: ignore[misc]
+    """A recurrent state is its layer, which the functions of `_recurrent` know how to advance."""
+
+    def __init__(self, memories: torch.nn.ModuleList, length: int, positions: torch.Tensor) -> None:
+        super().__init__(layers=[Layer(memory, length, positions) for memory in memories])
+
+    def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> Any:
+        return self.layers[layer_idx]
+
+    def update_recurrent_state(self, state: Any, layer_idx: int, *args: Any, **kwargs: Any) -> None:
+        if state is not self.layers[layer_idx]:
+            raise TypeError("it computes a recurrent state in a way that Envoi does not know")
+
+    def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
+        return 0
