@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "devices/cpu/features.h"
 #include "ir/text.h"
 
 namespace envoi::cpu {
@@ -26,13 +27,11 @@ namespace {
 std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> sets = {&baseline::kKernels};
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-      __builtin_cpu_supports("bmi2")) {
+  if (has_feature(Feature::Avx2)) {
     sets.push_back(&avx2::kKernels);
-    if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512bw")) {
-      sets.push_back(&avx512::kKernels);
-    }
+  }
+  if (has_feature(Feature::Avx512)) {
+    sets.push_back(&avx512::kKernels);
   }
 #endif
   return sets;

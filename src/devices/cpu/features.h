@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstdint>
+
+namespace envoi::cpu {
+
+/// The extensions that some kernels need. Each includes those that its kernels also use.
+enum class Feature : std::uint8_t {
+  /// With FMA and BMI2.
+  Avx2,
+  /// With VL, DQ and BW.
+  Avx512,
+  Avx512Vnni,
+  Avx512Bf16,
+};
+
+/// Whether this processor and its operating system run the feature's instructions.
+bool has_feature(Feature feature);
+
+}  // namespace envoi::cpu
