@@ -138,7 +138,10 @@ class Grouper {
     if (node.traits().is_product) {
       return has_epilogue(node);
     }
-    return node.is<ir::Elementwise, ir::Reshape>() && depth < kMaxViewDepth &&
+    const bool takes_sums = node.is<ir::Cast>() &&
+                            graph_[node.inputs[0]].type.dtype == DType::Int32 &&
+                            graph_[node.inputs[0]].traits().is_product;
+    return (node.is<ir::Elementwise, ir::Reshape>() || takes_sums) && depth < kMaxViewDepth &&
            std::ranges::any_of(
                node.inputs,
                [&](ValueId input) {
@@ -153,8 +156,15 @@ class Grouper {
       const std::optional<std::size_t> group = paths_[path].group;
       return !group || result_.groups[*group].anchor;
     };
-    return graph_[id].is<ir::Elementwise>() && std::ranges::all_of(paths_to_[id], is_closed) &&
-           continues_product(id);
+    if (!std::ranges::all_of(paths_to_[id], is_closed)) {
+      return false;
+    }
+    const ir::Node& node = graph_[id];
+    // Codes are a quarter as much to store, and quantizing takes a few nodes of its own.
+    if (node.is<ir::Cast>() && node.type.dtype == DType::UInt8 && uses_[node.inputs[0]] == 1) {
+      return continues_product(node.inputs[0], -kMaxViewDepth / 2);
+    }
+    return node.is<ir::Elementwise>() && continues_product(id);
   }
 
   std::size_t open_kernel(std::optional<std::size_t> group) {
@@ -314,7 +324,7 @@ class Grouper {
   }
 
   Operand store_operand(const ir::Node& anchor, std::size_t position) {
-    const ValueId value = anchor.inputs[position];
+    const ValueId value = target_.operand(graph_, anchor, position);
     const ir::Shape dims = operand_shape(graph_, anchor, position);
     const std::optional<View> view = strided_view(graph_, value, dims);
     const View dense = dense_view(graph_[value].type.dtype, dims);

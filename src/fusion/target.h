@@ -30,6 +30,12 @@ class Target {
     return 0;
   }
 
+  /// What the anchor's kernel reads for an operand: that, or the bytes that it was widened from.
+  [[nodiscard]] virtual ir::ValueId operand(const ir::Graph& /*graph*/, const ir::Node& anchor,
+                                            std::size_t position) const {
+    return anchor.inputs[position];
+  }
+
   [[nodiscard]] virtual Epilogue epilogue(const ir::Graph& graph, const ir::Node& anchor) const = 0;
 
   /// Whether the anchor can read its operand `position` as `view`. If not, it gets a dense copy.

@@ -45,6 +45,12 @@ bool is_worth_folding(const ir::Node& node, double source_bytes) {
   return bytes <= std::max(kAlwaysFoldedBytes, kMaxGrowth * source_bytes);
 }
 
+/// An integer product reads the bytes themselves.
+bool widens_bytes(const ir::Graph& graph, const ir::Node& node) {
+  return node.is<ir::Cast>() && node.type.dtype == DType::Int32 && node.type.rank() > 1 &&
+         graph[node.inputs[0]].type.dtype == DType::Int8;
+}
+
 /// The last constants on each path towards the outputs that are worth folding.
 std::vector<bool> choose_folded(const ir::Graph& graph, bool only_scalars) {
   Constness constness(graph);
@@ -59,7 +65,7 @@ std::vector<bool> choose_folded(const ir::Graph& graph, bool only_scalars) {
       continue;
     }
     folded[id] = constness.holds(id) && is_worth_folding(graph[id], source_bytes[id]) &&
-                 (!only_scalars || graph[id].type.count() == 1);
+                 !widens_bytes(graph, graph[id]) && (!only_scalars || graph[id].type.count() == 1);
     for (const ValueId input : graph[id].inputs) {
       needed[input] = needed[input] || !folded[id];
     }

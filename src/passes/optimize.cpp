@@ -1,16 +1,20 @@
 #include "passes/optimize.h"
 
+#include "passes/integer_products.h"
 #include "passes/recognize.h"
 
 namespace envoi::passes {
 
-ir::Graph optimize(const ir::Graph& graph, const Evaluator& evaluate) {
+ir::Graph optimize(const ir::Graph& graph, const Evaluator& evaluate, Bytes bytes) {
   ir::Graph result = recognize_rope(recognize_rms_norm(graph));
   result = stack_grouped_queries(recognize_attention(recognize_softmax(result)));
   // Permutes sink first, since simplifying turns those that only move axes of size 1 into reshapes.
   result = simplify(sink_permutes(result));
-  result = fold_scales(hoist_slices(result), evaluate);
-  result = simplify(merge_projections(split_phases(result)));
+  result = split_phases(fold_scales(hoist_slices(result), evaluate));
+  if (bytes == Bytes::Multiplied) {
+    result = recognize_integer_products(result);
+  }
+  result = simplify(merge_projections(result));
   return simplify(fold_constants(result, evaluate));
 }
 

@@ -36,8 +36,12 @@ ir::Graph fold_constants(const ir::Graph& graph, const Evaluator& evaluate);
 /// Folds only single elements. After specializing, that is the arithmetic on sizes.
 ir::Graph fold_scalars(const ir::Graph& graph, const Evaluator& evaluate);
 
+/// What a device does with the bytes of a quantized model: see integer_products.h.
+enum class Bytes : std::uint8_t { Dequantized, Multiplied };
+
 /// All of the above, in the order that suits a device that fuses.
-ir::Graph optimize(const ir::Graph& graph, const Evaluator& evaluate);
+ir::Graph optimize(const ir::Graph& graph, const Evaluator& evaluate,
+                   Bytes bytes = Bytes::Dequantized);
 
 /// Reduces a short last axis after the axes that lie apart from it, as in a group norm, so that the
 /// large reduction runs over contiguous memory. It suits the cpu, and is not part of `optimize`.

@@ -14,7 +14,7 @@ envoi_carry_license(highway ${highway_headers} libhwy-dev)
 include(${PROJECT_SOURCE_DIR}/cmake/pocketfft.cmake)
 find_package(Threads REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cpp tile/*.cpp steps/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp tile/*.cpp steps/*.cpp integer/*.cpp)
 envoi_device(cpu ${sources})
 target_link_libraries(envoi_cpu PRIVATE Threads::Threads envoi_pocketfft)
 set_target_properties(envoi_cpu PROPERTIES CXX_VISIBILITY_PRESET hidden
@@ -55,4 +55,19 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   envoi_instruction_set(avx512 HWY_BASELINE_TARGETS=HWY_AVX3)
   # Tools need to see each file only once.
   set_target_properties(envoi_cpu_baseline envoi_cpu_avx512 PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+endif()
+
+# The int8 kernels have sets of their own, since dot products do not follow the width of vectors.
+file(GLOB simd_sources CONFIGURE_DEPENDS integer/simd/*.cpp)
+function(envoi_integer_set name)
+  envoi_instruction_set(int8_${name} ENVOI_ISA_NAME="${name}" ${ARGN})
+endfunction()
+
+envoi_integer_set(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  envoi_integer_set(avx2 HWY_BASELINE_TARGETS=HWY_AVX2)
+  envoi_integer_set(avx_vnni HWY_BASELINE_TARGETS=HWY_AVX2 ENVOI_VNNI)
+  envoi_integer_set(avx512_vnni HWY_BASELINE_TARGETS=HWY_AVX3 ENVOI_VNNI)
+  set_target_properties(envoi_cpu_int8_baseline envoi_cpu_int8_avx_vnni envoi_cpu_int8_avx512_vnni
+                        PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 endif()

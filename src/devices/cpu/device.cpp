@@ -20,7 +20,7 @@ class CpuDevice : public runtime::Device {
   [[nodiscard]] runtime::Planning planning() const override { return runtime::Planning::Quick; }
 
   ir::Graph optimize(ir::Graph graph, const passes::Evaluator& evaluate) override {
-    return passes::split_reductions(passes::optimize(graph, evaluate));
+    return passes::split_reductions(passes::optimize(graph, evaluate, passes::Bytes::Multiplied));
   }
 
   std::unique_ptr<runtime::Plan> plan(const ir::Graph& graph,

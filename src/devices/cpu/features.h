@@ -8,6 +8,7 @@ namespace envoi::cpu {
 enum class Feature : std::uint8_t {
   /// With FMA and BMI2.
   Avx2,
+  AvxVnni,
   /// With VL, DQ and BW.
   Avx512,
   Avx512Vnni,

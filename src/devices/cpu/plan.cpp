@@ -20,6 +20,9 @@ StepPtr plan_step(const bound::Step& step, Planner& planner) {
   if (!step.anchor) {
     return plan_elementwise(step, planner);
   }
+  if (multiplies_bytes(step)) {
+    return plan_integer_product(step, planner);
+  }
   const auto plan = ir::Overloaded{
       [&](const ir::Reduce&) { return plan_reduce(step, planner); },
       [&](const ir::Matmul&) { return plan_matmul(step, planner); },

@@ -110,6 +110,10 @@ const Op* anchor_if(const bound::Step& step) {
   return step.anchor ? std::get_if<Op>(&*step.anchor) : nullptr;
 }
 
+inline bool multiplies_bytes(const bound::Step& step) {
+  return step.result.dtype == DType::Int32 && step.anchor && ir::traits_of(*step.anchor).is_product;
+}
+
 inline bool slides_or_multiplies(const bound::Step& step) {
   return anchor_if<ir::Matmul>(step) != nullptr || anchor_if<ir::Convolution>(step) != nullptr ||
          anchor_if<ir::Pool>(step) != nullptr;
@@ -126,6 +130,8 @@ StepPtr plan_matmul(const bound::Step& step, Planner& planner);
 StepPtr plan_quantized_matmul(const bound::Step& step, Planner& planner);
 /// The same without expanding the weights, for as many rows as that suits. `expanding` does others.
 StepPtr plan_quantized_rows(const bound::Step& step, StepPtr expanding, Planner& planner);
+/// A Matmul or Convolution of bytes. The step's route is the zero point of its first operand.
+StepPtr plan_integer_product(const bound::Step& step, Planner& planner);
 StepPtr plan_convolution(const bound::Step& step, Planner& planner);
 /// Pool, and a Convolution with one input and one output channel in each group.
 StepPtr plan_sliding(const bound::Step& step, Planner& planner);

@@ -4,6 +4,7 @@
 #include "fusion/grouping.h"
 #include "fusion/views.h"
 #include "ir/bounds.h"
+#include "passes/integer_products.h"
 #include "recipes/composites.h"
 
 namespace envoi::cpu {
@@ -21,6 +22,9 @@ bool uses_each_factor_once(const ir::Graph& graph, const ir::Node& matmul) {
 }
 
 bool has_kernel(const ir::Graph& graph, const ir::Node& node) {
+  if (passes::as_integer_product(graph, node)) {
+    return true;
+  }
   const bool is_narrow_float = ir::compute_type(node.type.dtype) == DType::Float32;
   const auto cases = ir::Overloaded{
       [&](const ir::Matmul&) { return is_narrow_float && !uses_each_factor_once(graph, node); },
@@ -44,6 +48,19 @@ bool has_kernel(const ir::Graph& graph, const ir::Node& node) {
 class CpuTarget : public fusion::Target {
  public:
   explicit CpuTarget(Steps steps) : steps_(steps) {}
+
+  [[nodiscard]] int route(const ir::Graph& graph, const ir::Node& anchor) const override {
+    const std::optional<passes::IntegerProduct> product = passes::as_integer_product(graph, anchor);
+    return product ? product->zero : 0;
+  }
+
+  [[nodiscard]] ir::ValueId operand(const ir::Graph& graph, const ir::Node& anchor,
+                                    std::size_t position) const override {
+    if (const auto product = passes::as_integer_product(graph, anchor)) {
+      return position == 0 ? product->codes : product->weights;
+    }
+    return anchor.inputs[position];
+  }
 
   [[nodiscard]] fusion::Epilogue epilogue(const ir::Graph& /*graph*/,
                                           const ir::Node& anchor) const override {

@@ -32,6 +32,9 @@ std::optional<PackedRows> pack(const bound::Step& step, Planner& planner) {
   if (anchor_if<ir::QuantizedMatmul>(step) != nullptr) {
     return QuantizedPanels(step, planner).packed_rows();
   }
+  if (multiplies_bytes(step)) {
+    return std::nullopt;
+  }
   const bound::View& view = step.operands[1];
   if (anchor_if<ir::Matmul>(step) == nullptr || view.strides != ir::Dims{1, view.dims[0]} ||
       ir::product(view.dims) != planner.weight(view.buffer)->type.count()) {

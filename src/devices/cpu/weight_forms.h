@@ -20,6 +20,7 @@ class WeightForms {
     Winograd,
     WinogradGuard,
     Quantized,
+    IntegerPanels,
     IsFinite
   };
   using Measure = std::function<std::size_t(const std::byte* stored)>;

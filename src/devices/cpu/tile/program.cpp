@@ -6,6 +6,8 @@
 #include <utility>
 
 #include "devices/cpu/dtypes.h"
+#include "devices/cpu/integer/body.h"
+#include "devices/cpu/integer/kernels.h"
 #include "devices/cpu/tile/regrid.h"
 #include "ir/text.h"
 
@@ -73,6 +75,10 @@ class Translator {
       case Source::Apply:
         return add_apply(instruction);
       case Source::Cast:
+        if (const auto codes = as_quantizing(kernel_, instruction);
+            codes && codes->low == 0 && codes->high == UINT8_MAX) {
+          return add_quantize(*codes);
+        }
         return cast(to_storage(instruction), instruction.storage, instruction.dtype);
       case Source::Bitcast:
         if (!ir::is_half(instruction.storage)) {
@@ -182,6 +188,13 @@ class Translator {
     }
     program_.cycles_per_element += is_transcendental(instruction.op) ? 2 : 0;
     return add_map(map, instruction.dtype, std::move(operands));
+  }
+
+  /// One loop in the place of five, which are then unused.
+  int add_quantize(const Quantizing& codes) {
+    const std::vector<int>& values = program_.values;
+    return add_map(select_integer_kernels(planner_.kernels).quantize, DType::UInt8,
+                   {values[codes.x], values[codes.inverse], values[codes.zero]});
   }
 
   int to_storage(const Instruction& instruction) {

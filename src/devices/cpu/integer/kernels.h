@@ -1,0 +1,92 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+#include "devices/cpu/kernels.h"
+
+/// The inner loops of int8 products. simd/ is compiled once for each kind of dot product.
+namespace envoi::cpu {
+
+/// A dot product instruction multiplies so many bytes in each lane.
+inline constexpr std::int64_t kDotBytes = 4;
+
+/// The int32 sums of some rows of uint8 codes with one panel of int8 weights.
+struct IntegerSums {
+  /// Each row has a run of codes at each of the offsets in `taps`.
+  std::span<const std::uint8_t* const> rows;
+  std::span<const std::int64_t> taps;
+  /// The length of a run, in words of kDotBytes.
+  std::int64_t words;
+  /// Added to every offset.
+  std::int64_t first_channel;
+  /// [1 + taps * words, vectors * lanes]. The first row is what the sums start from.
+  const std::int32_t* panel;
+  std::int64_t vectors;
+  /// Fetched while the kernel computes, so many bytes for each word of a tile's rows.
+  const std::byte* upcoming;
+  std::int64_t upcoming_step;
+  /// [rows, vectors * lanes]
+  std::int32_t* out;
+};
+
+/// Rounds x * inverse to an integer between `low` and `high`, which count from the zero point.
+struct Rounding {
+  /// One for each column, or null for no rounding.
+  const float* inverse = nullptr;
+  float low = 0;
+  float high = 0;
+};
+
+/// What becomes of the sums. The stages run in the order of the fields, and each can be left out.
+struct Requantization {
+  /// These two have an entry for each column, and like `inverse` fill whole vectors.
+  const float* scale = nullptr;
+  const float* bias = nullptr;
+
+  /// A result that is quantized and dequantized before it meets a residual.
+  Rounding early;
+  float early_scale = 0;
+
+  /// A residual: floats, or codes that stand for (code - zero) * scale, with a scale for each
+  /// column.
+  const void* addend = nullptr;
+  std::int64_t addend_stride = 0;
+  float addend_zero = 0;
+  const float* addend_scale = nullptr;
+
+  float low = -kInfinity;
+  float high = kInfinity;
+
+  /// With it `out` is uint8, and else float32.
+  Rounding last;
+  std::int32_t zero = 0;
+  void* out = nullptr;
+  std::int64_t out_stride = 0;
+};
+
+struct IntegerKernels {
+  std::string_view name;
+  std::int64_t lanes;
+  /// The most rows, and vectors of columns, that a product holds in registers.
+  std::int64_t tile_rows;
+  std::int64_t tile_vectors;
+
+  /// GEMM and convolution: each word of the panel holds the weights of neighbouring codes.
+  void (*multiply)(const IntegerSums& sums);
+  /// Depthwise convolution: column c reads code c of each tap, and each word is one weight.
+  void (*slide)(const IntegerSums& sums);
+  /// The rows of `sums` fill whole vectors.
+  void (*requantize)(const Requantization& stages, const std::int32_t* sums, std::int64_t rows,
+                     std::int64_t columns);
+  /// (x, inverse, zero) gives clip(rint(x * inverse) + zero, 0, 255) in uint8.
+  Map quantize;
+};
+
+/// The best that the processor runs with vectors as wide as those of `floats`, or the set that
+/// ENVOI_CPU_INT8 names. Throws DeviceError.
+const IntegerKernels& select_integer_kernels(const Kernels& floats);
+
+}  // namespace envoi::cpu

@@ -1,0 +1,274 @@
+#include "passes/integer_products.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "ir/literal.h"
+#include "ir/rewrite.h"
+#include "passes/constness.h"
+#include "passes/matching.h"
+
+namespace envoi::passes {
+namespace {
+
+using ir::ElementOp;
+using ir::Shape;
+using ir::Value;
+
+constexpr int kLargestCode = 255;
+/// What flipping the top bit adds to an int8.
+constexpr int kSignOffset = 128;
+/// So many products of 255 and -128 still fit an int32.
+constexpr std::int64_t kDeepestSum = 65536;
+
+/// (codes - zero) * scale. A parameter has the rank of the codes, and size 1 where it repeats.
+struct Affine {
+  Value codes;
+  std::optional<Value> zero = std::nullopt;
+  std::optional<Value> scale = std::nullopt;
+};
+
+Value unrepeated(Value value) {
+  return value.node().is<ir::Broadcast>() ? value.input(0) : value;
+}
+
+Value multiply_parameters(Value left, Value right) {
+  Shape shape = left.shape();
+  for (std::int64_t axis = 0; axis < left.rank(); ++axis) {
+    shape[axis] = shape[axis] == 1 ? right.shape()[axis] : shape[axis];
+  }
+  return broadcast(left, shape) * broadcast(right, shape);
+}
+
+/// How many leading axes of two shapes hold as many elements, for the most of `from` that are 1 in
+/// `parameter`.
+std::pair<std::int64_t, std::int64_t> repeated_prefix(const Shape& parameter, const Shape& from,
+                                                      const Shape& to) {
+  const auto is_one = [](const ir::Size& size) { return size == 1; };
+  for (auto count = std::ranges::find_if_not(parameter, is_one) - parameter.begin(); count > 0;
+       --count) {
+    const ir::Size elements = ir::product(std::span(from).first(count));
+    for (std::int64_t other = 0; other <= std::ssize(to); ++other) {
+      if (ir::product(std::span(to).first(other)) == elements) {
+        return {count, other};
+      }
+    }
+  }
+  return {0, 0};
+}
+
+/// The parameter of a value that is reshaped. The axes at either end along which it repeats stay 1.
+Value reshape_parameter(Value parameter, Shape from, Shape to) {
+  Shape own = parameter.shape();
+  for (int end = 0; end < 2; ++end) {
+    const auto [before, after] = repeated_prefix(own, from, to);
+    std::fill_n(from.begin(), before, 1);
+    std::fill_n(to.begin(), after, 1);
+    for (Shape* shape : {&own, &from, &to}) {
+      std::ranges::reverse(*shape);
+    }
+  }
+  return reshape(broadcast(parameter, from), to);
+}
+
+Value view_parameter(Value parameter, Value view) {
+  if (ir::product(parameter.shape()) == 1) {
+    return reshape_once(parameter, Shape(view.rank(), 1));
+  }
+  if (view.node().is<ir::Reshape>()) {
+    return reshape_parameter(parameter, view.input(0).shape(), view.shape());
+  }
+  const auto* slice = view.node().as<ir::Slice>();
+  const bool repeats = slice != nullptr && parameter.shape()[slice->axis] == 1;
+  return repeats ? parameter : emit(view.node().op, {parameter});
+}
+
+std::optional<Affine> as_affine(Value value, int depth = 0) {
+  const ir::Node& node = value.node();
+  if (node.is<ir::Cast>()) {
+    const DType source = value.input(0).dtype();
+    const bool is_byte = source == DType::Int8 || source == DType::UInt8;
+    return is_byte ? std::optional(Affine{value.input(0)}) : std::nullopt;
+  }
+  const bool is_view = node.is<ir::Reshape, ir::Permute, ir::Slice>();
+  const bool is_arithmetic = value.dtype() == DType::Float32 &&
+                             (node.is(ElementOp::Subtract) || node.is(ElementOp::Multiply));
+  if (depth == kMaxSkipped || !(is_view || is_arithmetic)) {
+    return std::nullopt;
+  }
+  std::optional<Affine> affine = as_affine(value.input(0), depth + 1);
+  if (!affine || affine->codes.node().type.elements() == 0) {
+    return std::nullopt;
+  }
+  if (is_view) {
+    const auto view = [&](const std::optional<Value>& parameter) {
+      return parameter ? std::optional(view_parameter(*parameter, value)) : std::nullopt;
+    };
+    return Affine{emit(node.op, {affine->codes}), view(affine->zero), view(affine->scale)};
+  }
+  const Value parameter = unrepeated(value.input(1));
+  if (node.is(ElementOp::Multiply)) {
+    affine->scale = affine->scale ? multiply_parameters(*affine->scale, parameter) : parameter;
+    return affine;
+  }
+  const bool is_bare = !affine->zero && !affine->scale;
+  return is_bare ? std::optional(Affine{affine->codes, parameter}) : std::nullopt;
+}
+
+/// Whether the parameter repeats along the axes from `first` to before `end`.
+bool repeats_along(const std::optional<Value>& parameter, std::int64_t first, std::int64_t end) {
+  return !parameter || ir::product(std::span(parameter->shape()).subspan(first, end - first)) == 1;
+}
+
+/// The zero point of the codes once they are unsigned, if that is one known code.
+std::optional<int> unsigned_zero(const Affine& affine) {
+  const std::optional<double> number = affine.zero ? number_in(*affine.zero) : 0.0;
+  if (!number) {
+    return std::nullopt;
+  }
+  const double zero = *number + (affine.codes.dtype() == DType::Int8 ? kSignOffset : 0);
+  const bool is_code = zero >= 0 && zero <= kLargestCode && zero == std::floor(zero);
+  return is_code ? std::optional(static_cast<int>(zero)) : std::nullopt;
+}
+
+/// The same order of codes in the other type of byte, or in their own.
+Value as_bytes(Value codes, DType dtype) {
+  if (codes.dtype() == dtype) {
+    return codes;
+  }
+  const Value bits = bitcast(codes, DType::UInt8);
+  return bitcast(bits ^ full_like(bits, kSignOffset), dtype);
+}
+
+bool is_unpadded(const ir::Convolution& op) {
+  const auto is_zero = [](const ir::Size& size) { return size == 0; };
+  return std::ranges::all_of(op.before, is_zero) && std::ranges::all_of(op.after, is_zero) &&
+         ir::product(op.input_dilations) == 1;
+}
+
+/// One Matmul or Convolution, whose operands are both Affine.
+class Product {
+ public:
+  Product(const ir::Node& node, const Affine& x, const Affine& weights)
+      : node_(node), convolution_(node.as<ir::Convolution>()), x_(x), weights_(weights) {}
+
+  [[nodiscard]] bool can_sum_codes() const {
+    const std::int64_t rank = x_.codes.rank();
+    const std::int64_t first = convolution_ != nullptr ? 1 : rank - 1;
+    const bool rows_fit =
+        repeats_along(x_.zero, first, rank) && repeats_along(x_.scale, first, rank);
+    // A zero point that is known only later is taken off afterwards, which padding would upset.
+    const bool zero_fits =
+        unsigned_zero(x_) || convolution_ == nullptr || is_unpadded(*convolution_);
+    const Shape& shape = weights_.codes.shape();
+    if (!rows_fit || !zero_fits || unsigned_zero(weights_) != kSignOffset ||
+        (convolution_ == nullptr && shape.size() != 2)) {
+      return false;
+    }
+    const ir::Dims axes = summed_axes();
+    const ir::Size depth = ir::product(ir::permuted(shape, axes));
+    const bool fits = depth.is_literal() && depth.value() <= kDeepestSum;
+    return (fits || node_.type.dtype == DType::Int32) &&
+           repeats_along(weights_.scale, axes.front(), axes.back() + 1);
+  }
+
+  [[nodiscard]] Value result() const {
+    const std::optional<int> zero = unsigned_zero(x_);
+    const Value codes = cast(as_bytes(x_.codes, DType::UInt8), DType::Int32);
+    const Value weights = cast(as_bytes(weights_.codes, DType::Int8), DType::Int32);
+    const Value sums = emit(node_.op, {codes - full_like(codes, zero.value_or(0)), weights});
+    Value result = cast(sums, node_.type.dtype);
+    if (!zero && x_.zero) {
+      const double offset = x_.codes.dtype() == DType::Int8 ? kSignOffset : 0;
+      const Value zeros = *x_.zero + full_like(*x_.zero, offset);
+      const Value totals = cast(reduce(ir::Reduction::Sum, weights, summed_axes()), DType::Float32);
+      result = result - broadcast(multiply_parameters(zeros, by_column(totals)), sums.shape());
+    }
+    std::optional<Value> scale = x_.scale;
+    if (weights_.scale) {
+      const Value columns = by_column(*weights_.scale);
+      scale = scale ? multiply_parameters(*scale, columns) : columns;
+    }
+    return scale ? result * broadcast(*scale, sums.shape()) : result;
+  }
+
+ private:
+  /// Those of the weights.
+  [[nodiscard]] ir::Dims summed_axes() const {
+    ir::Dims axes = ir::identity_axes(weights_.codes.rank());
+    axes.erase(convolution_ != nullptr ? axes.begin() : axes.end() - 1);
+    return axes;
+  }
+
+  /// A parameter of the weights, along the result's last axis.
+  [[nodiscard]] Value by_column(Value parameter) const {
+    Shape shape(x_.codes.rank(), 1);
+    shape.back() = ir::product(parameter.shape());
+    return reshape(parameter, shape);
+  }
+
+  const ir::Node& node_;
+  const ir::Convolution* convolution_;
+  Affine x_;
+  Affine weights_;
+};
+
+/// The bytes that a node widens, if they have this type.
+std::optional<ir::ValueId> widened(const ir::Graph& graph, ir::ValueId id, DType dtype) {
+  const ir::Node& node = graph[id];
+  const bool widens = node.is<ir::Cast>() && graph[node.inputs[0]].type.dtype == dtype;
+  return widens ? std::optional(node.inputs[0]) : std::nullopt;
+}
+
+}  // namespace
+
+std::optional<IntegerProduct> as_integer_product(const ir::Graph& graph, const ir::Node& node) {
+  if (!node.is<ir::Matmul, ir::Convolution>() || node.type.dtype != DType::Int32) {
+    return std::nullopt;
+  }
+  const ir::Node& left = graph[node.inputs[0]];
+  const bool has_one_matrix = node.is<ir::Convolution>() || graph[node.inputs[1]].type.rank() == 2;
+  if (!left.is(ElementOp::Subtract) || !has_one_matrix) {
+    return std::nullopt;
+  }
+  ir::ValueId repeated = left.inputs[1];
+  while (graph[repeated].is<ir::Broadcast, ir::Reshape>()) {
+    repeated = graph[repeated].inputs[0];
+  }
+  const auto* literal = graph[repeated].as<ir::Literal>();
+  const std::int64_t zero = literal != nullptr ? to_integer(*literal) : -1;
+  const std::optional<ir::ValueId> codes = widened(graph, left.inputs[0], DType::UInt8);
+  const std::optional<ir::ValueId> weights = widened(graph, node.inputs[1], DType::Int8);
+  if (!codes || !weights || zero < 0 || zero > kLargestCode) {
+    return std::nullopt;
+  }
+  return IntegerProduct{*codes, *weights, static_cast<int>(zero)};
+}
+
+ir::Graph recognize_integer_products(const ir::Graph& graph) {
+  const auto holds_bytes = [](const ir::Node& node) {
+    return node.type.dtype == DType::Int8 || node.type.dtype == DType::UInt8;
+  };
+  if (std::ranges::none_of(graph, holds_bytes)) {
+    return graph;
+  }
+  Constness constness(graph);
+  const auto rule = [&](ir::Graph& /*result*/, ir::ValueId old,
+                        const ir::Values& inputs) -> std::optional<Value> {
+    const ir::Node& node = graph[old];
+    const bool is_wide = node.type.dtype == DType::Float32 || node.type.dtype == DType::Int32;
+    if (!node.is<ir::Matmul, ir::Convolution>() || !is_wide || constness.holds(node.inputs[0])) {
+      return std::nullopt;
+    }
+    const std::optional<Affine> x = as_affine(inputs[0]);
+    const std::optional<Affine> weights = x ? as_affine(inputs[1]) : std::nullopt;
+    if (!x || !weights) {
+      return std::nullopt;
+    }
+    const Product product(node, *x, *weights);
+    return product.can_sum_codes() ? std::optional(product.result()) : std::nullopt;
+  };
+  return rewrite(graph, rule);
+}
+
+}  // namespace envoi::passes
