@@ -52,6 +52,11 @@ def mm(site: Site, x: Value, mat2: Value) -> Value:
     return matrix_product(x, mat2)
 
 
+@lowers("_int_mm")
+def int_mm(site: Site, x: Value, mat2: Value) -> Value:
+    return x.to(torch.int32).then("matmul", mat2.to(torch.int32))
+
+
 @lowers("mv")
 def mv(site: Site, x: Value, vec: Value) -> Value:
     return matrix_product(x, vec)
