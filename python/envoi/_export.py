@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from envoi._core import InputError
@@ -14,18 +14,29 @@ if TYPE_CHECKING:
     import torch
     from torch.export import ExportedProgram
 
+    from envoi._quantizing.calibration import Int8
+
 
 def export(
     module: torch.nn.Module | ExportedProgram | Mapping[str, ExportedProgram],
     args: tuple[Any, ...] | None = None,
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
+    *,
+    quantize: str | None = None,
+    calibration: Iterable[Any] | None = None,
+    max_error: float | None = None,
 ) -> Program:
     """Lowers a module, for inputs like `args` and `kwargs`, to a program for any device.
 
     The arguments mean what they do to `torch.export.export`, whose result may be given instead.
     A mapping from names to such results makes a program with several methods, which share their
     weights and mutable buffers.
+
+    With `quantize="int8"`, linear layers and convolutions get weights and inputs of 8 bits. Their
+    ranges come from `calibration`, whose batches are each like `args`, or a dict of the inputs by
+    name. Layers that cause much of the error stay in floats: with `max_error`, as many as bring the
+    relative error of the results below that. The program's `quantization` reports on it.
 
     Raises UnsupportedError, which lists every operator that Envoi cannot run, or names the line
     that torch cannot trace.
@@ -38,13 +49,20 @@ def export(
     from envoi._lowering.tracing import trace
     from envoi._lowering.training import warn_of_training
 
+    int8 = _quantizer(quantize, calibration, max_error)
+
+    def lowered(methods: Mapping[str, ExportedProgram]) -> Program:
+        if int8 is not None and len(methods) > 1:
+            raise InputError("quantize takes a model with one method")
+        return Program(lower(methods, editor=int8), int8 and int8.report)
+
     if isinstance(module, torch.nn.Module):
         if args is None and kwargs is None:
             raise InputError("export needs example inputs for a module")
         _require_a_call(module, () if args is None else args, kwargs)
         exported = trace(module, args or (), kwargs, dynamic_shapes)
         warn_of_training(module, exported, stacklevel=2)
-        return Program(lower({"forward": exported}))
+        return lowered({"forward": exported})
     methods = module if isinstance(module, Mapping) else {"forward": module}
     if not methods or not all(
         isinstance(m, torch.export.ExportedProgram) for m in methods.values()
@@ -55,7 +73,23 @@ def export(
         )
     if not (args is None and kwargs is None and dynamic_shapes is None):
         raise InputError("an ExportedProgram already has its example inputs and dynamic shapes")
-    return Program(lower(methods))
+    return lowered(methods)
+
+
+def _quantizer(quantize: Any, calibration: Any, max_error: Any) -> Int8 | None:
+    if quantize is None:
+        if calibration is not None or max_error is not None:
+            raise InputError('calibration and max_error need quantize="int8"')
+        return None
+    if quantize != "int8":
+        raise InputError(f'quantize must be "int8" or None, not {quantize!r}')
+    if not isinstance(calibration, Iterable) or isinstance(calibration, str | Mapping):
+        raise InputError('quantize="int8" needs calibration, a list of batches of real inputs')
+    if max_error is not None and not (isinstance(max_error, int | float) and max_error > 0):
+        raise InputError(f"max_error must be a number above 0, not {max_error!r}")
+    from envoi._quantizing.calibration import Int8
+
+    return Int8(calibration, max_error)
 
 
 def _require_a_call(module: torch.nn.Module, args: Any, kwargs: Any) -> None:

@@ -2,15 +2,37 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from envoi import _core
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """What `envoi.export(..., quantize="int8")` did. Layers go by their weights' names."""
+
+    #: The relative error of the results on the calibration batches: ‖int8 - float‖ / ‖float‖.
+    error: float
+    int8_layers: list[str]
+    #: Those that stay in floats, since they would cause much of the error.
+    float_layers: list[str]
+    #: Each one's part of the squared error, the largest first. Those with one input go together.
+    shares: dict[str, float]
+
+    def __str__(self) -> str:
+        total = len(self.int8_layers) + len(self.float_layers)
+        text = f"{len(self.int8_layers)} of {total} layers are in int8, "
+        text += f"which changes the results by {self.error:.2%} on the calibration data"
+        return text + f"\nKept in floats: {', '.join(self.float_layers)}" * bool(self.float_layers)
 
 
 class Program:
     """What `envoi.export` returns: graphs and weights. `envoi.load` makes it runnable."""
 
-    def __init__(self, core: _core.Program) -> None:
+    def __init__(self, core: _core.Program, quantization: Quantization | None = None) -> None:
         self._core = core
+        #: The report of the export that quantized it. A file does not keep that.
+        self.quantization = quantization
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "Program":

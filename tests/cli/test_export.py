@@ -202,7 +202,7 @@ def test_a_wrong_source_or_flag_is_named_and_nothing_is_lost(cli):
         (["-o", "m.onnx"], ".envoi or .pte"),
         (["--batch", "4"], "--batch does not apply"),
         (["--batch", "4:2"], "4 is more than 2"),
-        (["--quantize", "int4"], "--quantize does not apply"),
+        (["--quantize", "int4"], "--quantize int4 does not apply"),
     ]:
         assert cause in cli("export", "weights.pt2", *flags, status=2).err
     assert Path("kept.envoi").read_text() == "kept"

@@ -16,6 +16,7 @@ from envoi._lowering import ops  # noqa: F401  (registers the handlers)
 from envoi._lowering.aliasing import Aliases, is_in_place, sealed, write_through
 from envoi._lowering.decompose import decompose
 from envoi._lowering.dtypes import HALF_TYPES, is_integral
+from envoi._lowering.edits import Edits
 from envoi._lowering.guards import assume, assume_answers, expect
 from envoi._lowering.patterns import rewrite
 from envoi._lowering.registry import UNKNOWN, Site, aten_op, bind, find_handler, named_arguments
@@ -45,12 +46,18 @@ class Interpreter:
     """A tensor is a Value. A number is itself, a Size, or a 0-d Value that is marked as one."""
 
     def __init__(
-        self, sizes: Sizes, aliases: Aliases, depth: int = 0, is_decomposition: bool = False
+        self,
+        sizes: Sizes,
+        aliases: Aliases,
+        depth: int = 0,
+        is_decomposition: bool = False,
+        edits: Edits[Value] | None = None,
     ) -> None:
         self.builder = sizes.builder
         self.sizes = sizes
         self.aliases = aliases
         self._depth = depth
+        self._edits = edits or Edits()
         self._is_decomposition = is_decomposition
         self._readers = readers_of(aliases.nodes)
         self._values: dict[Node, Any] = {}
@@ -127,6 +134,7 @@ class Interpreter:
         elif isinstance(target, torch._ops.OpOverload):
             read = functools.partial(self._read_operand, node)
             result = handler(site, **bind(target, handler, named_arguments(node), read))
+            result = self._edits.result(node, result)
         else:
             keywords = {name: self.read(value) for name, value in node.kwargs.items()}
             arguments = self.read(node.args)
@@ -160,7 +168,7 @@ class Interpreter:
 
     def _read_operand(self, node: Node, operand: Any, as_size: bool) -> Any:
         """Between the steps of one of torch's functions, a half type is rounded as in eager."""
-        value = self.read(operand, as_size)
+        value = self._edits.operand(node, operand, self.read(operand, as_size))
         if not (isinstance(value, Value) and value.dtype in HALF_TYPES and is_arithmetic(node)):
             return value
         is_inside = self._is_decomposition or is_same_call(node, operand)

@@ -4,8 +4,8 @@ import contextlib
 import functools
 import gc
 import re
-from collections.abc import Iterator, Mapping, Set
-from typing import Any, Literal
+from collections.abc import Callable, Iterator, Mapping, Set
+from typing import Any, Literal, Protocol
 
 import torch
 from torch.export import ExportedProgram
@@ -18,6 +18,7 @@ from envoi._lowering.aliasing import Aliases
 from envoi._lowering.autocast import functionalized
 from envoi._lowering.call_spec import call_spec
 from envoi._lowering.dispatch import lower_cases
+from envoi._lowering.edits import Edits
 from envoi._lowering.inputs import check_inputs, require_distinct_examples
 from envoi._lowering.interpreter import Interpreter, NodeError
 from envoi._lowering.ops.random import NeedsRandomState, declare_random_state, new_random_state
@@ -37,7 +38,7 @@ _RANDOM_STATE = "<random numbers>"
 Role = tuple[Literal["result", "write_input", "effect"], int]
 
 
-class _Method:
+class Method:
     """An exported program, with its placeholders and outputs sorted by what they are."""
 
     def __init__(self, program: ExportedProgram) -> None:
@@ -79,12 +80,15 @@ class _Method:
             else:
                 raise _core.UnsupportedError(f"an output is a {spec.kind.name.lower()}")
 
+        #: Gives the changes that are made to the graph each time that it is lowered.
+        self.edits: Callable[[], Edits[Value]] = Edits
+
         # The graphs that the model's Python gives for other sizes than its examples'.
         self.cases = size_cases(self.exported)
         cases = self.cases.cases if self.cases else []
-        self.variants = [_Method(case.program) for case in cases if case.program is not None]
+        self.variants = [Method(case.program) for case in cases if case.program is not None]
 
-    def with_variants(self) -> list["_Method"]:
+    def with_variants(self) -> list["Method"]:
         return [self, *self.variants]
 
     def drop_variants(self, reason: str) -> None:
@@ -93,6 +97,15 @@ class _Method:
 
     def uses(self, node: Node) -> bool:
         return bool(node.users) or node in self.updates
+
+
+class Editor(Protocol):
+    """Changes a method while it is lowered, as quantizing does."""
+
+    def prepare(self, method: Method) -> None: ...
+
+    def edits(self, method: Method) -> Edits[Value]:
+        """For the method that was prepared, or for one of its variants."""
 
 
 def _has_wrapped_tensors(program: ExportedProgram) -> bool:
@@ -152,6 +165,7 @@ def lower(
     programs: Mapping[str, ExportedProgram],
     attachments: Mapping[str, bytes] | None = None,
     shared_buffers: Set[str] = frozenset(),
+    editor: Editor | None = None,
 ) -> _core.Program:
     """One method for each entry. Raises UnsupportedError.
 
@@ -161,8 +175,13 @@ def lower(
     for name, data in (attachments or {}).items():
         writer.add_attachment(name, data)
     states = _States(writer, shared_buffers)
-    methods = {name: _Method(program) for name, program in programs.items()}
+    methods = {name: Method(program) for name, program in programs.items()}
     graphs = [case for method in methods.values() for case in method.with_variants()]
+    if editor is not None:
+        (only,) = methods.values()
+        editor.prepare(only)
+        for graph in graphs:
+            graph.edits = functools.partial(editor.edits, graph)
     try:
         for method in graphs:
             for name, tensor in method.stored.values():
@@ -179,7 +198,7 @@ def lower(
     return writer.finish()
 
 
-def _require_separate_states(methods: list[_Method], states: _States) -> None:
+def _require_separate_states(methods: list[Method], states: _States) -> None:
     used = [
         (method, node, states.find(*stored))
         for method in methods
@@ -196,7 +215,7 @@ def _require_separate_states(methods: list[_Method], states: _States) -> None:
             require_separate(method.stored[node], others)
 
 
-def _add_method(writer: _core.ProgramWriter, states: _States, name: str, method: _Method) -> None:
+def _add_method(writer: _core.ProgramWriter, states: _States, name: str, method: Method) -> None:
     try:
         try:
             _write_method(writer, states, name, method, draws_random=False)
@@ -212,7 +231,7 @@ def _add_method(writer: _core.ProgramWriter, states: _States, name: str, method:
 
 
 def _write_method(
-    writer: _core.ProgramWriter, states: _States, name: str, method: _Method, draws_random: bool
+    writer: _core.ProgramWriter, states: _States, name: str, method: Method, draws_random: bool
 ) -> None:
     builder = Builder()
     # ExecuTorch's passes replace a lower bound of 0 or 1 by the 2 that tracing assumes.
@@ -273,7 +292,7 @@ class _Call:
         self._positions = positions
         self._operands = operands
 
-    def lower(self, method: _Method, sizes: Sizes) -> tuple[list[Value], list[tuple[Value, Value]]]:
+    def lower(self, method: Method, sizes: Sizes) -> tuple[list[Value], list[tuple[Value, Value]]]:
         """The results, and the old and new value of each operand that is changed."""
         methods = method.with_variants()
         slots = (self._slots(case)[node] for case in methods for node in case.updates)
@@ -287,7 +306,7 @@ class _Call:
         changed = [self._operands[slot] for slot in written]
         return outputs[:count], list(zip(changed, outputs[count:], strict=True))
 
-    def _slots(self, method: _Method) -> dict[Node, int]:
+    def _slots(self, method: Method) -> dict[Node, int]:
         """The position among the operands of each placeholder that is not a weight."""
         slots = {node: slot for slot, node in enumerate(method.inputs)}
         for node, stored in method.stored.items():
@@ -296,11 +315,11 @@ class _Call:
         return slots
 
     def _lower_graph(
-        self, method: _Method, written: list[int], sizes: Sizes, operands: list[Any]
+        self, method: Method, written: list[int], sizes: Sizes, operands: list[Any]
     ) -> list[Value]:
         """The results, and then the last value of each operand in `written`."""
         builder, slots = sizes.builder, self._slots(method)
-        interpreter = Interpreter(sizes, method.aliases)
+        interpreter = Interpreter(sizes, method.aliases, edits=method.edits())
         for node, slot in slots.items():
             interpreter.define(node, operands[slot])
         for node, (_, tensor) in method.stored.items():
@@ -343,7 +362,7 @@ def _name_sizes(builder: Builder, name: str, value: Value) -> None:
             builder.symbols[position] = (f"{name}.{axis}", low, high)
 
 
-def _report(methods: list[_Method], first: Unsupported) -> str:
+def _report(methods: list[Method], first: Unsupported) -> str:
     """Lowering stops at its first failure. The other nodes are tried one at a time."""
     failed = first.node if isinstance(first, NodeError) else None
     problems = [

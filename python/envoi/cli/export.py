@@ -1,18 +1,24 @@
 """Exports a PyTorch model to a .envoi or a .pte file."""
 
 import argparse
+import contextlib
 import dataclasses
 import sys
 from pathlib import Path
 from typing import Any
 
 from envoi._extras import require
-from envoi.cli._errors import SUCCESS, CommandError
+from envoi._program import Quantization
+from envoi.cli._calibration import read_batches
+from envoi.cli._errors import SUCCESS, CommandError, UsageError
 from envoi.cli._files import require_target
 from envoi.cli._options import positive, refuse_flags
 from envoi.cli._output import print_result, spell_bytes, warn, working
 from envoi.cli._pte import write_pte
 from envoi.cli._sources import Source, add_source_options, find_source, trace
+
+#: The operators that fell back, and what int8 did to the model.
+Outcome = tuple[list[Any], Quantization | None]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,8 +30,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="ending in .envoi or .pte (default: the source's name and .envoi)",
     )
+    quantizing = parser.add_argument_group("for quantizing")
+    quantizing.add_argument(
+        "--quantize",
+        choices=("int8", "int4"),
+        help="the weights of a language or speech model; with int8 and --calibration, "
+        "the weights and activations of any other",
+    )
+    quantizing.add_argument(
+        "--calibration",
+        type=Path,
+        metavar="PATH",
+        help="a folder of pictures or of arrays, or a file with a text on each line",
+    )
+    quantizing.add_argument(
+        "--max-error",
+        type=_fraction,
+        metavar="X",
+        help="keep layers in floats until the results' relative error is below this, such as 0.02",
+    )
     language = parser.add_argument_group("for a language or speech model")
-    language.add_argument("--quantize", choices=("int8", "int4"), help="store the weights so")
     language.add_argument(
         "--cache-length", type=positive, metavar="N", help="the most tokens in a conversation"
     )
@@ -35,6 +59,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=None,
         help="write a .pte for ExecuTorch's TextLLMRunner and optimum-executorch",
     )
+
+
+def _fraction(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if float(text) > 0:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected a number above 0, not {text!r}")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -49,13 +80,17 @@ def run(arguments: argparse.Namespace) -> int:
     with working(f"Exporting {arguments.source}"):
         source = find_source(arguments.source)
         export = _export_language if source.kind == "language" else _export_traced
-        fallbacks = export(source, arguments, output)
+        fallbacks, quantization = export(source, arguments, output)
     for fallback in fallbacks:
         warn(f"ExecuTorch's CPU kernels will run {fallback}")
     size = output.stat().st_size
     records = [dataclasses.asdict(fallback) for fallback in fallbacks]
     report = {"output": str(output), "bytes": size, "fallbacks": records}
-    print_result(arguments, report, [f"Wrote {output} ({spell_bytes(size)})"])
+    lines = [f"Wrote {output} ({spell_bytes(size)})"]
+    if quantization is not None:
+        report["quantization"] = dataclasses.asdict(quantization)
+        lines += str(quantization).splitlines()
+    print_result(arguments, report, lines)
     return SUCCESS
 
 
@@ -63,27 +98,42 @@ def _is_pte(output: Path) -> bool:
     return output.suffix.lower() == ".pte"
 
 
-def _export_traced(source: Source, arguments: argparse.Namespace, output: Path) -> list[Any]:
+def _export_traced(source: Source, arguments: argparse.Namespace, output: Path) -> Outcome:
     from envoi._lowering.program import lower
+    from envoi._quantizing.calibration import Int8
 
-    refuse_flags(
-        arguments, ["quantize", "cache_length", "llm_runner"], "a model that does not generate text"
-    )
+    refuse_flags(arguments, ["cache_length", "llm_runner"], "a model that does not generate text")
+    _require_int8_flags(arguments, output)
     traced = trace(source, arguments)
     attachments = traced.task.to_attachments() if traced.task else {}
     if _is_pte(output):
-        return write_pte(traced.exported, attachments, output)
+        return write_pte(traced.exported, attachments, output), None
     stored = {name: text.encode() for name, text in attachments.items()}
-    lower({"forward": traced.exported}, stored).save(output)
-    return []
+    int8 = None
+    if arguments.quantize is not None:
+        int8 = Int8(read_batches(arguments.calibration, traced.task), arguments.max_error)
+    lower({"forward": traced.exported}, stored, editor=int8).save(output)
+    return [], int8 and int8.report
 
 
-def _export_language(source: Source, arguments: argparse.Namespace, output: Path) -> list[Any]:
+def _require_int8_flags(arguments: argparse.Namespace, output: Path) -> None:
+    if arguments.quantize is None:
+        refuse_flags(arguments, ["calibration", "max_error"], "an export without --quantize int8")
+    elif arguments.quantize != "int8":
+        raise UsageError("--quantize int4 does not apply to a model that does not generate text")
+    elif arguments.calibration is None:
+        raise UsageError("--quantize int8 needs --calibration, with pictures, texts or arrays")
+    elif _is_pte(output):
+        raise UsageError("--calibration writes a .envoi file; for a .pte, use EnvoiQuantizer")
+
+
+def _export_language(source: Source, arguments: argparse.Namespace, output: Path) -> Outcome:
     import transformers
 
     from envoi import language
 
-    refuse_flags(arguments, ["batch", "length", "image_size"], "a model that generates text")
+    flags = ["batch", "length", "image_size", "calibration", "max_error"]
+    refuse_flags(arguments, flags, "a model that generates text")
     if not sys.stderr.isatty():
         transformers.utils.logging.disable_progress_bar()
     language.export(
@@ -94,4 +144,4 @@ def _export_language(source: Source, arguments: argparse.Namespace, output: Path
         cache_length=arguments.cache_length,
         llm_runner=bool(arguments.llm_runner),
     )
-    return []
+    return [], None

@@ -8,8 +8,9 @@ _require("executorch")
 
 from envoi.executorch._backend import EnvoiBackend
 from envoi.executorch._partitioner import EnvoiPartitioner, FallbackWarning
+from envoi.executorch._quantizer import EnvoiQuantizer
 from envoi.executorch._runtime import register
 
-__all__ = ["EnvoiBackend", "EnvoiPartitioner", "FallbackWarning"]
+__all__ = ["EnvoiBackend", "EnvoiPartitioner", "EnvoiQuantizer", "FallbackWarning"]
 
 register()
