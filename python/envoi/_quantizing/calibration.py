@@ -20,7 +20,7 @@ from envoi._quantizing.statistics import Statistics
 #: Each activation's own error takes a run of the model on each of so many batches.
 _BATCHES_FOR_BLAME = 2
 #: Without `max_error`, a layer stays in floats if it causes this share of the squared error,
-_LEAST_SHARE = 0.1
+_LEAST_SHARE = 0.25
 #: and that is this many times its share of the arithmetic.
 _LEAST_DISPROPORTION = 4
 

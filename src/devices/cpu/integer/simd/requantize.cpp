@@ -1,24 +1,94 @@
 // From int32 sums and from floats to the codes that the next layer reads.
 
+#include <utility>
+
 #include "devices/cpu/integer/simd/dot.h"
-#include "devices/cpu/simd/bundle.h"
+#include "devices/cpu/simd/float_math.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace envoi::cpu::ENVOI_ISA {
 namespace {
 
-/// The words are between 0 and 255.
-HWY_INLINE void store_codes(Words codes, std::uint8_t* to) {
+/// Adding kRounder to a small number leaves that, as an integer, above these bits.
+constexpr std::int32_t kRounderBits = 0x4b400000;
+
+// The last vector of a row may hold fewer than kLanes elements. These touch no memory beyond them.
+
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
-  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm512_maskz_cvtepi32_epi8(0xffff, codes.raw));
-#else
-  hn::StoreU(hn::DemoteTo(kCodes, codes), kCodes, to);
-#endif
+
+HWY_INLINE std::uint64_t first_bits(std::int64_t count) {
+  return ~std::uint64_t{0} >> (64 - count);
 }
 
-/// Adding it rounds a small number to an integer, which is then in the low bits.
-constexpr float kIntegerMaker = 0x1.8p23F;
-constexpr std::int32_t kIntegerMakerBits = 0x4b400000;
+HWY_INLINE Floats load_some(const float* from, std::int64_t count) {
+  return {_mm512_maskz_loadu_ps(first_bits(count), from)};
+}
+HWY_INLINE Words load_some(const std::uint8_t* from, std::int64_t count) {
+  return {_mm512_maskz_cvtepu8_epi32(0xffff, _mm_maskz_loadu_epi8(first_bits(count), from))};
+}
+HWY_INLINE void store_some(Floats values, float* to, std::int64_t count) {
+  _mm512_mask_storeu_ps(to, first_bits(count), values.raw);
+}
+
+/// The words are between 0 and 255. Packing interleaves the vectors, which one permutation undoes.
+template <int kVectors>
+HWY_INLINE void store_codes(const Words (&codes)[kVectors], std::uint8_t* to, std::int64_t count) {
+  const auto part = [&](int i) { return &codes[std::min(i, kVectors - 1)].raw; };
+  const __m512i first = _mm512_packus_epi32(*part(0), *part(1));
+  const __m512i second = kVectors > 2 ? _mm512_packus_epi32(*part(2), *part(3)) : first;
+  const __m512i order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+  const __m512i bytes =
+      _mm512_maskz_permutexvar_epi32(0xffff, order, _mm512_packus_epi16(first, second));
+  if constexpr (kVectors > 2) {
+    _mm512_mask_storeu_epi8(to, first_bits(count), bytes);
+  } else {
+    _mm256_mask_storeu_epi8(to, first_bits(count), _mm512_maskz_extracti64x4_epi64(0xff, bytes, 0));
+  }
+}
+
+#else
+
+/// Out of line, where it does not make the compiler spill the registers of whole vectors.
+HWY_NOINLINE void copy_some(void* to, const void* from, std::int64_t bytes) {
+  std::memcpy(to, from, bytes);
+}
+
+HWY_INLINE Floats load_some(const float* from, std::int64_t count) {
+  float whole[kLanes] = {};
+  if (count < kLanes) {
+    copy_some(whole, std::exchange(from, whole), count * sizeof(float));
+  }
+  return load(from);
+}
+HWY_INLINE Words load_some(const std::uint8_t* from, std::int64_t count) {
+  std::uint8_t whole[kLanes] = {};
+  if (count < kLanes) {
+    copy_some(whole, std::exchange(from, whole), count);
+  }
+  return load_codes(from);
+}
+HWY_INLINE void store_some(Floats values, float* to, std::int64_t count) {
+  float whole[kLanes];
+  store(values, count < kLanes ? whole : to);
+  if (count < kLanes) {
+    copy_some(to, whole, count * sizeof(float));
+  }
+}
+
+template <int kVectors>
+HWY_INLINE void store_codes(const Words (&codes)[kVectors], std::uint8_t* to, std::int64_t count) {
+  std::uint8_t whole[kVectors * kLanes];
+  const bool is_short = count < kVectors * kLanes;
+  ENVOI_UNROLL
+  for (int i = 0; i < kVectors; ++i) {
+    hn::StoreU(hn::DemoteTo(kCodes, codes[i]), kCodes, (is_short ? whole : to) + i * kLanes);
+  }
+  if (is_short) {
+    copy_some(to, whole, count);
+  }
+}
+
+#endif
 
 /// The stages, for the columns of so many vectors.
 template <int kVectors>
@@ -26,14 +96,14 @@ class Requantizer {
  public:
   static constexpr std::int64_t kWidth = kVectors * kLanes;
 
-  HWY_INLINE explicit Requantizer(const Requantization& stages)
+  HWY_INLINE Requantizer(const Requantization& stages, std::int64_t columns)
       : stages_(stages),
+        columns_(columns),
         clamps_(stages.low != -kInfinity || stages.high != kInfinity),
         scale_(Row::load(stages.scale)),
         bias_(Row::load(stages.bias)) {}
 
-  /// Reads and writes whole vectors.
-  HWY_INLINE void run(const std::int32_t* sums, const void* addend, void* out) const {
+  HWY_INLINE void run(const std::int32_t* sums, std::int64_t number) const {
     Row row;
     ENVOI_UNROLL
     for (int i = 0; i < kVectors; ++i) {
@@ -41,63 +111,84 @@ class Requantizer {
       row.parts[i] = hn::MulAdd(sum, scale_.parts[i], bias_.parts[i]);
     }
     if (stages_.early.inverse != nullptr) {
-      row = (rounded(row, stages_.early) - kIntegerMaker) * stages_.early_scale;
+      row = (rounded(row, stages_.early) - kRounder) * stages_.early_scale;
     }
     if (stages_.addend != nullptr) {
-      row = row + residual(addend);
+      row = with_residual(row, number * stages_.addend_stride);
     }
     if (clamps_) {
       row = row.no_less_than(stages_.low).no_more_than(stages_.high);
     }
-    if (stages_.last.inverse == nullptr) {
-      row.store(static_cast<float*>(out));
-      return;
+    if (stages_.applies_gelu) {
+      row = gelu(row);
     }
-    row = rounded(row, stages_.last);
-    const Words offset = hn::Set(kWords, stages_.zero - kIntegerMakerBits);
-    ENVOI_UNROLL
-    for (int i = 0; i < kVectors; ++i) {
-      store_codes(hn::Add(hn::BitCast(kWords, row.parts[i]), offset),
-                  static_cast<std::uint8_t*>(out) + i * kLanes);
-    }
+    write(row, number * stages_.out_stride);
   }
 
  private:
   using Row = Bundle<kVectors>;
 
-  /// With kIntegerMaker added.
+  [[nodiscard]] HWY_INLINE std::int64_t count_in(int vector) const {
+    return vector + 1 < kVectors ? kLanes : columns_ - vector * kLanes;
+  }
+
+  /// With kRounder added.
   static HWY_INLINE Row rounded(Row row, const Rounding& rounding) {
     row = row * Row::load(rounding.inverse);
     ENVOI_UNROLL
     for (Floats& part : row.parts) {
       part = hn::Min(hn::Max(part, splat(rounding.low)), splat(rounding.high));
     }
-    return row + kIntegerMaker;
+    return row + kRounder;
   }
 
-  HWY_INLINE Row residual(const void* addend) const {
+  [[nodiscard]] HWY_INLINE Row with_residual(Row row, std::int64_t first) const {
+    Row residual;
     if (stages_.addend_scale == nullptr) {
-      return Row::load(static_cast<const float*>(addend));
+      const float* floats = static_cast<const float*>(stages_.addend) + first;
+      ENVOI_UNROLL
+      for (int i = 0; i < kVectors; ++i) {
+        residual.parts[i] = load_some(floats + i * kLanes, count_in(i));
+      }
+      return row + residual;
     }
-    Row row;
+    const std::uint8_t* codes = static_cast<const std::uint8_t*>(stages_.addend) + first;
     ENVOI_UNROLL
     for (int i = 0; i < kVectors; ++i) {
-      const Words codes = load_codes(static_cast<const std::uint8_t*>(addend) + i * kLanes);
-      row.parts[i] = hn::ConvertTo(kFloats, codes);
+      residual.parts[i] = hn::ConvertTo(kFloats, load_some(codes + i * kLanes, count_in(i)));
     }
-    return (row - stages_.addend_zero) * Row::load(stages_.addend_scale);
+    return (residual - stages_.addend_zero).times_plus(Row::load(stages_.addend_scale), row);
+  }
+
+  HWY_INLINE void write(Row row, std::int64_t first) const {
+    if (stages_.last.inverse == nullptr) {
+      ENVOI_UNROLL
+      for (int i = 0; i < kVectors; ++i) {
+        store_some(row.parts[i], static_cast<float*>(stages_.out) + first + i * kLanes, count_in(i));
+      }
+      return;
+    }
+    row = rounded(row, stages_.last);
+    const Words offset = hn::Set(kWords, stages_.zero - kRounderBits);
+    Words codes[kVectors];
+    ENVOI_UNROLL
+    for (int i = 0; i < kVectors; ++i) {
+      codes[i] = hn::Add(hn::BitCast(kWords, row.parts[i]), offset);
+    }
+    store_codes(codes, static_cast<std::uint8_t*>(stages_.out) + first, columns_);
   }
 
   /// A copy, which the stores of codes cannot be taken to change.
   Requantization stages_;
+  std::int64_t columns_;
   bool clamps_;
   Row scale_;
   Row bias_;
 };
 
 template <int kVectors>
-void requantize_rows(const Requantization& stages, const std::int32_t* sums, std::int64_t rows,
-                     std::int64_t columns) {
+HWY_NOINLINE void requantize_rows(const Requantization& stages, const std::int32_t* sums,
+                                  std::int64_t rows, std::int64_t columns) {
   constexpr std::int64_t kWidth = kVectors * kLanes;
   if constexpr (kVectors > 1) {
     if (columns <= kWidth - kLanes) {
@@ -105,27 +196,9 @@ void requantize_rows(const Requantization& stages, const std::int32_t* sums, std
       return;
     }
   }
-  const Requantizer<kVectors> requantizer(stages);
-  const std::int64_t addend_bytes = stages.addend_scale != nullptr ? 1 : sizeof(float);
-  const std::int64_t out_bytes = stages.last.inverse != nullptr ? 1 : sizeof(float);
-  const std::int64_t addend_pitch = stages.addend_stride * addend_bytes;
-  const std::int64_t out_pitch = stages.out_stride * out_bytes;
-  const auto* addend = static_cast<const std::byte*>(stages.addend);
-  auto* out = static_cast<std::byte*>(stages.out);
-  if (columns == kWidth) {
-    for (std::int64_t row = 0; row < rows; ++row) {
-      requantizer.run(sums + row * kWidth, addend + row * addend_pitch, out + row * out_pitch);
-    }
-    return;
-  }
-  float whole_addend[kWidth] = {};
-  float whole_out[kWidth];
+  const Requantizer<kVectors> requantizer(stages, columns);
   for (std::int64_t row = 0; row < rows; ++row) {
-    if (addend != nullptr) {
-      std::memcpy(whole_addend, addend + row * addend_pitch, columns * addend_bytes);
-    }
-    requantizer.run(sums + row * kWidth, whole_addend, whole_out);
-    std::memcpy(out + row * out_pitch, whole_out, columns * out_bytes);
+    requantizer.run(sums + row * kWidth, row);
   }
 }
 
@@ -137,17 +210,21 @@ void requantize(const Requantization& stages, const std::int32_t* sums, std::int
 }
 
 void quantize(void* out, const Operand* operands, std::int64_t count) {
+  constexpr int kVectors = 2;
   const Operand x = operands[0];
   const Operand inverse = operands[1];
   const Operand zero = operands[2];
   for (std::int64_t i = 0; i < count; i += kBlock) {
-    ENVOI_UNROLL
-    for (std::int64_t j = 0; j < kBlock; j += kLanes) {
-      const Floats steps =
-          hn::Mul(load(block<float>(x, i) + j), load(block<float>(inverse, i) + j));
-      const Floats code = hn::Add(hn::Round(steps), load(block<float>(zero, i) + j));
-      const Floats clipped = hn::Min(hn::Max(code, splat(0)), splat(UINT8_MAX));
-      store_codes(hn::ConvertTo(kWords, clipped), static_cast<std::uint8_t*>(out) + i + j);
+    for (std::int64_t first = 0; first < kBlock; first += kVectors * kLanes) {
+      Words codes[kVectors];
+      ENVOI_UNROLL
+      for (int vector = 0; vector < kVectors; ++vector) {
+        const std::int64_t j = first + vector * kLanes;
+        const Floats steps = hn::Mul(load(block<float>(x, i) + j), load(block<float>(inverse, i) + j));
+        const Floats code = hn::Add(hn::Round(steps), load(block<float>(zero, i) + j));
+        codes[vector] = hn::ConvertTo(kWords, hn::Min(hn::Max(code, splat(0)), splat(UINT8_MAX)));
+      }
+      store_codes(codes, static_cast<std::uint8_t*>(out) + i + first, kVectors * kLanes);
     }
   }
 }

@@ -1,0 +1,1 @@
+"""Speed and accuracy in int8, beside the peers with their own quantizers."""
