@@ -44,6 +44,11 @@ def parse_arguments() -> argparse.Namespace:
     add("--peers", nargs="+", default=[], help="besides eager: modules of runners/, or all")
     add("--batch", type=int, default=1)
     add("--dtype", choices=("float32", "bfloat16", "float16"), help="default: bfloat16 on cuda")
+    add(
+        "--precision",
+        choices=("bfloat16",),
+        help="for float32 models: Envoi's option, eager's autocast, and OpenVINO's own choice",
+    )
     add("--threads", type=int, default=cores)
     add("--rounds", type=int, default=5, help="0 only exports and checks")
     add("--seconds", type=float, default=0.3, help="for each runner in each round")
@@ -91,7 +96,7 @@ def measure(
         )
 
     tolerance = FLOAT32_TOLERANCE
-    if case.dtype != torch.float32:
+    if case.dtype != torch.float32 or case.precision is not None:
         tolerance = HALF_TOLERANCE_RATIO * results.get("eager", Result()).error
     for result in results.values():
         result.is_wrong = not result.error <= tolerance
@@ -137,6 +142,8 @@ def run_device(device: str, arguments: argparse.Namespace, folder: Path) -> bool
     peers = [name for name in runners.names(device) if {name, "all"} & set(arguments.peers)]
     names = list(dict.fromkeys(["envoi", "eager", *peers]))
     print(f"\n{device} ({describe_hardware(device, arguments.threads)}), {dtype}, ", end="")
+    if arguments.precision is not None:
+        print(f"products in {arguments.precision}, ", end="")
     print(f"batch {arguments.batch}, torch {torch.__version__}")
     print("median ms, time relative to Envoi's, [relative error against float32 PyTorch]")
     print_row("", names)
@@ -154,6 +161,7 @@ def run_device(device: str, arguments: argparse.Namespace, folder: Path) -> bool
                 threads=arguments.threads,
                 folder=folder,
                 new_lengths=arguments.new_lengths,
+                precision=arguments.precision,
             )
             results = measure(case, processes, arguments.rounds, arguments.seconds)
             print_row(model, [format_cell(name, results) for name in names])

@@ -30,6 +30,8 @@ class Case:
     folder: Path
     #: A text model is exported for any length, and never gets the same one twice.
     new_lengths: bool = False
+    #: The runners that can do so round the operands of a float32 model's products to this type.
+    precision: str | None = None
 
     @property
     def torch_device(self) -> str:

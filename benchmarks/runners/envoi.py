@@ -9,5 +9,6 @@ DEVICES = ("cpu", "cuda", "mlx")
 def prepare(case: Case) -> Call:
     import envoi
 
-    model = envoi.load(exports.envoi_file(case), device=case.device, threads=case.threads)
+    path = exports.envoi_file(case)
+    model = envoi.load(path, device=case.device, threads=case.threads, precision=case.precision)
     return case.bind(model, case.inputs())

@@ -1,4 +1,4 @@
-"""OpenVINO's CPU plugin, tuned for latency and held to float32."""
+"""OpenVINO's CPU plugin, tuned for latency and held to float32 unless a precision is set."""
 
 import sys
 
@@ -13,11 +13,10 @@ def prepare(case: Case) -> Call:
     sys.modules["openvino_telemetry"] = None
     import openvino
 
-    settings = {
-        "INFERENCE_NUM_THREADS": case.threads,
-        "INFERENCE_PRECISION_HINT": "f32",
-        "PERFORMANCE_HINT": "LATENCY",
-    }
+    settings = {"INFERENCE_NUM_THREADS": case.threads, "PERFORMANCE_HINT": "LATENCY"}
+    # By itself, it takes bfloat16 wherever the processor has that.
+    if case.precision is None:
+        settings["INFERENCE_PRECISION_HINT"] = "f32"
     model = openvino.Core().compile_model(exports.onnx_file(case), "CPU", settings)
     request = model.create_infer_request()
     return case.bind(

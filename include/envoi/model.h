@@ -21,6 +21,9 @@ struct LoadOptions {
   std::string device = "auto";
   /// Threads of the cpu device. 0 takes every core that the process may use.
   int threads = 0;
+  /// BFloat16 runs float32 matmuls, convolutions and attention in that type, as torch.autocast
+  /// does. Float32 leaves every operator in the type that it was exported with.
+  DType precision = DType::Float32;
 };
 
 struct RunOptions {

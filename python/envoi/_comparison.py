@@ -26,12 +26,14 @@ class Difference:
         return self.error > tolerance
 
 
-def default_tolerance(exported: ExportedProgram) -> float:
-    """That of the least precise dtype which the model uses."""
+def default_tolerance(exported: ExportedProgram, precision: str | None = None) -> float:
+    """That of the least precise dtype which the model uses, or is loaded with."""
     modules = exported.graph_module.modules()
     graphs = [module.graph for module in modules if isinstance(module, torch.fx.GraphModule)]
     examples = (node.meta.get("val") for graph in graphs for node in graph.nodes)
     used = {value.dtype.to_real() for value in examples if isinstance(value, torch.Tensor)}
+    if precision is not None and torch.float32 in used:
+        used.add(getattr(torch, precision))
     return next((tolerance for dtype, tolerance in _TOLERANCES.items() if dtype in used), 0.0)
 
 

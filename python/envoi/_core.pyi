@@ -105,7 +105,7 @@ class Program:
 class Model:
     """A program's first method on one device. The results are in CUDA memory if an input is."""
 
-    def __init__(self, program: Program, device: str, threads: int) -> None: ...
+    def __init__(self, program: Program, device: str, threads: int, precision: str) -> None: ...
     def method(self, name: str) -> Model:
         """Another method, with the same weights and state."""
     def fork(self) -> Model:
@@ -271,6 +271,7 @@ class Generator:
         program: Program,
         device: str,
         threads: int,
+        precision: str,
         cache_bytes: int,
         cache_dtype: str | None,
         max_sequences: int,

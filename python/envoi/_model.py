@@ -12,6 +12,8 @@ from envoi._profile import Profile
 from envoi._program import Program
 from envoi._signature import Signature
 
+PRECISIONS = ("float32", "bfloat16")
+
 
 class Model:
     """A program on one device, with its own mutable state. `envoi.load` makes one.
@@ -79,27 +81,37 @@ class Model:
         return f"<envoi.Model({inputs}) on {self.device}>"
 
 
-def require_loadable(program: object, device: object, threads: int | None) -> None:
+def require_loadable(
+    program: object, device: object, threads: int | None, precision: object
+) -> None:
     if not isinstance(program, Program | str | os.PathLike):
         raise TypeError(f"load takes a Program or a path, not {type(program).__name__}")
     if not isinstance(device, str):
         raise TypeError(f"device must be a name, such as 'cpu', not {device!r}")
     if threads is not None and not 1 <= operator.index(threads) < 2**31:
         raise ValueError(f"threads must be None or a positive count, not {threads}")
+    if precision is not None and precision not in PRECISIONS:
+        raise ValueError(f"precision must be None, 'float32' or 'bfloat16', not {precision!r}")
 
 
 def load(
-    program: Program | str | os.PathLike[str], device: str = "auto", threads: int | None = None
+    program: Program | str | os.PathLike[str],
+    device: str = "auto",
+    threads: int | None = None,
+    *,
+    precision: str | None = None,
 ) -> Model:
     """Prepares a Program, or the .envoi file at a path, to run on `device`.
 
     "auto" means ENVOI_DEVICE if that is set, else the first of `devices()`. "cuda:1" is the second
     GPU. `threads` limits the cpu device, which otherwise takes every core that the process may use.
+    `precision="bfloat16"` runs float32 matmuls, convolutions and attention in that type.
     """
-    require_loadable(program, device, threads)
+    require_loadable(program, device, threads, precision)
     core = program._core if isinstance(program, Program) else _core.Program.open(program)
     prepare_device(device)
-    return Model(core, _core.Model(core, device, threads or 0), core.method_names()[0])
+    model = _core.Model(core, device, threads or 0, precision or "float32")
+    return Model(core, model, core.method_names()[0])
 
 
 def devices() -> list[str]:

@@ -30,7 +30,8 @@ class PagedDecoder final : public Decoder {
   PagedDecoder(const PagedGraph& paged, runtime::Executor& executor)
       : executor_(executor), types_(paged.pools), windows_(paged.windows), pools_(types_.size()) {
     // The copies share their folded weights.
-    runtime::Stage stage = make_stage(paged.graph, paged.donations, executor.device());
+    runtime::Stage stage =
+        make_stage(paged.graph, paged.donations, executor.device(), executor.precision());
     stage.specializes = false;
     for (std::size_t kind = 0; kind < stages_.size(); ++kind) {
       const ir::Symbol count{.min = 1, .max = kMostTokens.at(kind)};

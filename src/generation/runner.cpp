@@ -31,7 +31,7 @@ Runner::Runner(Program program, const GeneratorOptions& options)
     : program_(std::move(program)),
       step_(program_.contents().program),
       device_name_(runtime::resolve_device(options.load.device)),
-      executor_(runtime::open_device(device_name_, {.threads = options.load.threads})),
+      executor_(device_name_, options.load),
       decoder_(make_decoder(options)),
       layout_(divide_budget(options)),
       upload_(executor_),

@@ -27,6 +27,7 @@ Runs a model once, and prints the dtype and shape of each output.
   -o, --output FOLDER  write the outputs there, as 0.npy, 1.npy and so on
   --device NAME        cpu, cuda, cuda:N, mlx or auto (the default)
   --threads COUNT      threads of the cpu device (default: every core)
+  --precision TYPE     of float32 products: float32 (the default) or bfloat16
   --method NAME        the method to run (default: the first)
   -h, --help           show this help
 )";
@@ -55,12 +56,22 @@ int parse_threads(const std::string& text) {
   return threads;
 }
 
+DType parse_precision(const std::string& text) {
+  for (const DType dtype : {DType::Float32, DType::BFloat16}) {
+    if (text == dtype_name(dtype)) {
+      return dtype;
+    }
+  }
+  throw UsageError("--precision takes float32 or bfloat16, not '" + text + "'");
+}
+
 Request parse_arguments(int count, char** arguments) {
-  static constexpr std::array<option, 6> kOptions = {{
+  static constexpr std::array<option, 7> kOptions = {{
       {"device", required_argument, nullptr, 'd'},
       {"help", no_argument, nullptr, 'h'},
       {"method", required_argument, nullptr, 'm'},
       {"output", required_argument, nullptr, 'o'},
+      {"precision", required_argument, nullptr, 'p'},
       {"threads", required_argument, nullptr, 't'},
       {},
   }};
@@ -78,6 +89,9 @@ Request parse_arguments(int count, char** arguments) {
         break;
       case 'o':
         request.output_folder = optarg;
+        break;
+      case 'p':
+        request.load.precision = parse_precision(optarg);
         break;
       case 't':
         request.load.threads = parse_threads(optarg);

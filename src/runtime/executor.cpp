@@ -4,6 +4,8 @@
 #include <cstdlib>
 #include <string_view>
 
+#include "runtime/drivers.h"
+
 namespace envoi::runtime {
 namespace {
 
@@ -61,6 +63,14 @@ Executor::Executor(std::unique_ptr<Device> device, Fit fit)
       // A close fit's kernels have little to gain.
       specializes_(specializing_is_wanted() &&
                    (fit == Fit::Wide || device_->planning() == Planning::Quick)) {}
+
+Executor::Executor(const std::string& device, const LoadOptions& options)
+    : Executor(open_device(device, {.threads = options.threads})) {
+  if (options.precision != DType::Float32 && options.precision != DType::BFloat16) {
+    throw InputError(ir::text("precision: expected float32 or bfloat16, got ", options.precision));
+  }
+  precision_ = options.precision;
+}
 
 std::vector<Array> Executor::run(const Stage& stage, std::vector<Array> inputs,
                                  const Symbols& symbols, Stream stream) {

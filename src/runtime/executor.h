@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "envoi/model.h"
 #include "runtime/background.h"
 #include "runtime/stage.h"
 #include "runtime/weight_pool.h"
@@ -38,8 +39,12 @@ class Executor {
   using Fit = passes::SizeRange::Fit;
 
   explicit Executor(std::unique_ptr<Device> device, Fit fit = Fit::Wide);
+  /// For a model on the device with that name. Throws InputError for a precision that is not known.
+  Executor(const std::string& device, const LoadOptions& options);
 
   [[nodiscard]] Device& device() const { return *device_; }
+  /// What the stages of the model are to be made with.
+  [[nodiscard]] DType precision() const { return precision_; }
   [[nodiscard]] WeightPool& weights() { return weights_; }
 
   /// `stage` must stay where it is until it is forgotten or the executor goes. Throws GraphError if
@@ -100,6 +105,7 @@ class Executor {
   std::unique_ptr<Device> device_;
   WeightPool weights_;
   Fit fit_;
+  DType precision_ = DType::Float32;
   bool specializes_;
   std::map<const Stage*, StageRecord> stages_;
   /// The most recently used is last.

@@ -11,8 +11,7 @@ namespace envoi {
 using runtime::Array;
 
 Model::Group::Group(const LoadOptions& options)
-    : device_name_(runtime::resolve_device(options.device)),
-      executor_(runtime::open_device(device_name_, {.threads = options.threads})) {}
+    : device_name_(runtime::resolve_device(options.device)), executor_(device_name_, options) {}
 
 std::shared_ptr<Model::Group::Loaded> Model::Group::find_or_add(const Program& program) {
   for (const std::shared_ptr<Loaded>& loaded : programs_) {

@@ -123,8 +123,8 @@ class Routine::Splitter {
         donations.push_back({member->second, donation.output});
       }
     }
-    auto prepared =
-        std::make_unique<Stage>(make_stage(stage, std::move(donations), executor_.device()));
+    auto prepared = std::make_unique<Stage>(
+        make_stage(stage, std::move(donations), executor_.device(), executor_.precision()));
     executor_.weights().share(prepared->graph);
     actions_.push_back({std::move(prepared), std::move(inputs)});
   }

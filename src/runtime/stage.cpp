@@ -4,6 +4,7 @@
 #include <set>
 #include <utility>
 
+#include "passes/autocast.h"
 #include "recipes/elementwise.h"
 #include "runtime/drivers.h"
 
@@ -52,7 +53,8 @@ std::size_t bytes_of_new_weights(const ir::Graph& graph, const ir::Graph& before
 
 }  // namespace
 
-Stage make_stage(const ir::Graph& graph, std::vector<Donation> donations, Device& device) {
+Stage make_stage(const ir::Graph& graph, std::vector<Donation> donations, Device& device,
+                 DType precision) {
   Stage stage;
   for (ir::ValueId input = 0; input < graph.input_count(); ++input) {
     stage.input_types.push_back(graph[input].type);
@@ -60,7 +62,11 @@ Stage make_stage(const ir::Graph& graph, std::vector<Donation> donations, Device
   for (const ir::ValueId output : graph.outputs()) {
     stage.output_dtypes.push_back(graph[output].type.dtype);
   }
-  stage.graph = device.optimize(recipes::expand_elementwise(graph), evaluate_on_cpu);
+  ir::Graph expanded = recipes::expand_elementwise(graph);
+  if (precision == DType::BFloat16) {
+    expanded = passes::autocast_to_bfloat16(passes::optimize(expanded, evaluate_on_cpu));
+  }
+  stage.graph = device.optimize(std::move(expanded), evaluate_on_cpu);
   for (const ir::Node& node : stage.graph) {
     collect_symbols(node.op, stage.symbols);
   }

@@ -22,7 +22,9 @@ struct Stage {
   bool specializes = true;
 };
 
-Stage make_stage(const ir::Graph& graph, std::vector<Donation> donations, Device& device);
+/// `precision` is that of LoadOptions.
+Stage make_stage(const ir::Graph& graph, std::vector<Donation> donations, Device& device,
+                 DType precision = DType::Float32);
 
 /// The values of a method's symbols in one call, and their declared bounds if they have any.
 struct Symbols {

@@ -22,7 +22,7 @@ from envoi._lowering.registry import named_arguments
 from envoi._model import load
 from envoi._program import Program
 
-_OPTIONS = ("device", "threads", "freeze")
+_OPTIONS = ("device", "threads", "precision", "freeze")
 #: The kinds of output that are no view of an input or of another output.
 _FRESH = ("non_alias", "unsafe_view_alias")
 
@@ -37,7 +37,7 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Any:
-    """`options` may hold the `device` and `threads` of `envoi.load`, and `freeze`."""
+    """`options` may hold the `device`, `threads` and `precision` of `envoi.load`, and `freeze`."""
     require("export")
     if mode is not None:
         raise InputError(f"Envoi has no modes, so it cannot take mode={mode!r}")

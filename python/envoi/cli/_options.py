@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from envoi._libraries import gpu_index
+from envoi._model import PRECISIONS
 from envoi.cli._errors import UsageError
 
 
@@ -33,7 +34,7 @@ def device_name(text: str) -> str:
 
 
 def add_device_options(parser: argparse.ArgumentParser) -> None:
-    """`device` and `threads`, as `envoi.load` takes them."""
+    """`device`, `threads` and `precision`, as `envoi.load` takes them."""
     parser.add_argument(
         "--device",
         default="auto",
@@ -43,6 +44,11 @@ def add_device_options(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--threads", type=positive, metavar="N", help="threads of the cpu device (default: all)"
+    )
+    parser.add_argument(
+        "--precision",
+        choices=PRECISIONS,
+        help="of a float32 model's matmuls, convolutions and attention (default: float32)",
     )
 
 

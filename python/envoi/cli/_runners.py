@@ -26,7 +26,12 @@ class EnvoiRunner:
         self._method = choose_method(description.methods, arguments.method)
         self.inputs = self._method.inputs
         self.task = Task.read(program.attachment)
-        model = envoi.load(envoi.Program(program), arguments.device, arguments.threads)
+        model = envoi.load(
+            envoi.Program(program),
+            arguments.device,
+            arguments.threads,
+            precision=arguments.precision,
+        )
         self.model = model.method(self._method.name)
         self.device = model.device
 
@@ -47,6 +52,8 @@ class PteRunner:
     def __init__(self, arguments: argparse.Namespace) -> None:
         if arguments.threads is not None:
             raise UsageError("--threads is for .envoi files")
+        if arguments.precision is not None:
+            raise UsageError("--precision is for .envoi files")
         pte = _pte.Pte(arguments.model)
         self._method = choose_method(pte.methods, arguments.method)
         self.task = Task.read(pte.attachments.get)

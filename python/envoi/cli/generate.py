@@ -45,7 +45,9 @@ def run(arguments: argparse.Namespace) -> int:
     from envoi import language
 
     prompt = _read_prompt(arguments.prompt_file) if arguments.prompt is None else arguments.prompt
-    model = language.load(arguments.model, arguments.device, arguments.threads)
+    model = language.load(
+        arguments.model, arguments.device, arguments.threads, precision=arguments.precision
+    )
     if not isinstance(model, language.LanguageModel):
         raise UsageError(f"'{arguments.model}' is a speech model; use `envoi transcribe`")
     conversation = model.conversation(

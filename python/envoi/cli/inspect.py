@@ -41,8 +41,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if not arguments.plan and (arguments.size or arguments.threads or arguments.device != "auto"):
-        raise UsageError("--device, --threads and --size go with --plan")
+    sets_plan = arguments.size or arguments.threads or arguments.precision
+    if not arguments.plan and (sets_plan or arguments.device != "auto"):
+        raise UsageError("--device, --threads, --precision and --size go with --plan")
     if arguments.graph:
         require_target(arguments.graph, DRAWING_SUFFIXES)
     with working(f"Inspecting {arguments.model}"):
@@ -100,7 +101,12 @@ class _Inspector:
         methods = [self._describe_method(method) for method in description.methods]
         if arguments.plan:
             device = device if arguments.device == "auto" else arguments.device
-            model = envoi.load(envoi.Program(description.program), device, arguments.threads)
+            model = envoi.load(
+                envoi.Program(description.program),
+                device,
+                arguments.threads,
+                precision=arguments.precision,
+            )
             for method, entry in zip(description.methods, methods, strict=True):
                 entry["plan"] = _plan(model.method(method.name), method, arguments.size)
         return {"methods": methods, "weights": weights, "attachments": description.attachments}

@@ -22,7 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from envoi import language
 
-    model = language.load(arguments.model, arguments.device, arguments.threads)
+    model = language.load(
+        arguments.model, arguments.device, arguments.threads, precision=arguments.precision
+    )
     if not isinstance(model, language.SpeechModel):
         raise UsageError(f"'{arguments.model}' is a language model; use `envoi generate`")
     audio = sys.stdin.buffer if arguments.audio == "-" else arguments.audio

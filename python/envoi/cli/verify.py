@@ -35,7 +35,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if Path(arguments.source).suffix.lower() in (".envoi", ".pte"):
         raise CommandError("PyTorch cannot run that; give the .pt2 file or name that it came from")
-    load = functools.partial(envoi.load, device=arguments.device, threads=arguments.threads)
+    load = functools.partial(
+        envoi.load,
+        device=arguments.device,
+        threads=arguments.threads,
+        precision=arguments.precision,
+    )
     with working(f"Comparing {arguments.source}"):
         source = find_source(arguments.source)
         if source.kind == "language":
@@ -48,7 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
         model = load(program)
         tolerance = arguments.tolerance
         if tolerance is None:
-            tolerance = default_tolerance(traced.exported)
+            tolerance = default_tolerance(traced.exported, arguments.precision)
         inputs = _inputs(arguments, traced, program)
         with blame("PyTorch cannot run the model"):
             verifier = Verifier(traced.exported, inputs, load, tolerance)

@@ -24,6 +24,7 @@ def load(
     device: str = "auto",
     threads: int | None = None,
     *,
+    precision: str | None = None,
     cache_bytes: int | None = None,
     cache_dtype: str | None = None,
     max_sequences: int = 256,
@@ -36,7 +37,7 @@ def load(
     `cache_dtype` is theirs. A step has at most `max_sequences` and `max_step_tokens`. `draft` is a
     smaller model with the same tokenizer, for `speculate="draft"`.
     """
-    require_loadable(program, device, threads)
+    require_loadable(program, device, threads, precision)
     if cache_dtype not in _CACHE_DTYPES:
         choices = ", ".join(map(repr, _CACHE_DTYPES))
         raise InputError(f"cache_dtype must be one of {choices}, not {cache_dtype!r}")
@@ -53,6 +54,7 @@ def load(
         core,
         device,
         threads or 0,
+        precision or "float32",
         min(int(cache_bytes or 0), 2**62),
         cache_dtype,
         count_of("max_sequences", max_sequences),
@@ -69,7 +71,7 @@ def _open(source: Source) -> _core.Program:
 
 
 def _open_draft(source: Source, model: _core.Program) -> _core.Program:
-    require_loadable(source, "", None)
+    require_loadable(source, "", None, None)
     draft = _open(source)
     if read_settings(draft, LanguageSettings) is None:
         raise FormatError("the draft was not exported as a language model")

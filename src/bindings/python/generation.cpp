@@ -75,9 +75,10 @@ void bind_results(nb::module_& module) {
 }
 
 void init_generator(Generator* self, const Program& program, const std::string& device, int threads,
-                    std::size_t cache_bytes, const std::optional<std::string>& cache_dtype,
-                    int max_sequences, int max_step_tokens, const Program* draft) {
-  GeneratorOptions options{.load = {device, threads},
+                    const std::string& precision, std::size_t cache_bytes,
+                    const std::optional<std::string>& cache_dtype, int max_sequences,
+                    int max_step_tokens, const Program* draft) {
+  GeneratorOptions options{.load = {device, threads, ir::from_name<DType>(precision)},
                            .cache_bytes = cache_bytes,
                            .max_sequences = max_sequences,
                            .max_step_tokens = max_step_tokens};
@@ -120,8 +121,9 @@ void bind_generation(nb::module_& module) {
       .def("cancel", &Sequence::cancel)
       .def("stop_reason", &Sequence::stop_reason);
   nb::class_<Generator>(module, "Generator")
-      .def("__init__", &init_generator, "program"_a, "device"_a, "threads"_a, "cache_bytes"_a,
-           "cache_dtype"_a.none(), "max_sequences"_a, "max_step_tokens"_a, "draft"_a.none())
+      .def("__init__", &init_generator, "program"_a, "device"_a, "threads"_a, "precision"_a,
+           "cache_bytes"_a, "cache_dtype"_a.none(), "max_sequences"_a, "max_step_tokens"_a,
+           "draft"_a.none())
       .def("sequence", &open_sequence)
       .def(
           "generate",

@@ -14,6 +14,7 @@
 #include "bindings/python/bindings.h"
 #include "bindings/python/dlpack.h"
 #include "bindings/python/gil.h"
+#include "ir/enums.h"
 #include "ir/text.h"
 #include "runtime/contents.h"
 #include "runtime/drivers.h"
@@ -141,9 +142,11 @@ nb::tuple record_of(const KernelEvent& event) {
 /// One method of a model, on flat lists of arrays.
 class BoundModel {
  public:
-  BoundModel(const Program& program, const std::string& device, int threads)
+  BoundModel(const Program& program, const std::string& device, int threads,
+             const std::string& precision)
       : BoundModel(program,
-                   std::make_shared<SharedModel>(Model(program, LoadOptions{device, threads})),
+                   std::make_shared<SharedModel>(Model(
+                       program, LoadOptions{device, threads, ir::from_name<DType>(precision)})),
                    "") {}
 
   /// Another method of the same model, with the same weights and state.
@@ -270,7 +273,7 @@ void bind_model(nb::module_& module) {
   module.def("take_unused_gpu_warning", &runtime::take_unused_gpu_warning, unlocked);
   module.def("view_as_bfloat16", &view_as_bfloat16);
   nb::class_<BoundModel>(module, "Model")
-      .def(nb::init<const Program&, const std::string&, int>(), unlocked)
+      .def(nb::init<const Program&, const std::string&, int, const std::string&>(), unlocked)
       .def("method", &BoundModel::method)
       .def("fork", &BoundModel::fork, unlocked)
       .def("parameters", &BoundModel::parameters)

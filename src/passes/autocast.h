@@ -1,0 +1,12 @@
+#pragma once
+
+#include "ir/graph.h"
+
+namespace envoi::passes {
+
+/// Turns float32 matmuls, convolutions and attention into bfloat16 ones, as torch.autocast does.
+/// Activation functions and sums between two of them stay in bfloat16, and all else in float32.
+/// `graph` is optimized, so that batch norms are folded before their weights are rounded.
+ir::Graph autocast_to_bfloat16(const ir::Graph& graph);
+
+}  // namespace envoi::passes
