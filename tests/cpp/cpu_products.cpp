@@ -25,8 +25,8 @@ ir::Value clip(ir::Value x, double low, double high) {
 
 TEST_P(Products, MatmulWithEachEpilogue) {
   // Ragged tiles, half panels, several blocks each way, and several slices of the depth.
-  const int64_t shapes[][3] = {{1, 1, 1},  {1, 70, 100}, {7, 5, 8},    {13, 33, 24},
-                               {4, 9, 41}, {300, 3, 17}, {5, 16, 300}, {11, 2400, 35}};
+  const int64_t shapes[][3] = {{1, 1, 1},    {1, 70, 100}, {7, 5, 8},      {13, 33, 24}, {4, 9, 41},
+                               {300, 3, 17}, {5, 16, 300}, {11, 2400, 35}, {13, 6, 112}};
   for (const auto [m, k, n] : shapes) {
     const Numbers a = random_numbers(m * k);
     const Numbers b = random_numbers(n * k);
@@ -166,6 +166,12 @@ TEST_P(Products, ConvolutionOfEachKind) {
       {9, 18, 32, 32, 3, 2, 1, 32},
       {6, 12, 3, 3, 5, 1, 4, 3, 2},
       {3, 4, 16, 16, 3, 1, 1, 16, 1, 2},
+      {5, 23, 16, 16, 5, 1, 2, 16},  // Each window that has a kernel, with any padding.
+      {6, 16, 53, 53, 5, 2, 0, 53},
+      {3, 2, 24, 24, 7, 1, 9, 24},
+      {8, 31, 80, 80, 7, 2, 3, 80},
+      {4, 3, 300, 70, 3, 1, 1},  // Several slices of pairs.
+      {5, 6, 35, 17, 3, 1, 1},   // Channels that form no pairs.
       {5, 5, 4, 8, 3, 1, 1, 4},  // Two outputs for each channel.
   };
   for (const Layer& layer : layers) {
@@ -179,7 +185,7 @@ TEST_P(Products, ConvolutionOfEachKind) {
     for (std::size_t i = 0; i < expected.size(); ++i) {
       expected[i] = std::max(expected[i] + bias[i % layer.outputs], 0.0);
     }
-    for (const DType dtype : {DType::Float32, DType::Float16}) {
+    for (const DType dtype : {DType::Float32, DType::Float16, DType::BFloat16}) {
       for (const bool is_constant : {true, false}) {
         clear();
         const ir::Value image = input(x, x_dims, dtype);
@@ -217,7 +223,8 @@ TEST_P(Products, WinogradKeepsItsDigitsAndDoesNotSpreadInfinities) {
         const ir::Value y = ir::emit(layer.op(), {image, constant(w, w_dims, dtype)});
         const Numbers actual = run(clip(y + ir::reshape(added, y.shape()), 0, kInfinity));
         EXPECT_TRUE(are_close(actual, expected, tolerance_of(dtype)));
-        EXPECT_NE(kernels().find("winograd"), std::string::npos) << kernels();
+        const bool in_pairs = dtype == DType::BFloat16 && GetParam() == "avx512_bf16";
+        EXPECT_NE(kernels().find(in_pairs ? "pairs" : "winograd"), std::string::npos) << kernels();
       }
     }
   }
@@ -250,6 +257,23 @@ TEST_P(Products, AHalfBetweenTwoProductsIsRounded) {
     const double rounded = dtype == DType::Float16 ? 2052 : 2048;
     const ir::Value total = ir::cast(first - ir::full_like(first, 38912), DType::Float32);
     EXPECT_TRUE(are_close(run(total), {19 * rounded - 38912}));
+  }
+}
+
+TEST_P(Products, ACastOfAProductRoundsBeforeTheResidual) {
+  // Whole and ragged tiles, in one slice of the depth and in several.
+  for (const int64_t k : {2, 2400}) {
+    const int64_t n = 83;
+    Numbers a(k);
+    a.front() = 2048;
+    a.back() = 3;
+    clear();
+    const ir::Value x = input(a, {1, k}, DType::BFloat16);
+    const ir::Value residual = input(Numbers(n, -2047.5), {1, n});
+    const ir::Value ones = constant(Numbers(k * n, 1), {k, n}, DType::BFloat16);
+    const ir::Value y = ir::cast(ir::emit(ir::Matmul{}, {x, ones}), DType::Float32) + residual;
+    EXPECT_TRUE(are_close(run(y), Numbers(n, 0.5)));
+    EXPECT_EQ(kernels().find("pairs") != std::string::npos, GetParam() == "avx512_bf16");
   }
 }
 

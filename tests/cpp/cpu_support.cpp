@@ -47,7 +47,7 @@ Numbers decode(const runtime::Buffer& buffer, DType dtype) {
 
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names = {"baseline"};
-  for (const char* name : {"avx2", "avx512"}) {
+  for (const char* name : {"avx2", "avx512", "avx512_bf16"}) {
     try {
       open_with(name);
       names.emplace_back(name);

@@ -19,7 +19,8 @@ extern const Kernels kKernels;
 }
 namespace avx512 {
 extern const Kernels kKernels;
-}
+extern const Kernels kBFloat16Kernels;
+}  // namespace avx512
 
 namespace {
 
@@ -32,6 +33,9 @@ std::vector<const Kernels*> supported_kernels() {
   }
   if (has_feature(Feature::Avx512)) {
     sets.push_back(&avx512::kKernels);
+  }
+  if (has_feature(Feature::Avx512Bf16)) {
+    sets.push_back(&avx512::kBFloat16Kernels);
   }
 #endif
   return sets;

@@ -73,6 +73,14 @@ struct Destination {
   float low = -kInfinity;
   float high = kInfinity;
 
+  // The rest is only for products of pairs and depthwise lines, with Kernels::multiplies_pairs.
+
+  /// Whether result + bias is rounded to bfloat16.
+  bool rounds = false;
+  /// Each is bfloat16, in the place of its namesake and with the same stride.
+  std::uint16_t* narrow_data = nullptr;
+  const std::uint16_t* narrow_addend = nullptr;
+
   /// For the few results that no vector holds.
   void finish(std::int64_t row, std::int64_t column, float result) const {
     if (bias != nullptr) {
@@ -100,7 +108,14 @@ struct FloatRows {
 inline constexpr std::int64_t kTileRows = 6;
 
 /// What a Product sums, of an element of each operand.
-enum class Term : std::uint8_t { Product, SquaredDifference, AbsoluteDifference };
+enum class Term : std::uint8_t {
+  Product,
+  SquaredDifference,
+  AbsoluteDifference,
+  /// What stands for a float is two bfloat16 that are neighbours along the depth, and the term is
+  /// their dot product. Sizes and strides count such pairs. Needs Kernels::multiplies_pairs.
+  PairProducts,
+};
 
 /// [rows, taps * depth] times [taps * depth, columns].
 struct Product {
@@ -127,6 +142,9 @@ struct Product {
   Destination out;
   /// Differences take no table.
   Term term = Term::Product;
+  /// If not null, the sums over the earlier parts of the depth. They count as part of the result.
+  const float* earlier = nullptr;
+  std::int64_t earlier_stride = 0;
 };
 
 /// out [rows, columns] -= left [rows, depth] times right [depth, columns], all parts of one matrix.
@@ -160,6 +178,31 @@ struct WindowRun {
   std::int64_t pixel_stride = 0;
   const float* weights = nullptr;
   std::span<const Tap> taps;
+  /// Has no addend.
+  Destination out;
+};
+
+/// Neighbouring output pixels of a depthwise convolution that `suits`, padding and all.
+struct DepthwiseLine {
+  static constexpr bool suits(std::int64_t taps, std::int64_t stride, std::int64_t channels) {
+    return (taps == 3 || taps == 5 || taps == 7) && stride <= 2 && channels >= 16;
+  }
+
+  /// Along the line.
+  std::int64_t taps = 0;
+  std::int64_t stride = 0;
+  std::int64_t pixels = 0;
+  std::int64_t channels = 0;
+  /// Lines of `size` pixels, which lie `pitch` apart. bfloat16 needs Kernels::multiplies_pairs.
+  const void* input = nullptr;
+  DType input_type = DType::Float32;
+  std::int64_t size = 0;
+  std::int64_t pitch = 0;
+  /// The input pixel under the first tap of the first window. It is negative in the padding.
+  std::int64_t first = 0;
+  const float* weights = nullptr;
+  /// For each line of the window that is not padding, where its input line and its weights start.
+  std::span<const Tap> starts;
   /// Has no addend.
   Destination out;
 };
@@ -229,6 +272,8 @@ struct Kernels {
   std::int64_t panel_width;
   /// The most columns that a product holds in registers: one panel's or two.
   std::int64_t tile_width;
+  /// Whether the processor's dot products of bfloat16 are used.
+  bool multiplies_pairs;
 
   /// `dtype` is that of the last operand. Null if there is no such primitive.
   Map (*map)(ir::ElementOp op, DType dtype);
@@ -248,6 +293,9 @@ struct Kernels {
   Reducer (*reducer)(ir::Reduction kind, DType dtype);
 
   void (*multiply)(const Product& product);
+  /// One panel of pairs, from up to `panel_width` columns of bfloat16 that are neighbours.
+  void (*pair_rows)(float* panel, const std::uint16_t* from, std::int64_t stride, std::int64_t rows,
+                    std::int64_t columns);
   /// For float32 and float64.
   void (*subtract_product)(DType dtype, const RankUpdate& update);
   /// `depth` rows of a quantized panel from `first` on, as a panel of floats.
@@ -262,6 +310,7 @@ struct Kernels {
   void (*multiply_rows)(const QuantizedFormat& format, const std::byte* panel,
                         const PreparedRows& rows, float* out);
   void (*slide)(const WindowRun& run);
+  void (*convolve_depthwise)(const DepthwiseLine& line);
   void (*winograd_input)(const WinogradTile& tile, const WinogradPatch& patch);
   /// For each channel the least sum of squares of a window, and then for each that of the patch.
   void (*winograd_energies)(const WinogradPatch& patch, float* out);

@@ -67,7 +67,7 @@ class CpuPlan : public runtime::Plan {
           buffer.kind == BufferKind::Temporary || buffer.kind == BufferKind::Output;
       require_room(is_ours ? buffer.bytes() : 0);
     }
-    widen_half_temporaries(schedule_);
+    widen_half_temporaries(schedule_, resources.kernels);
     const Planner fresh{schedule_, resources.kernels, resources.weights, resources.threads,
                         addresses_};
     look_up_in_panels(schedule_, fresh);

@@ -86,8 +86,8 @@ struct Range {
   [[nodiscard]] std::int64_t size() const { return end - begin; }
 };
 
-/// A step of which one thread can compute some rows, if its weights are constant and its input is
-/// float32. Matmul, Pool, and Convolution other than by Winograd are such steps.
+/// A step of which one thread can compute some rows, if its weights are constant and its input needs
+/// no converting. Matmul, Pool, and Convolution other than by Winograd are such steps.
 class BandStep : public Step {
  public:
   virtual void run_band(Call& call, int thread, Range rows) const = 0;
@@ -127,12 +127,18 @@ StepPtr plan_quantized_matmul(const bound::Step& step, Planner& planner);
 /// The same without expanding the weights, for as many rows as that suits. `expanding` does others.
 StepPtr plan_quantized_rows(const bound::Step& step, StepPtr expanding, Planner& planner);
 StepPtr plan_convolution(const bound::Step& step, Planner& planner);
-/// Pool, and a Convolution with one input and one output channel in each group.
+/// Whether a Convolution has one input and one output channel in each group.
+bool is_depthwise(const bound::Step& step);
+/// Pool, and such a Convolution.
 StepPtr plan_sliding(const bound::Step& step, Planner& planner);
+/// Whether that computes it as DepthwiseLines.
+bool suits_depthwise_lines(const bound::Step& step);
 bool suits_winograd(const bound::Step& step, const Planner& planner);
 StepPtr plan_winograd(const bound::Step& step, Planner& planner);
 /// Attention and CachedAttention.
 StepPtr plan_attention(const bound::Step& step, Planner& planner);
+/// Whether the step is one of those, and takes its products as Term::PairProducts.
+bool attends_in_pairs(const bound::Step& step, const Kernels& kernels);
 StepPtr plan_paged_attention(const bound::Step& step, Planner& planner);
 /// A CachedAttention of one query, whose operands have contiguous rows.
 StepPtr plan_decoding(const bound::Step& step, Planner& planner);

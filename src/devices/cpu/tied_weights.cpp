@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "devices/cpu/halves.h"
 #include "devices/cpu/steps/quantized_panels.h"
 
 namespace envoi::cpu {
@@ -37,7 +38,7 @@ std::optional<PackedRows> pack(const bound::Step& step, Planner& planner) {
       ir::product(view.dims) != planner.weight(view.buffer)->type.count()) {
     return std::nullopt;
   }
-  return Panels(view, planner).packed_rows();
+  return Panels(view, planner, reads_bfloat16(step, planner.kernels)).packed_rows();
 }
 
 }  // namespace

@@ -16,6 +16,7 @@ class WeightForms {
   enum class Form : std::uint8_t {
     Float,
     Panels,
+    PairPanels,
     Depthwise,
     Winograd,
     WinogradGuard,

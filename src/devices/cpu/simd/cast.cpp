@@ -3,7 +3,7 @@
 
 #include "devices/cpu/dtypes.h"
 #include "devices/cpu/scalar.h"
-#include "devices/cpu/simd/halves.h"
+#include "devices/cpu/simd/bfloat16.h"
 #include "devices/cpu/simd/loops.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -86,6 +86,25 @@ HWY_INLINE void round_to_bfloat16(float* values, std::int64_t count) {
   }
 }
 
+#if ENVOI_HAS_BFLOAT16
+/// The instruction would turn a subnormal number into zero, which a cast must not.
+void to_bfloat16_exactly(void* out, const Operand* operands, std::int64_t count) {
+  static_assert(kBlock == 2 * kLanes);
+  const Operand in = operands[0];
+  for (std::int64_t i = 0; i < count; i += kBlock) {
+    const float* from = block<float>(in, i);
+    Half* to = static_cast<Half*>(out) + i;
+    const Floats first = load(from);
+    const Floats second = load(from + kLanes);
+    if (HWY_UNLIKELY(has_subnormal(first, second))) {
+      std::transform(from, from + kBlock, to, ToBFloat16{});
+    } else {
+      store_narrow(first, second, to);
+    }
+  }
+}
+#endif
+
 template <class To>
 struct CastTo {
   template <class From>
@@ -146,6 +165,12 @@ Map find_cast(DType from, DType to) {
   }
   return visit_dtype(from, [to](auto zero) { return find_cast_from<decltype(zero)>(to); });
 }
+
+#if ENVOI_HAS_BFLOAT16
+Map find_cast_with_bfloat16(DType from, DType to) {
+  return to == DType::BFloat16 ? to_bfloat16_exactly : find_cast(from, to);
+}
+#endif
 
 }  // namespace envoi::cpu::ENVOI_ISA
 HWY_AFTER_NAMESPACE();

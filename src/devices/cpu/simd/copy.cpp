@@ -17,6 +17,13 @@ struct __attribute__((may_alias)) Element {
 /// Rows are often too short to be worth a call to memcpy.
 HWY_INLINE void copy_bytes(void* to, const void* from, std::int64_t bytes) {
   constexpr std::int64_t kChunk = std::max<std::int64_t>(kLanes * sizeof(float), 16);
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+  if (bytes < kChunk) {
+    const __mmask64 wanted = _bzhi_u64(~0ULL, bytes);
+    _mm512_mask_storeu_epi8(to, wanted, _mm512_maskz_loadu_epi8(wanted, from));
+    return;
+  }
+#endif
   if (bytes < kChunk || bytes > 1024) {
     std::memcpy(to, from, bytes);
     return;
@@ -119,6 +126,26 @@ void copy(void* to, Strides to_strides, const void* from, Strides from_strides, 
 }
 
 }  // namespace
+
+void pair_rows(float* panel, const std::uint16_t* from, std::int64_t stride, std::int64_t rows,
+               std::int64_t columns) {
+  static constexpr std::uint16_t kZeros[kPanelWidth] = {};
+  auto* pairs = reinterpret_cast<Element<std::uint32_t>*>(panel);
+  for (std::int64_t row = 0; row < rows; row += 2, pairs += kPanelWidth) {
+    const std::uint16_t* HWY_RESTRICT even = from + row * stride;
+    const std::uint16_t* HWY_RESTRICT odd = row + 1 < rows ? even + stride : kZeros;
+    const auto pair = [&](std::int64_t i) { return even[i] | std::uint32_t{odd[i]} << 16U; };
+    if (columns == kPanelWidth) {
+      for (std::int64_t i = 0; i < kPanelWidth; ++i) {
+        pairs[i].bits = pair(i);
+      }
+    } else {
+      for (std::int64_t i = 0; i < kPanelWidth; ++i) {
+        pairs[i].bits = i < columns ? pair(i) : 0;
+      }
+    }
+  }
+}
 
 Copy find_copy(std::size_t element_bytes) {
   switch (element_bytes) {

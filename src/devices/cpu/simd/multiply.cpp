@@ -1,6 +1,6 @@
 // The micro-kernel of every matmul, convolution and attention.
 
-#include "devices/cpu/simd/halves.h"
+#include "devices/cpu/simd/bfloat16.h"
 #include "devices/cpu/simd/simd.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -13,11 +13,44 @@ constexpr std::int64_t kCacheLine = 64;
 constexpr std::int64_t kDepthThatHidesAMiss = 48;
 
 /// Finishes a tile that is narrower than its vectors.
-HWY_NOINLINE void finish_ragged(const float* sums, const Destination& out, std::int64_t row,
+template <bool kNarrows>
+HWY_NOINLINE void finish_ragged(const float* sums, const Product& product, std::int64_t row,
                                 std::int64_t rows, std::int64_t column, std::int64_t columns) {
-  for (std::int64_t i = 0; i < rows; ++i) {
-    for (std::int64_t j = 0; j < columns; ++j) {
-      out.finish(row + i, column + j, sums[i * kPanelWidth + j]);
+  const Destination out = product.out;
+  for (std::int64_t j = column; j < column + columns; j += kLanes, sums += kLanes) {
+    const std::int64_t count = std::min(kLanes, column + columns - j);
+    const Floats bias = out.bias != nullptr ? load_first(out.bias + j, count) : splat(0);
+    for (std::int64_t i = row; i < row + rows; ++i) {
+      Floats sum = hn::Add(load(sums + (i - row) * kPanelWidth), bias);
+      if (product.earlier != nullptr) {
+        sum = hn::Add(sum, load_first(product.earlier + i * product.earlier_stride + j, count));
+      }
+      if (kNarrows && out.rounds) {
+        sum = rounded_to_bfloat16(sum);
+      }
+      if (out.addend != nullptr) {
+        sum = hn::Add(sum, load_first(out.addend + i * out.addend_stride + j, count));
+      } else if (kNarrows && out.narrow_addend != nullptr) {
+        sum = hn::Add(sum, load_first_narrow(out.narrow_addend + i * out.addend_stride + j, count));
+      }
+      sum = at_most(at_least(sum, splat(out.low)), splat(out.high));
+      if (kNarrows && out.narrow_data != nullptr) {
+        store_first_narrow(sum, out.narrow_data + i * out.stride + j, count);
+      } else {
+        store_first(sum, out.data + i * out.stride + j, count);
+      }
+    }
+  }
+}
+
+/// Asks for the start of each row of a tile.
+template <int kRows, int kForWriting, class T>
+HWY_INLINE void prefetch_rows(const T* data, std::int64_t stride, std::int64_t row,
+                              std::int64_t column) {
+  if (data != nullptr) {
+    ENVOI_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      __builtin_prefetch(data + (row + i) * stride + column, kForWriting);
     }
   }
 }
@@ -26,6 +59,8 @@ template <Term kTerm>
 HWY_INLINE void add_term(Floats& sum, Floats left, Floats right) {
   if constexpr (kTerm == Term::Product) {
     add_product(sum, left, right);
+  } else if constexpr (kTerm == Term::PairProducts) {
+    add_pair_products(sum, left, right);
   } else if constexpr (kTerm == Term::SquaredDifference) {
     const Floats difference = hn::Sub(left, right);
     add_product(sum, difference, difference);
@@ -89,6 +124,26 @@ struct Tile {
     }
   }
 
+  HWY_INLINE void add(const Half* addend, std::int64_t stride) {
+    ENVOI_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      ENVOI_UNROLL
+      for (int j = 0; j < kVectors; ++j) {
+        sums[i][j] = hn::Add(sums[i][j], load_narrow(addend + i * stride + j * kLanes));
+      }
+    }
+  }
+
+  HWY_INLINE void round() {
+    ENVOI_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      ENVOI_UNROLL
+      for (int j = 0; j < kVectors; ++j) {
+        sums[i][j] = rounded_to_bfloat16(sums[i][j]);
+      }
+    }
+  }
+
   template <bool kFromBelow>
   HWY_INLINE void clamp(Floats bound) {
     ENVOI_UNROLL
@@ -107,6 +162,41 @@ struct Tile {
       for (int j = 0; j < kVectors; ++j) {
         store(sums[i][j], to + i * stride + j * kLanes);
       }
+    }
+  }
+
+  HWY_INLINE void write(Half* to, std::int64_t stride) const {
+    ENVOI_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      store_all_narrow<kVectors>(sums[i], to + i * stride);
+    }
+  }
+
+  HWY_INLINE void finish(const Product& product, std::int64_t row, std::int64_t column) {
+    constexpr bool kNarrows = kTerm == Term::PairProducts;
+    const Destination& out = product.out;
+    if (product.earlier != nullptr) {
+      add(product.earlier + row * product.earlier_stride + column, product.earlier_stride);
+    }
+    if (kNarrows && out.rounds) {
+      round();
+    }
+    if (out.addend != nullptr) {
+      add(out.addend + row * out.addend_stride + column, out.addend_stride);
+    }
+    if (kNarrows && out.narrow_addend != nullptr) {
+      add(out.narrow_addend + row * out.addend_stride + column, out.addend_stride);
+    }
+    if (out.low != -kInfinity) {
+      clamp<true>(splat(out.low));
+    }
+    if (out.high != kInfinity) {
+      clamp<false>(splat(out.high));
+    }
+    if (kNarrows && out.narrow_data != nullptr) {
+      write(out.narrow_data + row * out.stride + column, out.stride);
+    } else {
+      write(out.data + row * out.stride + column, out.stride);
     }
   }
 };
@@ -134,6 +224,7 @@ template <int kRows, int kVectors, bool kIndirect, Term kTerm = Term::Product,
 HWY_NOINLINE void multiply_rows(const Product& product, std::int64_t row, std::int64_t column,
                                 std::int64_t end, Lookahead ahead) {
   constexpr int kPanels = divide_up(kVectors, kPanelVectors);
+  constexpr bool kNarrows = kTerm == Term::PairProducts;
   const Destination& out = product.out;
   const std::int64_t depth = product.depth;
   const std::int64_t panel_stride = product.panel_stride;
@@ -146,15 +237,11 @@ HWY_NOINLINE void multiply_rows(const Product& product, std::int64_t row, std::i
     std::uintptr_t upcoming = ahead.address + panel * upcoming_stride;
 
     if (depth >= kDepthThatHidesAMiss) {
-      ENVOI_UNROLL
-      for (int i = 0; i < kRows; ++i) {
-        __builtin_prefetch(out.data + (row + i) * out.stride + column, 1);
-      }
-      if (out.addend != nullptr) {
-        ENVOI_UNROLL
-        for (int i = 0; i < kRows; ++i) {
-          __builtin_prefetch(out.addend + (row + i) * out.addend_stride + column);
-        }
+      prefetch_rows<kRows, 1>(out.data, out.stride, row, column);
+      prefetch_rows<kRows, 0>(out.addend, out.addend_stride, row, column);
+      if constexpr (kNarrows) {
+        prefetch_rows<kRows, 1>(out.narrow_data, out.stride, row, column);
+        prefetch_rows<kRows, 0>(out.narrow_addend, out.addend_stride, row, column);
       }
     }
 
@@ -194,39 +281,36 @@ HWY_NOINLINE void multiply_rows(const Product& product, std::int64_t row, std::i
     if (!whole) {
       float sums[kRows * kPanelWidth];
       tile.write(sums, kPanelWidth);
-      finish_ragged(sums, out, row, kRows, column, end - column);
+      finish_ragged<kNarrows>(sums, product, row, kRows, column, end - column);
       return;
     }
-    if (out.addend != nullptr) {
-      tile.add(out.addend + row * out.addend_stride + column, out.addend_stride);
-    }
-    if (out.low != -kInfinity) {
-      tile.template clamp<true>(splat(out.low));
-    }
-    if (out.high != kInfinity) {
-      tile.template clamp<false>(splat(out.high));
-    }
-    tile.write(out.data + row * out.stride + column, out.stride);
+    tile.finish(product, row, column);
   }
 }
 
-template <int kVectors, bool kIndirect, DType kType = DType::Float32>
+template <int kVectors, bool kIndirect, Term kTerm = Term::Product, DType kType = DType::Float32>
 constexpr decltype(&multiply_rows<1, 1, false>) kByRows[kTileRows] = {
-    multiply_rows<1, kVectors, kIndirect, Term::Product, kType>,
-    multiply_rows<2, kVectors, kIndirect, Term::Product, kType>,
-    multiply_rows<3, kVectors, kIndirect, Term::Product, kType>,
-    multiply_rows<4, kVectors, kIndirect, Term::Product, kType>,
-    multiply_rows<5, kVectors, kIndirect, Term::Product, kType>,
-    multiply_rows<6, kVectors, kIndirect, Term::Product, kType>};
+    multiply_rows<1, kVectors, kIndirect, kTerm, kType>,
+    multiply_rows<2, kVectors, kIndirect, kTerm, kType>,
+    multiply_rows<3, kVectors, kIndirect, kTerm, kType>,
+    multiply_rows<4, kVectors, kIndirect, kTerm, kType>,
+    multiply_rows<5, kVectors, kIndirect, kTerm, kType>,
+    multiply_rows<6, kVectors, kIndirect, kTerm, kType>};
 
 template <int kVectors>
 auto by_rows(const Product& product) {
+  if constexpr (kHasBFloat16) {
+    if (product.term == Term::PairProducts) {
+      return product.table != nullptr ? kByRows<kVectors, true, Term::PairProducts>
+                                      : kByRows<kVectors, false, Term::PairProducts>;
+    }
+  }
   // Half types are for few rows, which wait for the memory whatever their tiles.
   if (product.right_type == DType::BFloat16) {
-    return kByRows<kPanelVectors, false, DType::BFloat16>;
+    return kByRows<kPanelVectors, false, Term::Product, DType::BFloat16>;
   }
   if (product.right_type == DType::Float16) {
-    return kByRows<kPanelVectors, false, DType::Float16>;
+    return kByRows<kPanelVectors, false, Term::Product, DType::Float16>;
   }
   return product.table != nullptr ? kByRows<kVectors, true> : kByRows<kVectors, false>;
 }

@@ -39,6 +39,25 @@ HWY_INLINE Floats load(const float* from) {
 HWY_INLINE void store(Floats value, float* to) {
   hn::StoreU(value, kFloats, to);
 }
+/// These two touch no memory beyond `count` floats, which is at most a vector.
+HWY_INLINE Floats load_first(const float* from, std::int64_t count) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
+  return hn::MaskedLoad(hn::FirstN(kFloats, count), kFloats, from);
+#else
+  float lanes[kLanes] = {};
+  std::copy_n(from, count, lanes);
+  return load(lanes);
+#endif
+}
+HWY_INLINE void store_first(Floats value, float* to, std::int64_t count) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
+  hn::BlendedStore(value, hn::FirstN(kFloats, count), kFloats, to);
+#else
+  float lanes[kLanes];
+  store(value, lanes);
+  std::copy_n(lanes, count, to);
+#endif
+}
 HWY_INLINE float sum_of(Floats value) {
   return hn::GetLane(hn::SumOfLanes(kFloats, value));
 }
@@ -82,6 +101,7 @@ HWY_INLINE const T* block(const Operand& operand, std::int64_t position) {
 Map find_arithmetic(ir::ElementOp op, DType dtype);
 Map find_function(ir::ElementOp op, DType dtype);
 Map find_cast(DType from, DType to);
+Map find_cast_with_bfloat16(DType from, DType to);
 void round(DType dtype, const Destination& out, std::int64_t rows, std::int64_t columns);
 Copy find_copy(std::size_t element_bytes);
 CombineRow find_combine_row(ir::Combine combine, DType dtype);
@@ -90,6 +110,8 @@ void add_lookups(std::int64_t* addresses, const std::int64_t* indices, std::int6
                  std::int64_t max, std::int64_t count);
 Reducer find_reducer(ir::Reduction kind, DType dtype);
 void multiply(const Product& product);
+void pair_rows(float* panel, const std::uint16_t* from, std::int64_t stride, std::int64_t rows,
+               std::int64_t columns);
 void subtract_product(DType dtype, const RankUpdate& update);
 void expand_panel(const QuantizedFormat& format, const std::byte* panel, std::int64_t first,
                   std::int64_t depth, float* to);
@@ -99,6 +121,7 @@ void prepare_row(const QuantizedFormat& format, const float* in, const PreparedR
 void multiply_rows(const QuantizedFormat& format, const std::byte* panel, const PreparedRows& rows,
                    float* out);
 void slide(const WindowRun& run);
+void convolve_depthwise(const DepthwiseLine& line);
 void winograd_input(const WinogradTile& tile, const WinogradPatch& patch);
 void winograd_energies(const WinogradPatch& patch, float* out);
 void winograd_direct(const WinogradPatch& patch, const float* filter, float* out,

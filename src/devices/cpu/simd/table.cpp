@@ -1,4 +1,4 @@
-#include "devices/cpu/simd/simd.h"
+#include "devices/cpu/simd/bfloat16.h"
 
 #define ENVOI_QUOTE(name) #name
 #define ENVOI_NAME_OF(name) ENVOI_QUOTE(name)
@@ -14,10 +14,11 @@ Map find_map(ir::ElementOp op, DType dtype) {
 }  // namespace
 
 extern const Kernels kKernels;
-const Kernels kKernels = {
+constexpr Kernels kKernels = {
     .name = ENVOI_NAME_OF(ENVOI_ISA),
     .panel_width = kPanelWidth,
     .tile_width = kTileWidth,
+    .multiplies_pairs = false,
     .map = find_map,
     .cast = find_cast,
     .round = round,
@@ -27,12 +28,14 @@ const Kernels kKernels = {
     .add_lookups = add_lookups,
     .reducer = find_reducer,
     .multiply = multiply,
+    .pair_rows = pair_rows,
     .subtract_product = subtract_product,
     .expand_panel = expand_panel,
     .can_stream_row = can_stream_row,
     .prepare_row = prepare_row,
     .multiply_rows = multiply_rows,
     .slide = slide,
+    .convolve_depthwise = convolve_depthwise,
     .winograd_input = winograd_input,
     .winograd_energies = winograd_energies,
     .winograd_direct = winograd_direct,
@@ -46,5 +49,16 @@ const Kernels kKernels = {
     .mask_to_bias = mask_to_bias,
     .normalize = normalize,
 };
+
+#if ENVOI_HAS_BFLOAT16
+extern const Kernels kBFloat16Kernels;
+constexpr Kernels kBFloat16Kernels = [] {
+  Kernels kernels = kKernels;
+  kernels.name = "avx512_bf16";
+  kernels.multiplies_pairs = true;
+  kernels.cast = find_cast_with_bfloat16;
+  return kernels;
+}();
+#endif
 
 }  // namespace envoi::cpu::ENVOI_ISA

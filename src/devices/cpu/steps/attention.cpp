@@ -18,6 +18,10 @@ ir::Attention attributes_of(const bound::Step& step) {
                            : anchor_of<ir::Attention>(step);
 }
 
+bool decodes(const bound::Step& step) {
+  return anchor_if<ir::CachedAttention>(step) != nullptr && step.operands[0].dims[1] == 1;
+}
+
 /// A task is a block of the queries of one head. Only their scores are ever in memory.
 class AttentionStep : public Step {
  public:
@@ -32,6 +36,7 @@ class AttentionStep : public Step {
         keys_(key_.dims[1]),
         depth_(key_.dims[3]),
         width_(value_.dims[3]),
+        in_pairs_(attends_in_pairs(step, kernels_)),
         epilogue_(step.body, Epilogue::Support::Store, planner) {
     for (const bound::View& view : step.operands) {
       planner.use(view.buffer);
@@ -56,6 +61,7 @@ class AttentionStep : public Step {
     staging_ = floats(std::max({key_count, value_count, rows * depth_, rows * keys_}));
     query_rows_ = floats(rows * depth_);
     scores_ = floats(rows * scores_stride(keys_));
+    weight_pairs_ = floats(in_pairs_ ? rows * in_terms(scores_stride(keys_)) : 0);
     mask_rows_ = floats(step.operands.size() > 3 ? rows * keys_ : 0);
     factors_ = floats(rows);
     epilogue_.reserve(rows * width_, planner);
@@ -67,7 +73,7 @@ class AttentionStep : public Step {
     parallel(threads_, blocks_.size(), [&](Tasks& tasks) {
       Epilogue::Writer writer(epilogue_, call, tasks.thread());
       std::pair<std::int64_t, std::int64_t> packed(-1, -1);
-      Range keys{0, keys_};
+      Range keys{0, op_.causal ? std::min(keys_, queries_) : keys_};
       while (const auto task = tasks.next()) {
         const Box block = blocks_[*task];
         const Work work{call,         tasks.thread(), block.row / heads_, block.row % heads_,
@@ -85,7 +91,9 @@ class AttentionStep : public Step {
     });
   }
 
-  [[nodiscard]] std::string_view method() const override { return "tiled"; }
+  [[nodiscard]] std::string_view method() const override {
+    return in_pairs_ ? "tiled, bfloat16 pairs" : "tiled";
+  }
 
  private:
   struct Work {
@@ -122,13 +130,50 @@ class AttentionStep : public Step {
                       {key_.strides[3], key_.strides[1]},
                       depth_,
                       range.size()};
-    pack_float_panels(kernels_, work.floats(key_panels_), keys, work.floats(staging_));
     const Matrix values{work.at(value_, range.begin, group),
                         value_.dtype,
                         {value_.strides[1], value_.strides[3]},
                         range.size(),
                         width_};
-    pack_float_panels(kernels_, work.floats(value_panels_), values, work.floats(staging_));
+    if (in_pairs_) {
+      pack_pair_panels(kernels_, work.floats(key_panels_), keys);
+      pack_pair_panels(kernels_, work.floats(value_panels_), values);
+    } else {
+      pack_float_panels(kernels_, work.floats(key_panels_), keys, work.floats(staging_));
+      pack_float_panels(kernels_, work.floats(value_panels_), values, work.floats(staging_));
+    }
+  }
+
+  /// A length along the depth of a product, as the kernel counts it.
+  [[nodiscard]] std::int64_t in_terms(std::int64_t length) const {
+    return in_pairs_ ? divide_up(length, 2) : length;
+  }
+
+  const float* read_queries(const Work& work) const {
+    float* rows = work.floats(query_rows_);
+    const Matrix queries{work.at(query_, work.first, work.head),
+                         query_.dtype,
+                         {query_.strides[1], query_.strides[3]},
+                         work.rows,
+                         depth_};
+    if (in_pairs_) {
+      kernels_.copy(sizeof(std::uint16_t))(rows, {depth_, 1}, queries.data, queries.strides,
+                                           work.rows, depth_);
+    } else {
+      read(work, rows, queries);
+    }
+    return rows;
+  }
+
+  /// The softmax has left a zero after an odd number of weights.
+  const float* narrow_weights(const Work& work, const Scores& weights) const {
+    const Map narrow = kernels_.cast(DType::Float32, DType::BFloat16);
+    float* pairs = work.floats(weight_pairs_);
+    for (std::int64_t row = 0; row < weights.rows; ++row) {
+      const Operand floats{weights.data + row * weights.stride};
+      narrow(pairs + row * in_terms(weights.stride), &floats, weights.columns);
+    }
+    return pairs;
   }
 
   /// A dense float32 copy. Bools become what a mask adds.
@@ -195,20 +240,16 @@ class AttentionStep : public Step {
     const std::int64_t seen = count_seen(work, keys);
     const std::int64_t stride = scores_stride(seen);
     float* scores = work.floats(scores_);
-    read(work, work.floats(query_rows_),
-         {work.at(query_, work.first, work.head),
-          query_.dtype,
-          {query_.strides[1], query_.strides[3]},
-          work.rows,
-          depth_});
+    const Term term = in_pairs_ ? Term::PairProducts : Term::Product;
     kernels_.multiply({.rows = work.rows,
                        .columns = round_up(seen, panel_width / 2),
-                       .depth = depth_,
-                       .left = work.floats(query_rows_),
-                       .left_stride = depth_,
+                       .depth = in_terms(depth_),
+                       .left = read_queries(work),
+                       .left_stride = in_terms(depth_),
                        .right = work.floats(key_panels_),
-                       .panel_stride = depth_ * panel_width,
-                       .out = {scores, stride}});
+                       .panel_stride = in_terms(depth_) * panel_width,
+                       .out = {scores, stride},
+                       .term = term});
 
     Scores rows{scores,
                 stride,
@@ -231,12 +272,13 @@ class AttentionStep : public Step {
 
     kernels_.multiply({.rows = work.rows,
                        .columns = width_,
-                       .depth = seen,
-                       .left = scores,
-                       .left_stride = stride,
+                       .depth = in_terms(seen),
+                       .left = in_pairs_ ? narrow_weights(work, rows) : scores,
+                       .left_stride = in_terms(stride),
                        .right = work.floats(value_panels_),
-                       .panel_stride = keys.size() * panel_width,
-                       .out = out});
+                       .panel_stride = in_terms(keys.size()) * panel_width,
+                       .out = out,
+                       .term = term});
     kernels_.scale_rows(out, factors, work.rows, width_);
   }
 
@@ -252,6 +294,7 @@ class AttentionStep : public Step {
   std::int64_t keys_;
   std::int64_t depth_;
   std::int64_t width_;
+  bool in_pairs_;
   Epilogue epilogue_;
   /// A row for each head of each batch entry, and a column for each query.
   Grid blocks_;
@@ -260,6 +303,7 @@ class AttentionStep : public Step {
   std::size_t staging_;
   std::size_t query_rows_;
   std::size_t scores_;
+  std::size_t weight_pairs_;
   std::size_t mask_rows_;
   std::size_t factors_;
   int threads_;
@@ -267,8 +311,15 @@ class AttentionStep : public Step {
 
 }  // namespace
 
+bool attends_in_pairs(const bound::Step& step, const Kernels& kernels) {
+  const bool attends = anchor_if<ir::Attention>(step) != nullptr ||
+                       (anchor_if<ir::CachedAttention>(step) != nullptr && !decodes(step));
+  return attends && kernels.multiplies_pairs && step.result.dtype == DType::BFloat16 &&
+         !attributes_of(step).wide_weights && step.operands[0].dims[3] % 2 == 0;
+}
+
 StepPtr plan_attention(const bound::Step& step, Planner& planner) {
-  if (anchor_if<ir::CachedAttention>(step) != nullptr && step.operands[0].dims[1] == 1) {
+  if (decodes(step)) {
     return plan_decoding(step, planner);
   }
   return std::make_unique<AttentionStep>(step, planner);

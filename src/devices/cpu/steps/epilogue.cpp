@@ -33,8 +33,8 @@ std::optional<float> bound(const Instruction& instruction) {
 
 }  // namespace
 
-Epilogue::Epilogue(const bound::Kernel& body, Support support, Planner& planner)
-    : kernels_(&planner.kernels) {
+Epilogue::Epilogue(const bound::Kernel& body, Support support, Planner& planner, bool narrows)
+    : kernels_(&planner.kernels), narrows_(narrows) {
   const auto is_anchor = [](const Instruction& code) { return code.kind == Kind::Anchor; };
   int value = static_cast<int>(std::ranges::find_if(body.code, is_anchor) - body.code.begin());
   if (std::ranges::count_if(body.code, is_anchor) != 1) {
@@ -52,9 +52,13 @@ Epilogue::Epilogue(const bound::Kernel& body, Support support, Planner& planner)
     user = only_user(body, user);
   }
   const Instruction& store = body.code.back();
-  if (user + 1 == std::ssize(body.code) && store.storage == DType::Float32 &&
+  const bool rounds_twice = rounding_ == DType::Float16 && store.storage == DType::BFloat16;
+  if (user + 1 == std::ssize(body.code) && can_access(store) && !rounds_twice &&
       store.combine == ir::Combine::Replace) {
     target_ = rows_of(store, body.columns);
+  }
+  if (target_ && target_->is_narrow) {
+    rounding_ = DType::Float32;
   }
   if (!target_) {
     bound::Kernel rest = body;
@@ -67,13 +71,22 @@ std::optional<Epilogue::Rows> Epilogue::rows_of(const Instruction& access, std::
   if (!access.index.is_affine() || (columns > 1 && access.index.stride(fusion::kColumn) != 1)) {
     return std::nullopt;
   }
-  return Rows{access.buffer, access.index.constant(),
-              access.index.stride(fusion::kRow).value_or(0)};
+  return Rows{access.buffer, access.index.constant(), access.index.stride(fusion::kRow).value_or(0),
+              access.storage == DType::BFloat16};
+}
+
+bool Epilogue::can_access(const Instruction& access) const {
+  return access.storage == DType::Float32 || (narrows_ && access.storage == DType::BFloat16);
 }
 
 bool Epilogue::absorb(const bound::Kernel& body, int value, const Instruction& user,
                       Support support, Planner& planner) {
   using Op = ir::ElementOp;
+  if (narrows_ && user.kind == Kind::Cast && user.storage == DType::BFloat16 && !addend_ &&
+      low_ == -kInfinity && high_ == kInfinity) {
+    rounds_before_addend_ = true;
+    return true;
+  }
   if (user.kind != Kind::Apply || user.operands.size() < 2 || support < Support::Clamp ||
       high_ != kInfinity) {
     return false;
@@ -109,11 +122,12 @@ bool Epilogue::absorb(const bound::Kernel& body, int value, const Instruction& u
     return false;
   }
   const ir::WeightPtr& weight = planner.weight(rows->buffer);
-  if (support >= Support::Bias && bias_ == nullptr && weight && rows->stride == 0) {
+  if (support >= Support::Bias && bias_ == nullptr && !rounds_before_addend_ && weight &&
+      rows->stride == 0) {
     bias_ = constant_floats(weight, planner) + rows->offset;
     return true;
   }
-  if (support >= Support::Addend && other.storage == DType::Float32) {
+  if (support >= Support::Addend && can_access(other)) {
     planner.use(rows->buffer);
     addend_ = rows;
     return true;
@@ -135,15 +149,18 @@ Epilogue::Writer::Writer(const Epilogue& epilogue, Call& call, int thread)
 Destination Epilogue::Writer::open(const Box& block, std::int64_t place) const {
   Destination out{staged_ + place, block.columns};
   if (const auto& target = epilogue_.target_) {
-    out = {target->at(call_, block), target->stride};
+    out = {target->at<float>(call_, block), target->stride};
+    out.narrow_data = target->at<std::uint16_t>(call_, block);
   }
   if (epilogue_.bias_ != nullptr) {
     out.bias = epilogue_.bias_ + block.column;
   }
   if (const auto& addend = epilogue_.addend_) {
-    out.addend = addend->at(call_, block);
+    out.addend = addend->at<float>(call_, block);
+    out.narrow_addend = addend->at<std::uint16_t>(call_, block);
     out.addend_stride = addend->stride;
   }
+  out.rounds = epilogue_.rounds_before_addend_;
   out.low = epilogue_.low_;
   out.high = epilogue_.high_;
   return out;

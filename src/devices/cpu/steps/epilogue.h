@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <type_traits>
 
 #include "devices/cpu/step.h"
 #include "devices/cpu/tile/runner.h"
@@ -16,7 +17,8 @@ class Epilogue {
   /// What the kernel's Destination may hold. Each includes those before it.
   enum class Support : std::uint8_t { Store, Clamp, Bias, Addend };
 
-  Epilogue(const bound::Kernel& body, Support support, Planner& planner);
+  /// `narrows` says that the kernel heeds the parts of a Destination that are for bfloat16.
+  Epilogue(const bound::Kernel& body, Support support, Planner& planner, bool narrows = false);
 
   /// Makes room for blocks of up to so many elements.
   void reserve(std::int64_t count, Planner& planner);
@@ -42,23 +44,32 @@ class Epilogue {
   };
 
  private:
-  /// Rows of neighbouring float32 elements in a buffer.
+  /// Rows of neighbouring elements in a buffer, which are float32 or else bfloat16.
   struct Rows {
     fusion::BufferId buffer;
     std::int64_t offset;
     std::int64_t stride;
+    bool is_narrow;
 
-    [[nodiscard]] float* at(const Call& call, const Box& block) const {
-      return call.buffer<float>(buffer) + offset + block.row * stride + block.column;
+    /// Null unless T is their type.
+    template <class T>
+    [[nodiscard]] T* at(const Call& call, const Box& block) const {
+      if (is_narrow == std::is_same_v<T, float>) {
+        return nullptr;
+      }
+      return call.buffer<T>(buffer) + offset + block.row * stride + block.column;
     }
   };
 
   static std::optional<Rows> rows_of(const bound::Instruction& access, std::int64_t columns);
+  [[nodiscard]] bool can_access(const bound::Instruction& access) const;
   bool absorb(const bound::Kernel& body, int value, const bound::Instruction& user, Support support,
               Planner& planner);
 
   const Kernels* kernels_;
+  bool narrows_;
   const float* bias_ = nullptr;
+  bool rounds_before_addend_ = false;
   std::optional<Rows> addend_;
   float low_ = -kInfinity;
   float high_ = kInfinity;

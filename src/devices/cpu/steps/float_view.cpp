@@ -4,6 +4,7 @@
 #include <cmath>
 #include <vector>
 
+#include "devices/cpu/halves.h"
 #include "devices/cpu/thread_pool.h"
 
 namespace envoi::cpu {
@@ -63,6 +64,21 @@ const float* FloatView::prepare(Call& call) const {
     }
   });
   return floats;
+}
+
+StepInput::StepInput(const bound::Step& step, Planner& planner) : view_(step.operands.data()) {
+  if (reads_bfloat16(step, planner.kernels)) {
+    planner.use(view_->buffer);
+  } else {
+    floats_.emplace(*view_, planner);
+  }
+}
+
+const std::byte* StepInput::prepare(Call& call) const {
+  if (floats_) {
+    return reinterpret_cast<const std::byte*>(floats_->prepare(call));
+  }
+  return call.buffer(view_->buffer) + view_->offset * sizeof(std::uint16_t);
 }
 
 }  // namespace envoi::cpu

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 
 #include "devices/cpu/step.h"
 
@@ -29,6 +30,20 @@ class FloatView {
   std::int64_t span_ = 1;
   std::size_t converted_ = 0;
   int threads_ = 1;
+};
+
+/// The first operand of a step: as it is stored if the step `reads_bfloat16`, and else as float32.
+class StepInput {
+ public:
+  StepInput(const bound::Step& step, Planner& planner);
+
+  [[nodiscard]] DType dtype() const { return floats_ ? DType::Float32 : DType::BFloat16; }
+  /// The view's first element.
+  const std::byte* prepare(Call& call) const;
+
+ private:
+  const bound::View* view_;
+  std::optional<FloatView> floats_;
 };
 
 }  // namespace envoi::cpu

@@ -51,6 +51,31 @@ void pack_float_panels(const Kernels& kernels, float* to, const Matrix& matrix, 
         matrix.rows * round_up(matrix.columns, kernels.panel_width));
 }
 
+void pack_pair_panels(const Kernels& kernels, float* to, const Matrix& matrix) {
+  const auto [row_stride, column_stride] = matrix.strides;
+  const std::int64_t pairs = divide_up(matrix.rows, 2);
+  if (row_stride == 1 && column_stride % 2 == 0 && matrix.rows % 2 == 0) {
+    pack_panels(kernels, to,
+                {matrix.data, DType::Float32, {1, column_stride / 2}, pairs, matrix.columns});
+    return;
+  }
+  const std::int64_t width = kernels.panel_width;
+  for (std::int64_t column = 0; column < matrix.columns; column += width, to += pairs * width) {
+    const auto* from = reinterpret_cast<const std::uint16_t*>(matrix.data) + column * column_stride;
+    const std::int64_t columns = std::min(width, matrix.columns - column);
+    if (column_stride == 1) {
+      kernels.pair_rows(to, from, row_stride, matrix.rows, columns);
+      continue;
+    }
+    std::memset(to, 0, pairs * width * sizeof(float));
+    for (std::int64_t half = 0; half < 2; ++half) {
+      kernels.copy(sizeof(std::uint16_t))(
+          reinterpret_cast<std::uint16_t*>(to) + half, {2 * width, 2}, from + half * row_stride,
+          {2 * row_stride, column_stride}, (matrix.rows + 1 - half) / 2, columns);
+    }
+  }
+}
+
 std::int64_t matrix_offset(const bound::View& view, std::int64_t number) {
   std::int64_t offset = view.offset;
   for (std::int64_t axis = std::ssize(view.dims) - 3; axis >= 0; --axis) {
@@ -60,19 +85,20 @@ std::int64_t matrix_offset(const bound::View& view, std::int64_t number) {
   return offset;
 }
 
-Panels::Panels(bound::View view, Planner& planner)
+Panels::Panels(bound::View view, Planner& planner, bool in_pairs)
     : kernels_(planner.kernels),
       view_(std::move(view)),
-      depth_(view_.dims.end()[-2]),
+      in_pairs_(in_pairs),
+      depth_(divide_up(view_.dims.end()[-2], in_pairs ? 2 : 1)),
       columns_(view_.dims.back()),
       element_bytes_(static_cast<std::int64_t>(dtype_size(view_.dtype))),
-      packed_type_(view_.dtype) {
+      packed_type_(in_pairs ? DType::Float32 : view_.dtype) {
   // Leading axes that only repeat the rest need no copies of their own.
   while (view_.dims.size() > 2 && (view_.strides[0] == 0 || view_.dims[0] == 1)) {
     view_.dims.erase(view_.dims.begin());
     view_.strides.erase(view_.strides.begin());
   }
-  matrices_ = ir::product(view_.dims) / (depth_ * columns_);
+  matrices_ = ir::product(view_.dims) / (view_.dims.end()[-2] * columns_);
 
   if (const ir::WeightPtr& weight = planner.weight(view_.buffer)) {
     const bool repeats = ir::product(view_.dims) > weight->type.count();
@@ -86,7 +112,14 @@ PackedRows Panels::packed_rows() const {
                                                 const bound::Index& column) {
     return (divide(row, width) * depth + column) * width + modulo(row, width);
   };
-  return {packed_, packed_type_, round_up(columns_, width) * depth_, depth_, position};
+  const std::int64_t count = round_up(columns_, width) * depth_;
+  if (!in_pairs_) {
+    return {packed_, packed_type_, count, depth_, position};
+  }
+  const auto in_pair = [position](const bound::Index& row, const bound::Index& column) {
+    return position(row, divide(column, 2)) * 2 + modulo(column, 2);
+  };
+  return {packed_, view_.dtype, 2 * count, view_.dims.end()[-2], in_pair};
 }
 
 void Panels::reserve(const Box& largest, Planner& planner) {
@@ -102,7 +135,7 @@ void Panels::pack_constant(const ir::WeightPtr& weight, Planner& planner) {
   const std::int64_t panels = divide_up(columns_, width);
   std::size_t panel_bytes = 0;
   const auto measure = [&](const std::byte* stored) {
-    packed_type_ = narrowest_type(weight->type, stored);
+    packed_type_ = in_pairs_ ? packed_type_ : narrowest_type(weight->type, stored);
     panel_bytes = depth_ * width * dtype_size(packed_type_);
     return kHeaderBytes + matrices_ * panels * panel_bytes;
   };
@@ -116,7 +149,9 @@ void Panels::pack_constant(const ir::WeightPtr& weight, Planner& planner) {
         const Box panel{0, column, depth_, std::min(width, columns_ - column)};
         const Matrix source = part(stored, *task / panels, panel);
         std::byte* target = to + kHeaderBytes + *task * panel_bytes;
-        if (is_narrowed()) {
+        if (in_pairs_) {
+          pack_pair_panels(kernels_, reinterpret_cast<float*>(target), source);
+        } else if (is_narrowed()) {
           pack_panels(kernels_, floats.data(), source);
           convert(kernels_, target, packed_type_, floats.data(), DType::Float32, depth_ * width);
         } else {
@@ -128,17 +163,21 @@ void Panels::pack_constant(const ir::WeightPtr& weight, Planner& planner) {
   ir::Dims details = view_.dims;
   details.insert(details.end(), view_.strides.begin(), view_.strides.end());
   details.push_back(view_.offset);
+  const auto form = in_pairs_ ? WeightForms::Form::PairPanels : WeightForms::Form::Panels;
   const std::byte* packed =
-      planner.weights.derived(weight, WeightForms::Form::Panels, std::move(details), measure, fill);
+      planner.weights.derived(weight, form, std::move(details), measure, fill);
   std::memcpy(&packed_type_, packed, sizeof(packed_type_));
   packed_ = packed + kHeaderBytes;
 }
 
 Matrix Panels::part(const std::byte* buffer, std::int64_t number, const Box& block) const {
   const Strides strides = {view_.strides.end()[-2], view_.strides.back()};
+  const std::int64_t unit = in_pairs_ ? 2 : 1;
+  const std::int64_t row = block.row * unit;
+  const std::int64_t rows = std::min(block.rows * unit, view_.dims.end()[-2] - row);
   const std::int64_t start =
-      matrix_offset(view_, number) + block.row * strides.row + block.column * strides.column;
-  return {buffer + start * element_bytes_, view_.dtype, strides, block.rows, block.columns};
+      matrix_offset(view_, number) + row * strides.row + block.column * strides.column;
+  return {buffer + start * element_bytes_, view_.dtype, strides, rows, block.columns};
 }
 
 const std::byte* Panels::packed_at(std::int64_t number, const Box& block) const {
@@ -162,8 +201,9 @@ void Panels::provide(Product& product, Call& call, int thread, std::int64_t numb
   product.right = floats;
   product.panel_stride = block.rows * width;
   if (packed_ == nullptr) {
-    pack_float_panels(kernels_, floats, part(call.buffer(view_.buffer), number, block),
-                      call.scratch(thread, staging_));
+    const Matrix source = part(call.buffer(view_.buffer), number, block);
+    in_pairs_ ? pack_pair_panels(kernels_, floats, source)
+              : pack_float_panels(kernels_, floats, source, call.scratch(thread, staging_));
     return;
   }
   for (std::int64_t column = 0; column < block.columns; column += width) {

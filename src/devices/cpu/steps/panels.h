@@ -24,6 +24,9 @@ void pack_panels(const Kernels& kernels, void* to, const Matrix& matrix);
 /// The same as float32. Halves pass through `staging`, which has room for as many elements.
 void pack_float_panels(const Kernels& kernels, float* to, const Matrix& matrix, void* staging);
 
+/// The panels of a bfloat16 matrix for Term::PairProducts. Zeros fill up the last pairs.
+void pack_pair_panels(const Kernels& kernels, float* to, const Matrix& matrix);
+
 /// Where matrix `number` of a view [..., rows, columns] starts, in elements.
 std::int64_t matrix_offset(const bound::View& view, std::int64_t number);
 
@@ -57,7 +60,8 @@ class RightOperand {
 /// Anything else is packed a block at a time by the thread that needs it.
 class Panels final : public RightOperand {
  public:
-  Panels(bound::View view, Planner& planner);
+  /// With `in_pairs`, a pair of bfloat16 stands for a float, and the rows of blocks count pairs.
+  Panels(bound::View view, Planner& planner, bool in_pairs = false);
 
   /// For one constant matrix.
   [[nodiscard]] PackedRows packed_rows() const;
@@ -66,7 +70,9 @@ class Panels final : public RightOperand {
   void provide(Product& product, Call& call, int thread, std::int64_t number,
                const Box& block) const override;
   void announce(Product& product, std::int64_t number, const Box& block) const override;
-  [[nodiscard]] bool is_narrowed() const override { return packed_type_ != view_.dtype; }
+  [[nodiscard]] bool is_narrowed() const override {
+    return !in_pairs_ && packed_type_ != view_.dtype;
+  }
 
  private:
   [[nodiscard]] Matrix part(const std::byte* buffer, std::int64_t number, const Box& block) const;
@@ -75,6 +81,7 @@ class Panels final : public RightOperand {
 
   const Kernels& kernels_;
   bound::View view_;
+  bool in_pairs_;
   std::int64_t depth_;
   std::int64_t columns_;
   std::int64_t element_bytes_;

@@ -6,6 +6,7 @@
 #include <optional>
 #include <utility>
 
+#include "devices/cpu/halves.h"
 #include "devices/cpu/steps/windows.h"
 #include "devices/cpu/thread_pool.h"
 
@@ -26,7 +27,9 @@ bool can_run_in_bands(const bound::Step& step, const Planner& planner) {
   }
   const bound::View& input = step.operands[0];
   const bool is_matmul = anchor_if<ir::Matmul>(step) != nullptr;
-  if (input.dtype != DType::Float32 || input.dims.size() != (is_matmul ? 2 : 4)) {
+  const bool needs_converting =
+      input.dtype != DType::Float32 && !reads_bfloat16(step, planner.kernels);
+  if (needs_converting || input.dims.size() != (is_matmul ? 2 : 4)) {
     return false;
   }
   if (step.operands.size() == 1) {
@@ -68,8 +71,9 @@ class Pipeline : public Step {
     std::int64_t line = kTileRows;
     std::int64_t handed_bytes = 0;
     for (const bound::Step& step : run) {
+      const std::size_t bytes = dtype_size(planner.schedule.buffers[step.target()].dtype);
       Stage stage{std::move(parts[stages_.size()]), std::nullopt, step.target(),
-                  step.body.columns * static_cast<std::int64_t>(sizeof(float))};
+                  step.body.columns * static_cast<std::int64_t>(bytes)};
       if (anchor_if<ir::Matmul>(step) == nullptr) {
         line = stage.windows.emplace(step).last().outputs;
       }

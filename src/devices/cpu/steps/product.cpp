@@ -3,6 +3,7 @@
 #include <optional>
 #include <utility>
 
+#include "devices/cpu/halves.h"
 #include "devices/cpu/step.h"
 #include "devices/cpu/steps/epilogue.h"
 #include "devices/cpu/steps/float_view.h"
@@ -15,7 +16,8 @@
 namespace envoi::cpu {
 namespace {
 
-/// `count` products of [rows, taps * depth] by [taps * depth, columns].
+/// `count` products of [rows, taps * depth] by [taps * depth, columns]. The depth of
+/// Term::PairProducts counts pairs.
 struct Products {
   std::int64_t count = 1;
   std::int64_t rows = 1;
@@ -78,25 +80,10 @@ Blocking choose_blocking(const Products& shape, std::int64_t tile_width, int thr
   return {Grid(shape.rows, shape.columns, {0, 0, rows, columns}), slice};
 }
 
-/// The first slice adds the bias and the addend, the others add to what is there, and the last
-/// clamps.
-Destination slice_of(Destination out, bool first, bool last) {
-  if (!first) {
-    out.bias = nullptr;
-    out.addend = out.data;
-    out.addend_stride = out.stride;
-  }
-  if (!last) {
-    out.low = -kInfinity;
-    out.high = kInfinity;
-  }
-  return out;
-}
-
-Term term_of(const bound::Step& step) {
+Term term_of(const bound::Step& step, const Kernels& kernels) {
   const auto* distance = anchor_if<ir::Distance>(step);
   if (distance == nullptr) {
-    return Term::Product;
+    return reads_bfloat16(step, kernels) ? Term::PairProducts : Term::Product;
   }
   return distance->squared ? Term::SquaredDifference : Term::AbsoluteDifference;
 }
@@ -109,23 +96,26 @@ class ProductStep : public BandStep {
               Planner& planner)
       : kernels_(planner.kernels),
         shape_(shape),
-        term_(term_of(step)),
+        term_(term_of(step, kernels_)),
         threads_(planner.threads_for(shape.cycles())),
         blocking_(choose_blocking(shape, kernels_.tile_width, threads_)),
         left_(std::move(left)),
-        input_(step.operands[0], planner),
+        input_(step, planner),
         table_(std::move(table)),
         right_(std::move(right)),
-        epilogue_(step.body, Epilogue::Support::Addend, planner) {
+        epilogue_(step.body, Epilogue::Support::Addend, planner, term_ == Term::PairProducts) {
     right_->reserve({0, 0, blocking_.slice, blocking_.blocks.block().columns}, planner);
     epilogue_.reserve(blocking_.blocks.block().count(), planner);
+    if (blocking_.slice < shape_.taps * shape_.depth) {
+      sums_ = planner.each_thread.reserve(blocking_.blocks.block().count() * sizeof(float));
+    }
     if (table_) {
       table_->reserve(blocking_.blocks.block().rows, planner);
     }
   }
 
   void run(Call& call) const override {
-    const float* input = input_.prepare(call);
+    const std::byte* input = input_.prepare(call);
     const Grid& blocks = blocking_.blocks;
     const std::int64_t size = blocks.size();
     parallel(threads_, shape_.count * size, [&](Tasks& tasks) {
@@ -154,6 +144,9 @@ class ProductStep : public BandStep {
   }
 
   [[nodiscard]] std::string_view method() const override {
+    if (term_ == Term::PairProducts) {
+      return table_ ? "indirect, bfloat16 pairs" : "packed, bfloat16 pairs";
+    }
     if (table_) {
       return "indirect";
     }
@@ -164,7 +157,7 @@ class ProductStep : public BandStep {
   struct Worker {
     Call& call;
     int thread;
-    const float* input;
+    const std::byte* input;
     Epilogue::Writer writer;
     /// The latest table, and the first row of its block.
     const float* const* table = nullptr;
@@ -184,8 +177,11 @@ class ProductStep : public BandStep {
       product.left_stride = shape_.taps;
       product.table_offset = number * shape_.depth;
     } else {
-      product.left_stride = left_.strides.end()[-2];
-      product.left = worker.input + matrix_offset(left_, number) + block.row * product.left_stride;
+      const std::int64_t stride = left_.strides.end()[-2];
+      const std::int64_t start = matrix_offset(left_, number) + block.row * stride;
+      product.left =
+          reinterpret_cast<const float*>(worker.input + start * dtype_size(input_.dtype()));
+      product.left_stride = term_ == Term::PairProducts ? stride / 2 : stride;
     }
 
     Box results = block;
@@ -200,6 +196,7 @@ class ProductStep : public BandStep {
   void multiply(const Worker& worker, const Product& whole, std::int64_t number,
                 const Box& block) const {
     const std::int64_t total = shape_.taps * shape_.depth;
+    auto* sums = worker.call.scratch<float>(worker.thread, sums_);
     for (std::int64_t first = 0; first < total; first += blocking_.slice) {
       const std::int64_t slice = std::min(blocking_.slice, total - first);
       const bool last = first + slice == total;
@@ -212,7 +209,13 @@ class ProductStep : public BandStep {
       } else {
         product.left += first;
       }
-      product.out = slice_of(whole.out, first == 0, last);
+      if (first > 0) {
+        product.earlier = sums;
+        product.earlier_stride = block.columns;
+      }
+      if (!last) {
+        product.out = {sums, block.columns};
+      }
 
       right_->provide(product, worker.call, worker.thread, number,
                       {first, block.column, slice, block.columns});
@@ -234,10 +237,12 @@ class ProductStep : public BandStep {
   Blocking blocking_;
   /// Counts from the first element of `input_`.
   bound::View left_;
-  FloatView input_;
+  StepInput input_;
   std::optional<WindowTable> table_;
   std::unique_ptr<RightOperand> right_;
   Epilogue epilogue_;
+  /// Where a block's sums lie from one slice to the next.
+  std::size_t sums_ = 0;
 };
 
 StepPtr plan_product(const bound::Step& step, std::unique_ptr<RightOperand> right,
@@ -245,7 +250,8 @@ StepPtr plan_product(const bound::Step& step, std::unique_ptr<RightOperand> righ
   bound::View left = step.operands[0];
   left.offset = 0;
   const std::int64_t rows = left.dims.end()[-2];
-  const Products shape{step.body.rows / rows, rows, step.body.columns, 1, left.dims.back()};
+  const std::int64_t depth = left.dims.back() / (reads_bfloat16(step, planner.kernels) ? 2 : 1);
+  const Products shape{step.body.rows / rows, rows, step.body.columns, 1, depth};
   return std::make_unique<ProductStep>(step, shape, std::move(left), std::nullopt, std::move(right),
                                        planner);
 }
@@ -253,7 +259,8 @@ StepPtr plan_product(const bound::Step& step, std::unique_ptr<RightOperand> righ
 }  // namespace
 
 StepPtr plan_matmul(const bound::Step& step, Planner& planner) {
-  auto right = std::make_unique<Panels>(step.operands[1], planner);
+  auto right =
+      std::make_unique<Panels>(step.operands[1], planner, reads_bfloat16(step, planner.kernels));
   return plan_product(step, std::move(right), planner);
 }
 
@@ -265,9 +272,10 @@ StepPtr plan_quantized_matmul(const bound::Step& step, Planner& planner) {
 StepPtr plan_convolution(const bound::Step& step, Planner& planner) {
   const std::int64_t groups = anchor_of<ir::Convolution>(step).groups;
   const std::int64_t channels = step.operands[0].dims.back();
-  if (groups == channels && groups == step.body.columns) {
+  if (is_depthwise(step)) {
     return plan_sliding(step, planner);
   }
+  const bool in_pairs = reads_bfloat16(step, planner.kernels);
   if (suits_winograd(step, planner)) {
     return plan_winograd(step, planner);
   }
@@ -285,14 +293,16 @@ StepPtr plan_convolution(const bound::Step& step, Planner& planner) {
     left.dims = {groups, shape.rows, depth};
     left.strides = {depth, windows.last().pitch, 1};
   } else {
-    table.emplace(std::move(windows), channels, groups);
+    table.emplace(std::move(windows), channels, groups,
+                  in_pairs ? DType::BFloat16 : DType::Float32);
     table->skip_wide_padding(planner.weight(right.buffer), planner);
     shape.taps = table->taps();
     shape.depth = depth / shape.taps;
   }
-  return std::make_unique<ProductStep>(step, shape, std::move(left), std::move(table),
-                                       std::make_unique<Panels>(std::move(right), planner),
-                                       planner);
+  shape.depth = divide_up(shape.depth, in_pairs ? 2 : 1);
+  return std::make_unique<ProductStep>(
+      step, shape, std::move(left), std::move(table),
+      std::make_unique<Panels>(std::move(right), planner, in_pairs), planner);
 }
 
 }  // namespace envoi::cpu

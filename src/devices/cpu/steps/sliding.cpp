@@ -35,12 +35,13 @@ class SlidingStep : public BandStep {
         kind_(kind_of(step)),
         channels_(step.body.columns),
         windows_(step),
+        by_lines_(suits_depthwise_lines(step)),
         merged_(count_merged_pixels(windows_.last(), channels_, kernels_)),
-        input_(step.operands[0], planner),
+        input_(step, planner),
         epilogue_(step.body,
                   kind_ == WindowKind::Weighted && merged_ == 1 ? Epilogue::Support::Bias
                                                                 : Epilogue::Support::Clamp,
-                  planner) {
+                  planner, input_.dtype() == DType::BFloat16) {
     const std::int64_t width = windows_.last().outputs;
     pieces_ = Grid(step.body.rows / width, width,
                    {.columns = even_part(width, std::max(kBlockElements / channels_, kBlock))});
@@ -56,7 +57,7 @@ class SlidingStep : public BandStep {
   }
 
   void run(Call& call) const override {
-    const float* input = input_.prepare(call);
+    const std::byte* input = input_.prepare(call);
     const float* weights = weights_;
     if (varying_weights_) {
       weights = call.shared<float>(transposed_);
@@ -65,39 +66,75 @@ class SlidingStep : public BandStep {
     parallel(threads_, pieces_.size(), [&](Tasks& tasks) {
       Epilogue::Writer writer(epilogue_, call, tasks.thread());
       while (const auto task = tasks.next()) {
-        compute(call, tasks.thread(), writer, {.input = input, .weights = weights}, pieces_[*task]);
+        compute(call, tasks.thread(), writer, {input, weights}, pieces_[*task]);
       }
     });
   }
 
   void run_band(Call& call, int thread, Range rows) const override {
     Epilogue::Writer writer(epilogue_, call, thread);
-    const WindowRun run{.input = input_.prepare(call), .weights = weights_};
+    const Operands operands{input_.prepare(call), weights_};
     const std::int64_t width = windows_.last().outputs;
     while (rows.size() > 0) {
       const std::int64_t column = rows.begin % width;
       const std::int64_t pixels = std::min({rows.size(), width - column, pieces_.block().columns});
-      compute(call, thread, writer, run, {rows.begin / width, column, 1, pixels});
+      compute(call, thread, writer, operands, {rows.begin / width, column, 1, pixels});
       rows.begin += pixels;
     }
   }
 
-  [[nodiscard]] std::string_view method() const override { return "sliding"; }
+  [[nodiscard]] std::string_view method() const override {
+    return input_.dtype() == DType::BFloat16 ? "sliding, bfloat16" : "sliding";
+  }
 
  private:
-  /// `run` comes with its input and its weights.
-  void compute(Call& call, int thread, Epilogue::Writer& writer, WindowRun run,
+  struct Operands {
+    const std::byte* input;
+    const float* weights;
+  };
+
+  void compute(Call& call, int thread, Epilogue::Writer& writer, const Operands& operands,
                const Box& piece) const {
     const Windows::Axis& axis = windows_.last();
     const Box block{piece.row * axis.outputs + piece.column, 0, piece.columns, channels_};
     auto* lines = call.scratch<std::int64_t>(thread, lines_);
     windows_.find_input_lines(piece.row, lines);
-    run.kind = kind_;
-    run.channels = channels_;
-    run.pixel_stride = axis.stride * axis.pitch;
-    run.out = writer.open(block);
-    slide(run, piece, lines, call.scratch<Tap>(thread, taps_));
+    auto* taps = call.scratch<Tap>(thread, taps_);
+    if (by_lines_) {
+      convolve_line(operands, writer.open(block), piece, lines, taps);
+    } else {
+      const WindowRun run{.kind = kind_,
+                          .channels = channels_,
+                          .input = reinterpret_cast<const float*>(operands.input),
+                          .pixel_stride = axis.stride * axis.pitch,
+                          .weights = operands.weights,
+                          .out = writer.open(block)};
+      slide(run, piece, lines, taps);
+    }
     writer.close(block);
+  }
+
+  void convolve_line(const Operands& operands, const Destination& out, const Box& piece,
+                     const std::int64_t* lines, Tap* starts) const {
+    const Windows::Axis& axis = windows_.last();
+    std::size_t count = 0;
+    for (std::int64_t outer = 0; outer < windows_.outer_taps(); ++outer) {
+      if (lines[outer] >= 0) {
+        starts[count++] = {lines[outer], outer * axis.taps * channels_};
+      }
+    }
+    kernels_.convolve_depthwise({.taps = axis.taps,
+                                 .stride = axis.stride,
+                                 .pixels = piece.columns,
+                                 .channels = channels_,
+                                 .input = operands.input,
+                                 .input_type = input_.dtype(),
+                                 .size = axis.size,
+                                 .pitch = axis.pitch,
+                                 .first = piece.column * axis.stride - axis.before,
+                                 .weights = operands.weights,
+                                 .starts = {starts, count},
+                                 .out = out});
   }
 
   /// From [channels, taps] to [taps, merged pixels, channels].
@@ -163,8 +200,9 @@ class SlidingStep : public BandStep {
   WindowKind kind_;
   std::int64_t channels_;
   Windows windows_;
+  bool by_lines_;
   std::int64_t merged_;
-  FloatView input_;
+  StepInput input_;
   Epilogue epilogue_;
   const float* weights_ = nullptr;
   std::optional<FloatView> varying_weights_;
@@ -176,6 +214,17 @@ class SlidingStep : public BandStep {
 };
 
 }  // namespace
+
+bool is_depthwise(const bound::Step& step) {
+  const std::int64_t groups = anchor_of<ir::Convolution>(step).groups;
+  return groups == step.operands[0].dims.back() && groups == step.body.columns;
+}
+
+bool suits_depthwise_lines(const bound::Step& step) {
+  const Windows::Axis axis = Windows(step).last();
+  return kind_of(step) == WindowKind::Weighted && axis.dilation == 1 && axis.input_dilation == 1 &&
+         DepthwiseLine::suits(axis.taps, axis.stride, step.body.columns);
+}
 
 StepPtr plan_sliding(const bound::Step& step, Planner& planner) {
   return std::make_unique<SlidingStep>(step, planner);

@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "devices/cpu/halves.h"
 #include "devices/cpu/step.h"
 #include "devices/cpu/steps/epilogue.h"
 #include "devices/cpu/steps/float_view.h"
@@ -322,7 +323,7 @@ class WinogradStep : public Step {
 bool suits_winograd(const bound::Step& step, const Planner& planner) {
   const bound::View& input = step.operands[0];
   if (input.dims.size() != 4 || anchor_of<ir::Convolution>(step).groups != 1 ||
-      !planner.weight(step.operands[1].buffer)) {
+      !planner.weight(step.operands[1].buffer) || reads_bfloat16(step, planner.kernels)) {
     return false;
   }
   const Windows windows(step);
