@@ -31,7 +31,7 @@ FLATC = $(shell sed -n 's/^FLATC:FILEPATH=//p' $(BUILD)/CMakeCache.txt)
 
 .PHONY: system-packages build test test-slow lint format demo bench opinfo kernels architectures \
   operator-docs conformance bench-array-api bench-language bench-operators dist test-install \
-  check-macos check-mlx test-mlx bench-mlx fuzz tsan
+  bench-int8 check-macos check-mlx test-mlx bench-mlx fuzz tsan
 
 build: $(BUILD)/build.ninja
 	$(BIN)/cmake --build $(BUILD) -j $(JOBS)
@@ -168,6 +168,9 @@ conformance: build
 bench-language: build $(VENV)/peers-installed
 	@test -n "$(LLAMA_CPP)" || { echo "usage: make bench-language LLAMA_CPP=path/to/bin"; exit 2; }
 	$(PYTHON) -m benchmarks.language $(LLAMA_CPP) $(ARGS)
+
+bench-int8: build $(VENV)/peers-installed
+	$(PYTHON) -m benchmarks.int8 $(ARGS)
 
 bench-array-api: build
 	$(PYTHON) -m benchmarks.array_api $(ARGS)

@@ -28,10 +28,6 @@ struct Affine {
   std::optional<Value> scale = std::nullopt;
 };
 
-Value unrepeated(Value value) {
-  return value.node().is<ir::Broadcast>() ? value.input(0) : value;
-}
-
 Value multiply_parameters(Value left, Value right) {
   Shape shape = left.shape();
   for (std::int64_t axis = 0; axis < left.rank(); ++axis) {
@@ -83,6 +79,22 @@ Value view_parameter(Value parameter, Value view) {
   return repeats ? parameter : emit(view.node().op, {parameter});
 }
 
+bool is_view(const ir::Node& node) {
+  return node.is<ir::Reshape, ir::Permute, ir::Slice>();
+}
+
+/// The value as a parameter.
+Value unrepeated(Value value, int depth = 0) {
+  if (value.node().is<ir::Broadcast>()) {
+    return value.input(0);
+  }
+  if (depth == kMaxSkipped || !is_view(value.node())) {
+    return value;
+  }
+  const Value source = unrepeated(value.input(0), depth + 1);
+  return source.id() == value.input(0).id() ? value : view_parameter(source, value);
+}
+
 std::optional<Affine> as_affine(Value value, int depth = 0) {
   const ir::Node& node = value.node();
   if (node.is<ir::Cast>()) {
@@ -90,17 +102,16 @@ std::optional<Affine> as_affine(Value value, int depth = 0) {
     const bool is_byte = source == DType::Int8 || source == DType::UInt8;
     return is_byte ? std::optional(Affine{value.input(0)}) : std::nullopt;
   }
-  const bool is_view = node.is<ir::Reshape, ir::Permute, ir::Slice>();
   const bool is_arithmetic = value.dtype() == DType::Float32 &&
                              (node.is(ElementOp::Subtract) || node.is(ElementOp::Multiply));
-  if (depth == kMaxSkipped || !(is_view || is_arithmetic)) {
+  if (depth == kMaxSkipped || !(is_view(node) || is_arithmetic)) {
     return std::nullopt;
   }
   std::optional<Affine> affine = as_affine(value.input(0), depth + 1);
   if (!affine || affine->codes.node().type.elements() == 0) {
     return std::nullopt;
   }
-  if (is_view) {
+  if (is_view(node)) {
     const auto view = [&](const std::optional<Value>& parameter) {
       return parameter ? std::optional(view_parameter(*parameter, value)) : std::nullopt;
     };

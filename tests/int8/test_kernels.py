@@ -130,7 +130,7 @@ EPILOGUES = {
     "residual codes": (lambda y, other: (y + dequantized(other, 0.02, 90)).relu(), True),
     "rounded first": (lambda y, other: dequantized(other, 0.02, 90) + rounded(y), True),
     "clamped first": (lambda y, other: y.relu() + dequantized(other, 0.02, 90), False),
-    "gelu": (lambda y, other: F.gelu(y), None),
+    "gelu": (lambda y, other: F.gelu(y), True),
     "used twice": (lambda y, other: y * y.sigmoid(), False),
     "rolled": (lambda y, other: y.roll(3, 0), False),
 }
@@ -150,7 +150,7 @@ def test_requantizing_is_within_one_step(name, monkeypatch):
     for model, result in run_in_each_set(running.export(function, *inputs), inputs, monkeypatch):
         assert_within_one_step(result, function(*inputs))
         (step,) = model._core.describe_last_run().splitlines()
-        assert is_in_registers in (None, "in registers" in step)
+        assert is_in_registers == ("in registers" in step)
 
 
 def test_ties_round_to_even_before_the_zero_point_is_added(monkeypatch):
@@ -189,6 +189,25 @@ def test_any_size_runs_in_int8():
         x = codes(batch, 4, height, width)
         running.assert_matches(model(x), function(x), exact=True)
         assert len(int8_steps(model)) == (batch > 0)
+
+
+def test_views_of_operands_keep_their_scales():
+    """A scale and a zero point for each token, and a slice that is moved before the product."""
+    inputs = codes(2, 6, 16), torch.rand(2, 6, 1), torch.randint(-99, 99, (2, 6, 1))
+    weight, scales = codes(9, 16), torch.rand(9)
+
+    def function(x, token_scales, zeros):
+        tokens = ops.dequantize_per_token(x, token_scales, zeros, -128, 127, x.dtype, torch.float32)
+        matrix = per_channel(weight, scales)
+        return [
+            F.linear(tokens.transpose(0, 1).reshape(12, 16), matrix[2:7]),
+            F.linear(tokens[:, 1::2], matrix),
+            F.linear(dequantized(x, 0.1, 4), matrix)[:, -1],
+        ]
+
+    model = running.load(running.export(function, *inputs), "cpu")
+    torch.testing.assert_close(model(*inputs), function(*inputs), rtol=1e-5, atol=1e-2)
+    assert len(int8_steps(model)) == 3
 
 
 def test_what_no_integer_sum_can_give_stays_in_floats():

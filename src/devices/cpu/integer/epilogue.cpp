@@ -38,6 +38,7 @@ class IntegerEpilogue::Matcher {
       take_addend();
     }
     take_clamps();
+    take_gelu();
     take_store();
     return value_;
   }
@@ -219,6 +220,14 @@ class IntegerEpilogue::Matcher {
       epilogue_.addend_scale_ = std::move(scale);
       planner_.use(rows->buffer);
       epilogue_.addend_ = rows;
+      advance();
+    }
+  }
+
+  void take_gelu() {
+    const Instruction* user = next();
+    if (!clamps() && user != nullptr && user->kind == Kind::Apply && user->op == ElementOp::Gelu) {
+      stages_.applies_gelu = true;
       advance();
     }
   }

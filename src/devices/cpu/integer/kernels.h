@@ -59,6 +59,7 @@ struct Requantization {
 
   float low = -kInfinity;
   float high = kInfinity;
+  bool applies_gelu = false;
 
   /// With it `out` is uint8, and else float32.
   Rounding last;

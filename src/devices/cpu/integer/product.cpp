@@ -16,19 +16,13 @@ namespace {
 constexpr std::int64_t kStripRows = 24;
 constexpr std::int64_t kCacheLine = 64;
 
-bool is_depthwise(const bound::Step& step) {
-  const auto* convolution = anchor_if<ir::Convolution>(step);
-  return convolution != nullptr && convolution->groups == step.operands[0].dims.back() &&
-         convolution->groups == step.body.columns;
-}
-
 /// A task is a block of rows by one panel. A thread's tasks go through the panels, so the block's
 /// codes stay in the L2 cache, and each panel is fetched while the one before it is at work.
 class IntegerProductStep : public Step {
  public:
   IntegerProductStep(const bound::Step& step, Planner& planner)
       : kernels_(select_integer_kernels(planner.kernels)),
-        is_depthwise_(is_depthwise(step)),
+        is_depthwise_(anchor_if<ir::Convolution>(step) != nullptr && is_depthwise(step)),
         rows_(step.body.rows),
         patches_(step, is_depthwise_),
         panels_(step, patches_, is_depthwise_, kernels_, planner),

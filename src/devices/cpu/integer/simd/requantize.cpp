@@ -164,7 +164,8 @@ class Requantizer {
     if (stages_.last.inverse == nullptr) {
       ENVOI_UNROLL
       for (int i = 0; i < kVectors; ++i) {
-        store_some(row.parts[i], static_cast<float*>(stages_.out) + first + i * kLanes, count_in(i));
+        store_some(row.parts[i], static_cast<float*>(stages_.out) + first + i * kLanes,
+                   count_in(i));
       }
       return;
     }
@@ -220,7 +221,8 @@ void quantize(void* out, const Operand* operands, std::int64_t count) {
       ENVOI_UNROLL
       for (int vector = 0; vector < kVectors; ++vector) {
         const std::int64_t j = first + vector * kLanes;
-        const Floats steps = hn::Mul(load(block<float>(x, i) + j), load(block<float>(inverse, i) + j));
+        const Floats steps =
+            hn::Mul(load(block<float>(x, i) + j), load(block<float>(inverse, i) + j));
         const Floats code = hn::Add(hn::Round(steps), load(block<float>(zero, i) + j));
         codes[vector] = hn::ConvertTo(kWords, hn::Min(hn::Max(code, splat(0)), splat(UINT8_MAX)));
       }
