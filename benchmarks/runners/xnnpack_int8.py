@@ -25,6 +25,9 @@ def _quantized(case: Case) -> torch.export.ExportedProgram:
         is_per_channel=True, is_dynamic=peers.is_transformer(case)
     )
     quantizer = xnnpack_quantizer.XNNPACKQuantizer().set_global(config)
+    if peers.is_transformer(case):
+        # This step only serves static sums, and would turn BERT's indices into floats.
+        quantizer.transform_for_annotation = lambda module: module
     prepared = prepare_pt2e(torch.export.export(case.module(), case.inputs()).module(), quantizer)
     for batch in peers.calibration(case):
         prepared(*batch)

@@ -54,7 +54,7 @@ def export(
     def lowered(methods: Mapping[str, ExportedProgram]) -> Program:
         if int8 is not None and len(methods) > 1:
             raise InputError("quantize takes a model with one method")
-        return Program(lower(methods, editor=int8), int8 and int8.report)
+        return Program(lower(methods, editor=int8), int8.report if int8 else None)
 
     if isinstance(module, torch.nn.Module):
         if args is None and kwargs is None:

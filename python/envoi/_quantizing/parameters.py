@@ -72,9 +72,8 @@ class _Weight:
     def rounding_error(self, steps: torch.Tensor, powers: torch.Tensor) -> float:
         """The mean square that rounding adds to the outputs. `powers` are those of the inputs."""
         counts = self.by_input(powers.double() / steps.double().square()).sum(2, keepdim=True)
-        return (
-            float((self.scales(steps).double().square() * counts).sum()) * self.values.shape[3] / 12
-        )
+        variances = self.scales(steps).double().square() / 12
+        return float((variances * counts).sum() * self.values.shape[3])
 
     def quantized(self, encoding: Encoding, samples: torch.Tensor) -> QuantizedWeight:
         scales = self.scales(encoding.steps)

@@ -3,16 +3,18 @@
 import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Generic, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 
 from envoi._lowering import codes
-from envoi._lowering.edits import Edits, T
+from envoi._lowering.edits import Edits
 from envoi._lowering.value import Value
 from envoi._lowering.weights import constant
 from envoi._quantizing.layers import Activation
 from envoi._quantizing.parameters import LARGEST_CODE, Encoding, QuantizedWeight, along
+
+T = TypeVar("T", torch.Tensor, Value)
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Choice:
 Plan = Mapping[str, Choice]
 
 
-class Arithmetic(Protocol, Generic[T]):
+class Arithmetic(Protocol[T]):
     def counted(self, x: T, encoding: Encoding, axis: int) -> T:
         """The codes of `x`, less the zero point, as floats."""
 
@@ -91,7 +93,7 @@ def edits_for(activations: Iterable[Activation], plan: Plan, arithmetic: Arithme
         choice, axis = plan.get(activation.name), activation.channel_axis
         if choice is None or list(choice.weights) != [layer.name for layer in activation.layers]:
             continue
-        encoded = {"encoding": choice.encoding, "axis": axis}
+        encoded: dict[str, Any] = {"encoding": choice.encoding, "axis": axis}
         for layer in activation.layers:
             new, node = choice.weights[layer.name], layer.node
             edits.operands[node, layer.input] = functools.partial(arithmetic.counted, **encoded)

@@ -82,9 +82,12 @@ class Runner:
         map_arg(map_arg(arguments, self._resolve), found.append)
         return found
 
-    @torch.no_grad()
     def run(self, batch: Batch, edits: Edits[torch.Tensor]) -> list[torch.Tensor]:
         """The results that are tensors."""
+        with torch.no_grad():
+            return self._run(batch, edits)
+
+    def _run(self, batch: Batch, edits: Edits[torch.Tensor]) -> list[torch.Tensor]:
         values = {node: tensor for node, (_, tensor) in self._method.stored.items()} | batch
         for node in self._method.updates:
             values[node] = values[node].clone()

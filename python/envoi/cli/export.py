@@ -113,7 +113,7 @@ def _export_traced(source: Source, arguments: argparse.Namespace, output: Path) 
     if arguments.quantize is not None:
         int8 = Int8(read_batches(arguments.calibration, traced.task), arguments.max_error)
     lower({"forward": traced.exported}, stored, editor=int8).save(output)
-    return [], int8 and int8.report
+    return [], int8.report if int8 else None
 
 
 def _require_int8_flags(arguments: argparse.Namespace, output: Path) -> None:

@@ -81,7 +81,7 @@ class EnvoiQuantizer(Quantizer):  # type: ignore[misc]
             for layer, config in zip(activation.layers, configs, strict=True):
                 if config is not None:
                     _annotate_layer(layer, config)
-            if all(config is not None for config in configs):
+            if configs[0] is not None and None not in configs:
                 for node, operand in activation.residuals:
                     _annotate(node, {operand: configs[0].input_activation})
         return model
