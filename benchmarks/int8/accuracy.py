@@ -27,7 +27,10 @@ MODELS = {
 }
 #: No picture is in both.
 CALIBRATION_PICTURES = ("astronaut.png", "coffee.png", "china.jpg", "grass.png", "coins.png")
-TEST_PICTURES = ("chelsea.png", "rocket.jpg", "flower.jpg", "motorcycle_left.png", "camera.png")
+TEST_PICTURES = (
+    *("chelsea.png", "rocket.jpg", "flower.jpg", "motorcycle_left.png", "camera.png"),
+    *("brick.png", "gravel.png", "page.png", "hubble_deep_field.jpg", "clock_motion.png"),
+)
 TOKENS = 48
 
 Batches = list[models.Inputs]
@@ -114,7 +117,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.int8.accuracy", description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--calibration", type=int, default=40, help="inputs to calibrate on")
-    parser.add_argument("--tests", type=int, default=50, help="inputs to judge by")
+    parser.add_argument("--tests", type=int, default=100, help="inputs to judge by")
     arguments = parser.parse_args()
     for name in arguments.models:
         module, batches, tests = load(name, arguments.calibration, arguments.tests)

@@ -16,8 +16,8 @@ LARGEST_CODE = 255
 LARGEST_WEIGHT = 127
 #: How much of the differences between channels moves into the weights.
 _STRENGTHS = (0.25, 0.5, 0.75, 1.0)
-#: How much of the calibrated range gets codes. The rest is clipped.
-_COVERAGES = (1.0, 0.85, 0.7, 0.55)
+#: A rectified feature may never fire in calibration, so its own range is trusted less.
+_RECTIFIED_STRENGTHS = (0.2, 0.35)
 #: Its reciprocal is far from overflowing.
 _SMALLEST_STEP = 1e-30
 
@@ -96,13 +96,13 @@ def _candidates(statistics: Statistics, weights: Sequence[_Weight]) -> Iterator[
     low, high = statistics.ranges()
     sizes = _floored(torch.maximum(-low, high))
     peaks = _floored(torch.stack([w.peaks.amax(1).flatten() for w in weights]).amax(0))
-    smoothings = [sizes**strength / peaks ** (1 - strength) for strength in _STRENGTHS]
+    strengths = _STRENGTHS if low.any() else _RECTIFIED_STRENGTHS
+    smoothings = [sizes**strength / peaks ** (1 - strength) for strength in strengths]
     for smoothing in [torch.ones_like(sizes), *smoothings]:
         least, most = float((low / smoothing).min()), float((high / smoothing).max())
         span = most - least or 1.0
-        for coverage in _COVERAGES:
-            steps = (smoothing * (span * coverage / LARGEST_CODE)).clamp(min=_SMALLEST_STEP)
-            yield Encoding(steps, round(-least / span * LARGEST_CODE))
+        steps = (smoothing * (span / LARGEST_CODE)).clamp(min=_SMALLEST_STEP)
+        yield Encoding(steps, round(-least / span * LARGEST_CODE))
 
 
 def choose(
