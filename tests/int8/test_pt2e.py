@@ -147,7 +147,11 @@ def test_a_quantized_network(kind, name, device):
     # A code that differs by one step reaches the result, but far less than quantizing does.
     rounding = relative_error(expected, network(kind)[0](*inputs))
     assert 0 < rounding < 0.05
-    assert relative_error(model(*inputs), expected) < rounding / 3
+    actual, last = model(*inputs), exported.graph.output_node().args[0][0]
+    if last.target is ops.dequantize_per_tensor.default:
+        assert (actual - expected).abs().max() < 1.01 * last.args[1]
+    else:
+        assert relative_error(actual, expected) < rounding / 3
     if device == "cpu":
         assert len(int8_steps(model)) == 6
 
@@ -198,6 +202,11 @@ def with_torchao(name):
         "asymmetric": functools.partial(
             quantization.Int8DynamicActivationInt8WeightConfig, act_mapping_type=asymmetric
         ),
+        "static": functools.partial(
+            quantization.Int8StaticActivationInt8WeightConfig,
+            act_quant_scale=torch.tensor([[[0.04]]]),
+            granularity=quantization.PerTensor(),
+        ),
         "intx": functools.partial(
             quantization.Int8DynamicActivationIntxWeightConfig,
             weight_dtype=torch.int4,
@@ -209,7 +218,7 @@ def with_torchao(name):
     return module, envoi.export(module, batches[0], dynamic_shapes=[length])
 
 
-@pytest.mark.parametrize("name", ["int8", slow("asymmetric"), slow("intx")])
+@pytest.mark.parametrize("name", ["int8", slow("asymmetric"), slow("static"), slow("intx")])
 def test_torchaos_int8_activations(name, device):
     pytest.importorskip("torchao")
     module, program = with_torchao(name)

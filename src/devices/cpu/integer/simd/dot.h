@@ -81,15 +81,21 @@ HWY_INLINE void add_dot(Words& sum, Codes codes, Weights weights) {
 inline constexpr int kDotRows = 4;
 
 struct Quarters {
+  /// GCC would not compile a defaulted constructor for this instruction set.
+  HWY_INLINE Quarters() {}
+
   Words parts[kDotBytes];
 };
 using Codes = Quarters;
 using Weights = Quarters;
 
 HWY_INLINE Weights as_weights(Words words) {
-  return {{hn::ShiftRight<24>(hn::ShiftLeft<24>(words)),
-           hn::ShiftRight<24>(hn::ShiftLeft<16>(words)),
-           hn::ShiftRight<24>(hn::ShiftLeft<8>(words)), hn::ShiftRight<24>(words)}};
+  Weights weights;
+  for (Words& part : weights.parts) {
+    part = hn::ShiftRight<24>(words);
+    words = hn::ShiftLeft<8>(words);
+  }
+  return weights;
 }
 HWY_INLINE Codes as_codes(Words words) {
   Codes codes = as_weights(words);
