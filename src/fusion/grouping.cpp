@@ -146,6 +146,19 @@ class Grouper {
                });
   }
 
+  /// Under autocast, a product is widened before it meets a residual in float32.
+  [[nodiscard]] bool adds_widened_product(ValueId id) const {
+    const auto is_widened_product = [&](ValueId input) {
+      if (!graph_[input].is<ir::Cast>() || uses_[input] != 1) {
+        return false;
+      }
+      const ValueId half = graph_[input].inputs[0];
+      return ir::is_half(graph_[half].type.dtype) && uses_[half] == 1 && continues_product(half);
+    };
+    return graph_[id].is(ir::ElementOp::Add) &&
+           std::ranges::any_of(graph_[id].inputs, is_widened_product);
+  }
+
   /// A product that its consumer cannot take in must be stored anyway. Storing a later value
   /// instead moves no more memory, and adds the bias and the residual while they are in registers.
   [[nodiscard]] bool suits_epilogue_better(ValueId id) const {
@@ -154,7 +167,7 @@ class Grouper {
       return !group || result_.groups[*group].anchor;
     };
     return graph_[id].is<ir::Elementwise>() && std::ranges::all_of(paths_to_[id], is_closed) &&
-           continues_product(id);
+           (continues_product(id) || adds_widened_product(id));
   }
 
   std::size_t open_kernel(std::optional<std::size_t> group) {
