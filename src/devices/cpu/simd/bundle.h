@@ -93,6 +93,8 @@ struct Bundle {
 
 /// The widest that divides a block.
 using WideBundle = Bundle<std::min<int>(4, kBlock / kLanes)>;
+/// AVX-512 has only two vectors in a block, and registers for many more.
+using LongBundle = std::conditional_t<kLanes == 16, Bundle<8>, WideBundle>;
 
 }  // namespace envoi::cpu::ENVOI_ISA
 HWY_AFTER_NAMESPACE();

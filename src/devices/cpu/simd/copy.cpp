@@ -91,6 +91,23 @@ void transpose(float* to, std::int64_t to_stride, const float* from, std::int64_
     }
   }
 }
+
+/// The three planes of a picture, as channels-last pixels.
+template <class T>
+void interleave_planes(T* to, const T* from, std::int64_t plane, std::int64_t count) {
+  const hn::ScalableTag<T> tag;
+  const std::int64_t lanes = hn::Lanes(tag);
+  std::int64_t i = 0;
+  for (; i + lanes <= count; i += lanes) {
+    hn::StoreInterleaved3(hn::LoadU(tag, from + i), hn::LoadU(tag, from + plane + i),
+                          hn::LoadU(tag, from + 2 * plane + i), tag, to + 3 * i);
+  }
+  for (; i < count; ++i) {
+    for (std::int64_t channel = 0; channel < 3; ++channel) {
+      std::memcpy(to + 3 * i + channel, from + channel * plane + i, sizeof(T));
+    }
+  }
+}
 #endif
 
 template <class T>
@@ -112,6 +129,10 @@ void copy(void* to, Strides to_strides, const void* from, Strides from_strides, 
     return;
   }
 #if HWY_TARGET != HWY_SCALAR
+  if (rows == 3 && to_strides.row == 1 && to_strides.column == 3 && from_strides.column == 1) {
+    interleave_planes(static_cast<T*>(to), static_cast<const T*>(from), from_strides.row, columns);
+    return;
+  }
   if (sizeof(T) == 4 && to_strides.column == 1 && from_strides.row == 1 &&
       from_strides.column != 0 && rows >= 4 && columns >= 4) {
     transpose(static_cast<float*>(to), to_strides.row, static_cast<const float*>(from),

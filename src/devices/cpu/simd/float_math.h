@@ -35,37 +35,42 @@ HWY_INLINE B exp2_of_negative(B x) {
   return polynomial(x - (rounded - kBiasedRounder), kFit) * rounded.as_exponent();
 }
 
-HWY_INLINE WideBundle exp(WideBundle x) {
+template <class B>
+HWY_INLINE B exp(B x) {
   constexpr float kFit[] = {0.49999994F, 0.166665211F, 0.041668389F, 0.00836873706F,
                             0.00138146256F};
   x = x.no_less_than(-104).no_more_than(89);
-  const WideBundle k = x.times_plus(kLog2E, kRounder) - kRounder;
+  const B k = x.times_plus(kLog2E, kRounder) - kRounder;
   // The first part of ln 2 has so few bits that its product is exact.
-  const WideBundle r = k.times_plus(2.12194440e-4F, k.times_plus(-0.693359375F, x));
-  const WideBundle power = polynomial(r, kFit).times_plus(r * r, r) + 1;
+  const B r = k.times_plus(2.12194440e-4F, k.times_plus(-0.693359375F, x));
+  const B power = polynomial(r, kFit).times_plus(r * r, r) + 1;
   // 2^k in two halves, since it may be out of range while the result is not.
-  const WideBundle first = k.times_plus(0.5F, kBiasedRounder);
-  const WideBundle second = k - first + 2 * kBiasedRounder;
+  const B first = k.times_plus(0.5F, kBiasedRounder);
+  const B second = k - first + 2 * kBiasedRounder;
   return power * first.as_exponent() * second.as_exponent();
 }
 
 /// factor / (1 + exp(-x))
-HWY_INLINE WideBundle times_sigmoid(WideBundle factor, WideBundle x) {
-  const WideBundle small = exp(-x.abs());
+template <class B>
+HWY_INLINE B times_sigmoid(B factor, B x) {
+  const B small = exp(-x.abs());
   return x.if_below(0, factor * small, factor) / (small + 1);
 }
 
-HWY_INLINE WideBundle silu(WideBundle x) {
+template <class B>
+HWY_INLINE B silu(B x) {
   return times_sigmoid(x, x);
 }
 
-HWY_INLINE WideBundle gelu_tanh(WideBundle x) {
+template <class B>
+HWY_INLINE B gelu_tanh(B x) {
   constexpr float kTwiceScale = 1.59576912F;
   return times_sigmoid(x, x * (x * x).times_plus(kTwiceScale * 0.044715F, kTwiceScale));
 }
 
 /// The error is within about an ULP of x, like that of the usual formula with erf.
-HWY_INLINE WideBundle gelu(WideBundle x) {
+template <class B>
+HWY_INLINE B gelu(B x) {
   // The base 2 logarithm of the normal distribution's tail.
   constexpr float kFit[] = {-1,
                             -1.15110624F,
@@ -76,17 +81,18 @@ HWY_INLINE WideBundle gelu(WideBundle x) {
                             -0.000144696867F,
                             2.92535715e-05F,
                             -1.8689426e-06F};
-  const WideBundle tail = exp2_of_negative(polynomial(x.abs(), kFit));
-  return x * x.if_below(0, tail, WideBundle(1) - tail);
+  const B tail = exp2_of_negative(polynomial(x.abs(), kFit));
+  return x * x.if_below(0, tail, B(1) - tail);
 }
 
-HWY_INLINE WideBundle erf(WideBundle x) {
+template <class B>
+HWY_INLINE B erf(B x) {
   constexpr float kNear[] = {0.128379166F,   -0.37612626F,     0.112836003F,   -0.0268544443F,
                              0.00518953567F, -0.000802084222F, 7.88912294e-05F};
   // The logarithm of erfc(1 + t).
   constexpr float kFar[] = {-1.84960556F,   -2.6389668F,     -0.84311831F,   -0.0415006876F,
                             0.00989089254F, -0.00182616385F, 0.000185574143F};
-  const WideBundle far = WideBundle(1) - exp(polynomial(x.abs().no_more_than(4) - 1, kFar));
+  const B far = B(1) - exp(polynomial(x.abs().no_more_than(4) - 1, kFar));
   return x.abs().if_below(1, polynomial(x * x, kNear).times_plus(x, x), far.with_sign_of(x));
 }
 

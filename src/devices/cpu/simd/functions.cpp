@@ -36,10 +36,16 @@ void scalar_loop(void* out, const Operand* operands, std::int64_t count) {
   }
 }
 
-template <WideBundle (*kFunction)(WideBundle)>
+template <WideBundle (*kFunction)(WideBundle), LongBundle (*kLongFunction)(LongBundle)>
 void float_loop(void* out, const Operand* operands, std::int64_t count) {
   const Operand in = operands[0];
-  for (std::int64_t i = 0; i < count; i += WideBundle::kSize) {
+  std::int64_t i = 0;
+  if (LongBundle::kSize > WideBundle::kSize && in.mask != 0) {
+    for (; i + LongBundle::kSize <= count; i += LongBundle::kSize) {
+      kLongFunction(LongBundle::load(block<float>(in, i))).store(static_cast<float*>(out) + i);
+    }
+  }
+  for (; i < count; i += WideBundle::kSize) {
     kFunction(WideBundle::load(block<float>(in, i))).store(static_cast<float*>(out) + i);
   }
 }
@@ -88,9 +94,11 @@ void wide_loop(void* out, const Operand* operands, std::int64_t count) {
   }
 }
 
-template <WideBundle (*kFunction)(WideBundle), Unary kExact>
+template <WideBundle (*kFunction)(WideBundle), LongBundle (*kLongFunction)(LongBundle),
+          Unary kExact>
 Map in_float(DType dtype) {
-  return dtype == DType::Float32 ? float_loop<kFunction> : scalar_loop<double, kExact>;
+  return dtype == DType::Float32 ? float_loop<kFunction, kLongFunction>
+                                 : scalar_loop<double, kExact>;
 }
 
 template <auto kFunction, Unary kExact, bool kRetry = false>
@@ -146,17 +154,17 @@ void float_power(void* out, const Operand* operands, std::int64_t count) {
 Map find_function(Op op, DType dtype) {
   switch (op) {
     case Op::Exp:
-      return in_float<exp, std::exp>(dtype);
+      return in_float<exp, exp, std::exp>(dtype);
     case Op::Erf:
-      return in_float<erf, std::erf>(dtype);
+      return in_float<erf, erf, std::erf>(dtype);
     case Op::Sigmoid:
       return in_double<wide::sigmoid, exact_sigmoid>(dtype);
     case Op::Silu:
-      return in_float<silu, exact_silu>(dtype);
+      return in_float<silu, silu, exact_silu>(dtype);
     case Op::Gelu:
-      return in_float<gelu, exact_gelu>(dtype);
+      return in_float<gelu, gelu, exact_gelu>(dtype);
     case Op::GeluTanh:
-      return in_float<gelu_tanh, exact_gelu_tanh>(dtype);
+      return in_float<gelu_tanh, gelu_tanh, exact_gelu_tanh>(dtype);
     case Op::Expm1:
       return in_double<wide::expm1, std::expm1>(dtype);
     case Op::Log:

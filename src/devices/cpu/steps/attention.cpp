@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cstring>
 #include <optional>
 #include <utility>
 
@@ -197,6 +198,11 @@ class AttentionStep : public Step {
     const Strides strides = {mask_->strides[2], mask_->strides[3]};
     const Matrix block{work.at(*mask_, work.head, work.first), mask_->dtype, strides,
                        strides.row == 0 ? 1 : work.rows, keys_};
+    const bool is_dense = strides.column == 1 && (block.rows == 1 || strides.row == keys_);
+    if (block.dtype == DType::Bool && is_dense &&
+        std::memchr(block.data, 0, block.rows * keys_) == nullptr) {
+      return;
+    }
     read(work, work.floats(mask_rows_), block);
     scores.mask = work.floats(mask_rows_);
     scores.mask_stride = strides.row == 0 ? 0 : keys_;

@@ -14,8 +14,9 @@ namespace envoi::cpu {
 namespace {
 
 constexpr std::size_t kLongestPipeline = 4;
-/// Anything smaller stays in the cores' own caches as it is.
-constexpr std::int64_t kSmallestHandedBytes = 1 << 20;
+/// Anything smaller stays in the cores' own caches as it is. bfloat16 gains from half the bytes, as
+/// its products are twice as fast.
+constexpr std::int64_t kFewestHandedElements = 1 << 18;
 /// Each band reads all of the weights again.
 constexpr std::int64_t kMostWeights = 64 << 10;
 constexpr std::int64_t kBandBytes = 160 << 10;
@@ -44,7 +45,7 @@ bool can_run_in_bands(const bound::Step& step, const Planner& planner) {
 bool hands_over(const bound::Step& step, const bound::Step& next, const Planner& planner,
                 const std::vector<int>& touches) {
   const bound::Buffer& buffer = planner.schedule.buffers[step.target()];
-  if (buffer.kind != bound::Buffer::Kind::Temporary || buffer.bytes() < kSmallestHandedBytes ||
+  if (buffer.kind != bound::Buffer::Kind::Temporary || buffer.count < kFewestHandedElements ||
       touches[step.target()] != 2 || !can_run_in_bands(step, planner) ||
       !can_run_in_bands(next, planner)) {
     return false;
