@@ -13,7 +13,7 @@ import envoi
 import envoi.language
 from support import cpp_examples
 from support.language import language_model
-from support.running import Pte, export
+from support.running import Function, Pte, export
 
 PACKAGE = Path(envoi.__file__).parent
 
@@ -95,6 +95,14 @@ def test_the_runner_matches_pytorch(envoi_run, own_example, device):
     torch.testing.assert_close(torch.from_numpy(np.load("new/folder/0.npy")), expected)
 
 
+def test_the_runner_takes_a_precision(envoi_run):
+    x = torch.tensor([[1 + 2.0**-10, 1.0]])
+    envoi.export(Function(lambda x: x @ x.T), (x,)).save("model.envoi")
+    np.save("x.npy", x)
+    envoi_run("model.envoi", "x.npy", "--device=cpu", "--precision=bfloat16", "-o.")
+    assert np.load("0.npy").item() == 2
+
+
 def test_the_runner_reads_and_writes_every_kind_of_array(envoi_run):
     numbers = np.arange(24).reshape(2, 3, 4)
     arrays = [numbers.astype(code) for code in "?bhilBHILefd"]
@@ -163,6 +171,11 @@ def test_the_runner_names_the_cause_of_a_failure(envoi_run, own_example):
         ([model, "good.npy", "--output", "good.npy"], "good.npy"),
     ]:
         assert cause in envoi_run(*arguments, status=1)
-    for arguments in ([], ["--quickly", model], ["--threads", "0", model]):
+    for arguments in (
+        [],
+        ["--quickly", model],
+        ["--threads", "0", model],
+        ["--precision=int8", model],
+    ):
         assert "--help" in envoi_run(*arguments, status=2)
     assert envoi_run("--help").startswith("usage: envoi-run")

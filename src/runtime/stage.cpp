@@ -62,11 +62,10 @@ Stage make_stage(const ir::Graph& graph, std::vector<Donation> donations, Device
   for (const ir::ValueId output : graph.outputs()) {
     stage.output_dtypes.push_back(graph[output].type.dtype);
   }
-  ir::Graph expanded = recipes::expand_elementwise(graph);
+  stage.graph = device.optimize(recipes::expand_elementwise(graph), evaluate_on_cpu);
   if (precision == DType::BFloat16) {
-    expanded = passes::autocast_to_bfloat16(passes::optimize(expanded, evaluate_on_cpu));
+    stage.graph = device.optimize(passes::autocast_to_bfloat16(stage.graph), evaluate_on_cpu);
   }
-  stage.graph = device.optimize(std::move(expanded), evaluate_on_cpu);
   for (const ir::Node& node : stage.graph) {
     collect_symbols(node.op, stage.symbols);
   }

@@ -55,6 +55,15 @@ def values_of(outcome):
     return {result["name"]: result["values"] for result in outcome.json["results"]}
 
 
+def test_a_precision_rounds_the_products(cli):
+    x = torch.tensor([[1 + 2.0**-10, 1.0]])
+    envoi.export(export(lambda x: x @ x.T, x)).save("model.envoi")
+    arguments = ("run", "model.envoi", save("x.npy", x.numpy()), "--device=cpu", "--json")
+    assert list(values_of(cli(*arguments, "--precision=bfloat16")).values()) == [[[2.0]]]
+    assert list(values_of(cli(*arguments)).values()) == [(x @ x.T).tolist()]
+    assert "bfloat16" in cli(*arguments, "--precision=int8", status=2).err
+
+
 FORMS = {
     "clean": lambda: [save("x.npy", X), save("i.npy", INDEX)],
     "fortran": lambda: [save("x.npy", np.asfortranarray(X)), save("i.npy", INDEX)],

@@ -49,6 +49,12 @@ def x():
     return torch.randn(32, 64)
 
 
+def test_a_precision_brings_its_own_tolerance(cli, x):
+    arguments = ("verify", save(nn.Linear(64, 8), x), "--device=cpu", "--precision=bfloat16")
+    report = cli(*arguments, "--json").json
+    assert 1e-4 < report["results"][0]["error"] < report["tolerance"]
+
+
 def assert_names(divergence, operator, code):
     assert divergence["operator"] == operator
     file, line = divergence["source"].split(":")[:2]

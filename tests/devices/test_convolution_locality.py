@@ -140,7 +140,8 @@ def test_bfloat16_keeps_its_zeros(device):
     x[..., 9, 9] = 1e9
     model = convolution(weight, x, device)
     assert_local(model, weight, x, "a hole and a large pixel")
-    assert_method(model, "winograd")
+    has_pairs = "avx512_bf16" in model._core.describe_last_run()
+    assert_method(model, "indirect" if has_pairs else "winograd")
 
 
 @pytest.mark.parametrize(("counting", "method"), [(48, "indirect"), (3, "winograd")])

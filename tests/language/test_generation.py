@@ -46,6 +46,15 @@ def model(path):
     return language.load(path, "cpu")
 
 
+def test_a_precision_changes_the_logits_only_a_little(source, path, device):
+    tokens = list(range(40, 80))
+    with torch.no_grad():
+        expected = source[0](torch.tensor([tokens])).logits[0, -2:].numpy()
+    cache = language.load(path, device, precision="bfloat16").cache()
+    actual = np.stack([cache.feed(tokens[:-1]), cache.feed(tokens[-1:])])
+    assert 1e-4 < np.linalg.norm(actual - expected) / np.linalg.norm(expected) < 0.03
+
+
 def expected_reply(source, messages, count):
     model, tokenizer = source
     if isinstance(messages, str):
