@@ -19,14 +19,29 @@ double tolerance_of(DType dtype) {
   return dtype == DType::Float32 ? 1e-5 : (dtype == DType::Float16 ? 1e-3 : 8e-3);
 }
 
+bool has_pairs(const std::string& instruction_set) {
+  return instruction_set.find("bf16") != std::string::npos;
+}
+
 ir::Value clip(ir::Value x, double low, double high) {
   return ir::apply(ir::ElementOp::Clip, {x, ir::full_like(x, low), ir::full_like(x, high)});
 }
 
 TEST_P(Products, MatmulWithEachEpilogue) {
   // Ragged tiles, half panels, several blocks each way, and several slices of the depth.
-  const int64_t shapes[][3] = {{1, 1, 1},    {1, 70, 100}, {7, 5, 8},      {13, 33, 24}, {4, 9, 41},
-                               {300, 3, 17}, {5, 16, 300}, {11, 2400, 35}, {13, 6, 112}};
+  const int64_t shapes[][3] = {{1, 1, 1},
+                               {1, 70, 100},
+                               {7, 5, 8},
+                               {13, 33, 24},
+                               {4, 9, 41},
+                               {300, 3, 17},
+                               {5, 16, 300},
+                               {11, 2400, 35},
+                               {13, 6, 112},
+                               // These fill the tiles of AMX, and leave some rows over.
+                               {16, 32, 16},
+                               {37, 64, 75},
+                               {20, 1088, 33}};
   for (const auto [m, k, n] : shapes) {
     const Numbers a = random_numbers(m * k);
     const Numbers b = random_numbers(n * k);
@@ -171,6 +186,7 @@ TEST_P(Products, ConvolutionOfEachKind) {
       {3, 2, 24, 24, 7, 1, 9, 24},
       {8, 31, 80, 80, 7, 2, 3, 80},
       {4, 3, 300, 70, 3, 1, 1},  // Several slices of pairs.
+      {5, 5, 32, 40, 3, 1, 1},
       {5, 6, 35, 17, 3, 1, 1},   // Channels that form no pairs.
       {5, 5, 4, 8, 3, 1, 1, 4},  // Two outputs for each channel.
   };
@@ -223,7 +239,7 @@ TEST_P(Products, WinogradKeepsItsDigitsAndDoesNotSpreadInfinities) {
         const ir::Value y = ir::emit(layer.op(), {image, constant(w, w_dims, dtype)});
         const Numbers actual = run(clip(y + ir::reshape(added, y.shape()), 0, kInfinity));
         EXPECT_TRUE(are_close(actual, expected, tolerance_of(dtype)));
-        const bool in_pairs = dtype == DType::BFloat16 && GetParam() == "avx512_bf16";
+        const bool in_pairs = dtype == DType::BFloat16 && has_pairs(GetParam());
         EXPECT_NE(kernels().find(in_pairs ? "pairs" : "winograd"), std::string::npos) << kernels();
       }
     }
@@ -273,7 +289,7 @@ TEST_P(Products, ACastOfAProductRoundsBeforeTheResidual) {
     const ir::Value ones = constant(Numbers(k * n, 1), {k, n}, DType::BFloat16);
     const ir::Value y = ir::cast(ir::emit(ir::Matmul{}, {x, ones}), DType::Float32) + residual;
     EXPECT_TRUE(are_close(run(y), Numbers(n, 0.5)));
-    EXPECT_EQ(kernels().find("pairs") != std::string::npos, GetParam() == "avx512_bf16");
+    EXPECT_EQ(kernels().find("pairs") != std::string::npos, has_pairs(GetParam()));
   }
 }
 

@@ -47,12 +47,13 @@ Numbers decode(const runtime::Buffer& buffer, DType dtype) {
 
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names = {"baseline"};
-  for (const char* name : {"avx2", "avx512", "avx512_bf16"}) {
+  for (const char* name :
+       {"avx2", "avx512", "avx512_bf16", "amx_bf16_stand_in", "amx_bf16", "neon_bf16"}) {
     try {
       open_with(name);
       names.emplace_back(name);
     } catch (const DeviceError&) {
-      break;
+      continue;
     }
   }
   return names;

@@ -362,5 +362,7 @@ def test_an_unsupported_operator_or_option_is_named():
     x = torch.randn(2, 2, 3, 4)
     with pytest.raises(BackendCompilerFailed, match=Unlowerable.OPERATOR):
         compiled(Unlowerable())(x)
-    with pytest.raises(BackendCompilerFailed, match="device, threads, precision, freeze, not 'tune'"):
+    with pytest.raises(
+        BackendCompilerFailed, match="device, threads, precision, freeze, not 'tune'"
+    ):
         compiled(torch.sin, options={"tune": True})(x)

@@ -1,5 +1,7 @@
 #include "devices/cpu/features.h"
 
+#include "devices/cpu/system_features.h"
+
 namespace envoi::cpu {
 
 bool has_feature([[maybe_unused]] Feature feature) {
@@ -15,6 +17,14 @@ bool has_feature([[maybe_unused]] Feature feature) {
       return has_feature(Feature::Avx512) && __builtin_cpu_supports("avx512vnni");
     case Feature::Avx512Bf16:
       return has_feature(Feature::Avx512) && __builtin_cpu_supports("avx512bf16");
+    case Feature::AmxBf16:
+      return has_feature(Feature::Avx512Bf16) && request_amx_bf16();
+    case Feature::NeonBf16:
+      break;
+  }
+#elif defined(__aarch64__)
+  if (feature == Feature::NeonBf16) {
+    return has_neon_bf16();
   }
 #endif
   return false;

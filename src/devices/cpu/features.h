@@ -12,6 +12,9 @@ enum class Feature : std::uint8_t {
   Avx512,
   Avx512Vnni,
   Avx512Bf16,
+  /// Asking for it has Linux let the process use the tile registers.
+  AmxBf16,
+  NeonBf16,
 };
 
 /// Whether this processor and its operating system run the feature's instructions.

@@ -7,19 +7,23 @@
 #include <vector>
 
 #include "devices/cpu/features.h"
+#include "devices/cpu/system_features.h"
 #include "ir/text.h"
 
 namespace envoi::cpu {
 
 namespace baseline {
 extern const Kernels kKernels;
-}
+extern const Kernels kBFloat16Kernels;
+}  // namespace baseline
 namespace avx2 {
 extern const Kernels kKernels;
 }
 namespace avx512 {
 extern const Kernels kKernels;
 extern const Kernels kBFloat16Kernels;
+extern const Kernels kAmxKernels;
+extern const Kernels kAmxStandInKernels;
 }  // namespace avx512
 
 namespace {
@@ -41,6 +45,24 @@ std::vector<const Kernels*> supported_kernels() {
   return sets;
 }
 
+/// The sets that have never run on hardware are used only by name. Null for another name, or if the
+/// processor lacks the set.
+const Kernels* find_untried_kernels([[maybe_unused]] std::string_view name) {
+#ifdef __x86_64__
+  if (name == avx512::kAmxKernels.name && has_feature(Feature::AmxBf16)) {
+    return &avx512::kAmxKernels;
+  }
+  if (name == avx512::kAmxStandInKernels.name && has_feature(Feature::Avx512Bf16)) {
+    return &avx512::kAmxStandInKernels;
+  }
+#elif ENVOI_HAS_NEON_BF16
+  if (name == baseline::kBFloat16Kernels.name && has_feature(Feature::NeonBf16)) {
+    return &baseline::kBFloat16Kernels;
+  }
+#endif
+  return nullptr;
+}
+
 }  // namespace
 
 const Kernels& select_kernels() {
@@ -48,6 +70,9 @@ const Kernels& select_kernels() {
   const char* wanted = std::getenv("ENVOI_CPU_ISA");
   if (wanted == nullptr || *wanted == '\0') {
     return *sets.back();
+  }
+  if (const Kernels* untried = find_untried_kernels(wanted)) {
+    return *untried;
   }
   std::string names;
   for (const Kernels* set : sets) {

@@ -86,8 +86,8 @@ struct Range {
   [[nodiscard]] std::int64_t size() const { return end - begin; }
 };
 
-/// A step of which one thread can compute some rows, if its weights are constant and its input needs
-/// no converting. Matmul, Pool, and Convolution other than by Winograd are such steps.
+/// A step of which one thread can compute some rows, if its weights are constant and its input
+/// needs no converting. Matmul, Pool, and Convolution other than by Winograd are such steps.
 class BandStep : public Step {
  public:
   virtual void run_band(Call& call, int thread, Range rows) const = 0;

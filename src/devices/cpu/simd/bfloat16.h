@@ -1,15 +1,18 @@
 #pragma once
 
-#include "devices/cpu/simd/halves.h"
+#include <cstdlib>
 
-#define ENVOI_HAS_BFLOAT16 (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3)
+#include "devices/cpu/simd/halves.h"
+#include "devices/cpu/system_features.h"
+
+#define ENVOI_HAS_AVX512_BF16 (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3)
 
 HWY_BEFORE_NAMESPACE();
-/// AVX512-BF16, which Highway 1.0.3 lacks. Only work that was planned for Kernels::multiplies_pairs
-/// may reach these. They all take subnormal numbers as zero.
+/// AVX512-BF16 and Arm's BF16, which Highway 1.0.3 lacks. Only work that was planned for
+/// Kernels::multiplies_pairs may reach these. They may take subnormal numbers as zero.
 namespace envoi::cpu::ENVOI_ISA {
 
-#if ENVOI_HAS_BFLOAT16
+#if ENVOI_HAS_AVX512_BF16
 
 /// Each lane of `a` and `b` holds two bfloat16. Adds both products to the lane's sum.
 HWY_INLINE void add_pair_products(Floats& sum, Floats a, Floats b) {
@@ -60,15 +63,33 @@ HWY_INLINE bool has_subnormal(Floats first, Floats second) {
 
 #else
 
-// The same in portable code, so that the kernels are written once.
+#if ENVOI_HAS_NEON_BF16
 
 HWY_INLINE void add_pair_products(Floats& sum, Floats a, Floats b) {
-  const hn::RebindToUnsigned<FloatTag> words;
-  const Floats upper = hn::BitCast(kFloats, hn::Set(words, 0xffff0000U));
-  add_product(sum, hn::And(a, upper), hn::And(b, upper));
-  add_product(sum, hn::BitCast(kFloats, hn::ShiftLeft<16>(hn::BitCast(words, a))),
-              hn::BitCast(kFloats, hn::ShiftLeft<16>(hn::BitCast(words, b))));
+  asm volatile(".arch_extension bf16\n\tbfdot %0.4s, %1.8h, %2.8h"
+               : "+w"(sum.raw)
+               : "w"(a.raw), "w"(b.raw));
 }
+
+HWY_INLINE void store_narrow(Floats value, Half* to) {
+  uint16x4_t halves;
+  asm volatile(".arch_extension bf16\n\tbfcvtn %0.4h, %1.4s" : "=w"(halves) : "w"(value.raw));
+  vst1_u16(to, halves);
+}
+
+#else
+
+// No kernels of these instruction sets multiply pairs, but their code has to compile.
+
+HWY_INLINE void add_pair_products(Floats& /*sum*/, Floats /*a*/, Floats /*b*/) {
+  std::abort();
+}
+
+HWY_INLINE void store_narrow(Floats /*value*/, Half* /*to*/) {
+  std::abort();
+}
+
+#endif
 
 HWY_INLINE Floats load_narrow(const Half* from) {
   return load_widened(reinterpret_cast<const std::byte*>(from), DType::BFloat16);
@@ -81,13 +102,9 @@ HWY_INLINE Floats load_first_narrow(const Half* from, std::int64_t count) {
 }
 
 HWY_INLINE void store_first_narrow(Floats value, Half* to, std::int64_t count) {
-  float lanes[kLanes];
-  store(value, lanes);
-  std::transform(lanes, lanes + count, to, ToBFloat16{});
-}
-
-HWY_INLINE void store_narrow(Floats value, Half* to) {
-  store_first_narrow(value, to, kLanes);
+  Half halves[kLanes];
+  store_narrow(value, halves);
+  std::copy_n(halves, count, to);
 }
 
 HWY_INLINE void store_narrow(Floats first, Floats second, Half* to) {
@@ -103,7 +120,7 @@ HWY_INLINE Floats rounded_to_bfloat16(Floats value) {
 
 #endif
 
-inline constexpr bool kHasBFloat16 = ENVOI_HAS_BFLOAT16;
+inline constexpr bool kHasBFloat16 = ENVOI_HAS_AVX512_BF16 || ENVOI_HAS_NEON_BF16;
 
 /// Stores neighbouring vectors as bfloat16.
 template <int kVectors>

@@ -86,7 +86,7 @@ HWY_INLINE void round_to_bfloat16(float* values, std::int64_t count) {
   }
 }
 
-#if ENVOI_HAS_BFLOAT16
+#if ENVOI_HAS_AVX512_BF16
 /// The instruction would turn a subnormal number into zero, which a cast must not.
 void to_bfloat16_exactly(void* out, const Operand* operands, std::int64_t count) {
   static_assert(kBlock == 2 * kLanes);
@@ -166,7 +166,7 @@ Map find_cast(DType from, DType to) {
   return visit_dtype(from, [to](auto zero) { return find_cast_from<decltype(zero)>(to); });
 }
 
-#if ENVOI_HAS_BFLOAT16
+#if ENVOI_HAS_AVX512_BF16
 Map find_cast_with_bfloat16(DType from, DType to) {
   return to == DType::BFloat16 ? to_bfloat16_exactly : find_cast(from, to);
 }

@@ -1,6 +1,6 @@
 // The micro-kernel of every matmul, convolution and attention.
 
-#include "devices/cpu/simd/bfloat16.h"
+#include "devices/cpu/simd/finish.h"
 #include "devices/cpu/simd/simd.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -11,37 +11,6 @@ namespace {
 constexpr std::int64_t kUnroll = 4;
 constexpr std::int64_t kCacheLine = 64;
 constexpr std::int64_t kDepthThatHidesAMiss = 48;
-
-/// Finishes a tile that is narrower than its vectors.
-template <bool kNarrows>
-HWY_NOINLINE void finish_ragged(const float* sums, const Product& product, std::int64_t row,
-                                std::int64_t rows, std::int64_t column, std::int64_t columns) {
-  const Destination out = product.out;
-  for (std::int64_t j = column; j < column + columns; j += kLanes, sums += kLanes) {
-    const std::int64_t count = std::min(kLanes, column + columns - j);
-    const Floats bias = out.bias != nullptr ? load_first(out.bias + j, count) : splat(0);
-    for (std::int64_t i = row; i < row + rows; ++i) {
-      Floats sum = hn::Add(load(sums + (i - row) * kPanelWidth), bias);
-      if (product.earlier != nullptr) {
-        sum = hn::Add(sum, load_first(product.earlier + i * product.earlier_stride + j, count));
-      }
-      if (kNarrows && out.rounds) {
-        sum = rounded_to_bfloat16(sum);
-      }
-      if (out.addend != nullptr) {
-        sum = hn::Add(sum, load_first(out.addend + i * out.addend_stride + j, count));
-      } else if (kNarrows && out.narrow_addend != nullptr) {
-        sum = hn::Add(sum, load_first_narrow(out.narrow_addend + i * out.addend_stride + j, count));
-      }
-      sum = at_most(at_least(sum, splat(out.low)), splat(out.high));
-      if (kNarrows && out.narrow_data != nullptr) {
-        store_first_narrow(sum, out.narrow_data + i * out.stride + j, count);
-      } else {
-        store_first(sum, out.data + i * out.stride + j, count);
-      }
-    }
-  }
-}
 
 /// Asks for the start of each row of a tile.
 template <int kRows, int kForWriting, class T>
@@ -281,7 +250,7 @@ HWY_NOINLINE void multiply_rows(const Product& product, std::int64_t row, std::i
     if (!whole) {
       float sums[kRows * kPanelWidth];
       tile.write(sums, kPanelWidth);
-      finish_ragged<kNarrows>(sums, product, row, kRows, column, end - column);
+      finish_sums<kNarrows>(sums, product, row, kRows, column, end - column);
       return;
     }
     tile.finish(product, row, column);

@@ -110,6 +110,8 @@ void add_lookups(std::int64_t* addresses, const std::int64_t* indices, std::int6
                  std::int64_t max, std::int64_t count);
 Reducer find_reducer(ir::Reduction kind, DType dtype);
 void multiply(const Product& product);
+void multiply_on_amx(const Product& product);
+void multiply_on_amx_stand_in(const Product& product);
 void pair_rows(float* panel, const std::uint16_t* from, std::int64_t stride, std::int64_t rows,
                std::int64_t columns);
 void subtract_product(DType dtype, const RankUpdate& update);

@@ -50,15 +50,32 @@ constexpr Kernels kKernels = {
     .normalize = normalize,
 };
 
-#if ENVOI_HAS_BFLOAT16
-extern const Kernels kBFloat16Kernels;
-constexpr Kernels kBFloat16Kernels = [] {
+#if ENVOI_HAS_AVX512_BF16 || ENVOI_HAS_NEON_BF16
+namespace {
+
+constexpr Kernels with_pairs(std::string_view name, decltype(Kernels::multiply) multiplier) {
   Kernels kernels = kKernels;
-  kernels.name = "avx512_bf16";
+  kernels.name = name;
   kernels.multiplies_pairs = true;
+  kernels.multiply = multiplier;
+#if ENVOI_HAS_AVX512_BF16
   kernels.cast = find_cast_with_bfloat16;
+#endif
   return kernels;
-}();
+}
+
+}  // namespace
+
+extern const Kernels kBFloat16Kernels;
+const Kernels kBFloat16Kernels =
+    with_pairs(ENVOI_HAS_NEON_BF16 ? "neon_bf16" : "avx512_bf16", multiply);
+#endif
+
+#if ENVOI_HAS_AVX512_BF16
+extern const Kernels kAmxKernels;
+const Kernels kAmxKernels = with_pairs("amx_bf16", multiply_on_amx);
+extern const Kernels kAmxStandInKernels;
+const Kernels kAmxStandInKernels = with_pairs("amx_bf16_stand_in", multiply_on_amx_stand_in);
 #endif
 
 }  // namespace envoi::cpu::ENVOI_ISA
