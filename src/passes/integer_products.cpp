@@ -102,8 +102,11 @@ std::optional<Affine> as_affine(Value value, int depth = 0) {
     const bool is_byte = source == DType::Int8 || source == DType::UInt8;
     return is_byte ? std::optional(Affine{value.input(0)}) : std::nullopt;
   }
-  const bool is_arithmetic = value.dtype() == DType::Float32 &&
-                             (node.is(ElementOp::Subtract) || node.is(ElementOp::Multiply));
+  // An integer product is recognized again, since the other passes may have moved its views.
+  const bool is_float = value.dtype() == DType::Float32;
+  const bool is_arithmetic =
+      (node.is(ElementOp::Multiply) && is_float) ||
+      (node.is(ElementOp::Subtract) && (is_float || value.dtype() == DType::Int32));
   if (depth == kMaxSkipped || !(is_view(node) || is_arithmetic)) {
     return std::nullopt;
   }
@@ -131,9 +134,17 @@ bool repeats_along(const std::optional<Value>& parameter, std::int64_t first, st
   return !parameter || ir::product(std::span(parameter->shape()).subspan(first, end - first)) == 1;
 }
 
+std::optional<double> number_of(Value parameter) {
+  if (ir::is_float(parameter.dtype())) {
+    return number_in(parameter);
+  }
+  const auto* literal = beneath<ir::Broadcast, ir::Reshape>(parameter).node().as<ir::Literal>();
+  return literal != nullptr ? std::optional<double>(to_integer(*literal)) : std::nullopt;
+}
+
 /// The zero point of the codes once they are unsigned, if that is one known code.
 std::optional<int> unsigned_zero(const Affine& affine) {
-  const std::optional<double> number = affine.zero ? number_in(*affine.zero) : 0.0;
+  const std::optional<double> number = affine.zero ? number_of(*affine.zero) : 0.0;
   if (!number) {
     return std::nullopt;
   }
@@ -169,8 +180,9 @@ class Product {
     const bool rows_fit =
         repeats_along(x_.zero, first, rank) && repeats_along(x_.scale, first, rank);
     // A zero point that is known only later is taken off afterwards, which padding would upset.
-    const bool zero_fits =
-        unsigned_zero(x_) || convolution_ == nullptr || is_unpadded(*convolution_);
+    const bool can_correct = node_.type.dtype == DType::Float32 &&
+                             (convolution_ == nullptr || is_unpadded(*convolution_));
+    const bool zero_fits = unsigned_zero(x_) || can_correct;
     const Shape& shape = weights_.codes.shape();
     if (!rows_fit || !zero_fits || unsigned_zero(weights_) != kSignOffset ||
         (convolution_ == nullptr && shape.size() != 2)) {

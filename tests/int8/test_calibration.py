@@ -40,6 +40,14 @@ def test_the_reported_error_is_the_devices(kind, device):
         assert kind is Encoder or all("in registers" in step for step in int8_steps(model))
 
 
+@pytest.mark.parametrize("kind", [Residual, Encoder])
+def test_bfloat16_leaves_the_integer_layers_alone(kind):
+    module, batches, program = quantized_network(kind)
+    model = envoi.load(program, device="cpu", precision="bfloat16")
+    assert error_on(model, module, batches) < 2 * program.quantization.error
+    assert len(int8_steps(model)) == 6
+
+
 def test_a_file_holds_bytes_and_no_floats(tmp_path):
     module = nn.Linear(512, 512).eval()
     quantize(module, [(torch.randn(4, 512),)]).save(tmp_path / "model.envoi")

@@ -94,9 +94,11 @@ void wide_loop(void* out, const Operand* operands, std::int64_t count) {
   }
 }
 
-template <WideBundle (*kFunction)(WideBundle), LongBundle (*kLongFunction)(LongBundle), Unary kExact>
+template <WideBundle (*kFunction)(WideBundle), LongBundle (*kLongFunction)(LongBundle),
+          Unary kExact>
 Map in_float(DType dtype) {
-  return dtype == DType::Float32 ? float_loop<kFunction, kLongFunction> : scalar_loop<double, kExact>;
+  return dtype == DType::Float32 ? float_loop<kFunction, kLongFunction>
+                                 : scalar_loop<double, kExact>;
 }
 
 template <auto kFunction, Unary kExact, bool kRetry = false>
