@@ -71,6 +71,7 @@ class EnvoiQuantizer(Quantizer):  # type: ignore[misc]
         return self
 
     def annotate(self, model: GraphModule) -> GraphModule:
+        """Marks the operands that PT2E is to quantize."""
         nodes = model.graph.nodes
         modules = {name for node in nodes for name in _modules_around(node)}
         if unknown := sorted(self._by_name.keys() - modules):
