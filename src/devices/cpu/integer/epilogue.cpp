@@ -247,7 +247,25 @@ class IntegerEpilogue::Matcher {
       if (codes->covers_clamp) {
         drop_clamp();
       }
+      fold_inverse();
     }
+  }
+
+  void fold_inverse() {
+    const auto zero = static_cast<float>(stages_.zero);
+    const bool adds_floats = epilogue_.addend_ && epilogue_.addend_scale_.empty();
+    const bool fills_bytes =
+        zero >= 0 && stages_.last.low == -zero && stages_.last.high == UINT8_MAX - zero;
+    if (!fills_bytes || adds_floats || clamps() || stages_.applies_gelu ||
+        !epilogue_.early_inverse_.empty()) {
+      return;
+    }
+    for (Columns* columns : {&epilogue_.scale_, &epilogue_.bias_, &epilogue_.addend_scale_}) {
+      for (std::size_t i = 0; i < columns->size(); ++i) {
+        (*columns)[i] *= epilogue_.inverse_[i];
+      }
+    }
+    stages_.is_plain = true;
   }
 
   const bound::Kernel& body_;

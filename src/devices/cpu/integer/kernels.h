@@ -64,6 +64,9 @@ struct Requantization {
   /// With it `out` is uint8, and else float32.
   Rounding last;
   std::int32_t zero = 0;
+  /// The scales and the bias include `last.inverse`, the codes may be any byte, and there is no
+  /// other stage but a residual of codes. That is most layers of a convolutional network.
+  bool is_plain = false;
   void* out = nullptr;
   std::int64_t out_stride = 0;
 };

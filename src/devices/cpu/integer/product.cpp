@@ -13,7 +13,7 @@ namespace envoi::cpu {
 namespace {
 
 /// The sums of so many rows wait in the L1 cache for their epilogue.
-constexpr std::int64_t kStripRows = 24;
+constexpr std::int64_t kStripRows = 48;
 constexpr std::int64_t kCacheLine = 64;
 
 /// A task is a block of rows by one panel. A thread's tasks go through the panels, so the block's
@@ -38,7 +38,7 @@ class IntegerProductStep : public Step {
                             packed / 16);
     block_rows_ = choose_block_rows(step);
     patches_.reserve(rows_, block_rows_, planner);
-    const std::int64_t strip = 2 * kStripRows * panels_.width();
+    const std::int64_t strip = (kStripRows + kernels_.tile_rows) * panels_.width();
     sums_ = planner.each_thread.reserve(strip * sizeof(std::int32_t));
     epilogue_.reserve(strip, planner);
   }

@@ -30,12 +30,17 @@ HWY_INLINE void store_some(Floats values, float* to, std::int64_t count) {
   _mm512_mask_storeu_ps(to, first_bits(count), values.raw);
 }
 
-/// The words are between 0 and 255. Packing interleaves the vectors, which one permutation undoes.
+/// What is too small for an int32 gives the least one.
+HWY_INLINE Words nearest(Floats values) {
+  return {_mm512_maskz_cvtps_epi32(0xffff, values.raw)};
+}
+
+/// It saturates. Packing interleaves the vectors, which one permutation undoes.
 template <int kVectors>
 HWY_INLINE void store_codes(const Words (&codes)[kVectors], std::uint8_t* to, std::int64_t count) {
   const auto part = [&](int i) { return &codes[std::min(i, kVectors - 1)].raw; };
-  const __m512i first = _mm512_packus_epi32(*part(0), *part(1));
-  const __m512i second = kVectors > 2 ? _mm512_packus_epi32(*part(2), *part(3)) : first;
+  const __m512i first = _mm512_packs_epi32(*part(0), *part(1));
+  const __m512i second = kVectors > 2 ? _mm512_packs_epi32(*part(2), *part(3)) : first;
   const __m512i order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
   const __m512i bytes =
       _mm512_maskz_permutexvar_epi32(0xffff, order, _mm512_packus_epi16(first, second));
@@ -47,6 +52,10 @@ HWY_INLINE void store_codes(const Words (&codes)[kVectors], std::uint8_t* to, st
 }
 
 #else
+
+HWY_INLINE Words nearest(Floats values) {
+  return hn::NearestInt(hn::Max(values, splat(INT16_MIN)));
+}
 
 /// Out of line, where it does not make the compiler spill the registers of whole vectors.
 HWY_NOINLINE void copy_some(void* to, const void* from, std::int64_t bytes) {
@@ -104,12 +113,7 @@ class Requantizer {
         bias_(Row::load(stages.bias)) {}
 
   HWY_INLINE void run(const std::int32_t* sums, std::int64_t number) const {
-    Row row;
-    ENVOI_UNROLL
-    for (int i = 0; i < kVectors; ++i) {
-      const Floats sum = hn::ConvertTo(kFloats, hn::LoadU(kWords, sums + i * kLanes));
-      row.parts[i] = hn::MulAdd(sum, scale_.parts[i], bias_.parts[i]);
-    }
+    Row row = scaled(sums);
     if (stages_.early.inverse != nullptr) {
       row = (rounded(row, stages_.early) - kRounder) * stages_.early_scale;
     }
@@ -125,8 +129,33 @@ class Requantizer {
     write(row, number * stages_.out_stride);
   }
 
+  HWY_INLINE void run_plainly(const std::int32_t* sums, std::int64_t number) const {
+    Row row = scaled(sums);
+    if (stages_.addend_scale != nullptr) {
+      row = with_residual(row, number * stages_.addend_stride);
+    }
+    Words codes[kVectors];
+    ENVOI_UNROLL
+    for (int i = 0; i < kVectors; ++i) {
+      const Words steps = nearest(hn::Min(row.parts[i], splat(stages_.last.high)));
+      codes[i] = hn::Add(steps, hn::Set(kWords, stages_.zero));
+    }
+    store_codes(codes, static_cast<std::uint8_t*>(stages_.out) + number * stages_.out_stride,
+                columns_);
+  }
+
  private:
   using Row = Bundle<kVectors>;
+
+  HWY_INLINE Row scaled(const std::int32_t* sums) const {
+    Row row;
+    ENVOI_UNROLL
+    for (int i = 0; i < kVectors; ++i) {
+      const Floats sum = hn::ConvertTo(kFloats, hn::LoadU(kWords, sums + i * kLanes));
+      row.parts[i] = hn::MulAdd(sum, scale_.parts[i], bias_.parts[i]);
+    }
+    return row;
+  }
 
   [[nodiscard]] HWY_INLINE std::int64_t count_in(int vector) const {
     return vector + 1 < kVectors ? kLanes : columns_ - vector * kLanes;
@@ -187,19 +216,23 @@ class Requantizer {
   Row bias_;
 };
 
-template <int kVectors>
+template <bool kPlain, int kVectors = kDotVectors>
 HWY_NOINLINE void requantize_rows(const Requantization& stages, const std::int32_t* sums,
                                   std::int64_t rows, std::int64_t columns) {
   constexpr std::int64_t kWidth = kVectors * kLanes;
   if constexpr (kVectors > 1) {
     if (columns <= kWidth - kLanes) {
-      requantize_rows<kVectors - 1>(stages, sums, rows, columns);
+      requantize_rows<kPlain, kVectors - 1>(stages, sums, rows, columns);
       return;
     }
   }
   const Requantizer<kVectors> requantizer(stages, columns);
   for (std::int64_t row = 0; row < rows; ++row) {
-    requantizer.run(sums + row * kWidth, row);
+    if constexpr (kPlain) {
+      requantizer.run_plainly(sums + row * kWidth, row);
+    } else {
+      requantizer.run(sums + row * kWidth, row);
+    }
   }
 }
 
@@ -207,7 +240,7 @@ HWY_NOINLINE void requantize_rows(const Requantization& stages, const std::int32
 
 void requantize(const Requantization& stages, const std::int32_t* sums, std::int64_t rows,
                 std::int64_t columns) {
-  requantize_rows<kDotVectors>(stages, sums, rows, columns);
+  (stages.is_plain ? requantize_rows<true> : requantize_rows<false>)(stages, sums, rows, columns);
 }
 
 void quantize(void* out, const Operand* operands, std::int64_t count) {
