@@ -14,10 +14,12 @@ from envoi._quantizing.statistics import Statistics
 
 LARGEST_CODE = 255
 LARGEST_WEIGHT = 127
-#: How much of the differences between channels moves into the weights.
-_STRENGTHS = (0.25, 0.5, 0.75, 1.0)
-#: A rectified feature may never fire in calibration, so its own range is trusted less.
-_RECTIFIED_STRENGTHS = (0.2, 0.35)
+#: SmoothQuant's exponents. They are low, since a channel that was quiet in calibration may not be
+#: so later, and is then clipped.
+_STRENGTHS = (0.2, 0.35)
+#: The same for smoothing that singles out the channels above a quantile, and leaves the others.
+_OUTLIER_STRENGTHS = (0.5, 0.75, 1.0)
+_OUTLIER_QUANTILE = 0.99
 #: Its reciprocal is far from overflowing.
 _SMALLEST_STEP = 1e-30
 
@@ -87,17 +89,20 @@ class _Weight:
         )
 
 
-def _floored(sizes: torch.Tensor) -> torch.Tensor:
-    """A channel that was quiet in calibration may not be so later."""
-    return sizes.clamp(min=max(float(sizes.median()), float(sizes.max()) / 1024, _SMALLEST_STEP))
+def _floored(sizes: torch.Tensor, quantile: float = 0.5) -> torch.Tensor:
+    typical = float(sizes.quantile(quantile, interpolation="lower"))
+    floor = max(typical, float(sizes.max()) / 1024, _SMALLEST_STEP)
+    return sizes.clamp(min=floor)
 
 
 def _candidates(statistics: Statistics, weights: Sequence[_Weight]) -> Iterator[Encoding]:
     low, high = statistics.ranges()
-    sizes = _floored(torch.maximum(-low, high))
+    sizes = torch.maximum(-low, high)
     peaks = _floored(torch.stack([w.peaks.amax(1).flatten() for w in weights]).amax(0))
-    strengths = _STRENGTHS if low.any() else _RECTIFIED_STRENGTHS
-    smoothings = [sizes**strength / peaks ** (1 - strength) for strength in strengths]
+    smoothings = [_floored(sizes) ** power / peaks ** (1 - power) for power in _STRENGTHS]
+    # Rectified features are sparse, so their largest are only those that happened to fire.
+    if low.any():
+        smoothings += [_floored(sizes, _OUTLIER_QUANTILE) ** power for power in _OUTLIER_STRENGTHS]
     for smoothing in [torch.ones_like(sizes), *smoothings]:
         least, most = float((low / smoothing).min()), float((high / smoothing).max())
         span = most - least or 1.0
