@@ -20,6 +20,9 @@ StepPtr plan_step(const bound::Step& step, Planner& planner) {
   if (!step.anchor) {
     return plan_elementwise(step, planner);
   }
+  if (multiplies_bytes(step)) {
+    return plan_integer_product(step, planner);
+  }
   const auto plan = ir::Overloaded{
       [&](const ir::Reduce&) { return plan_reduce(step, planner); },
       [&](const ir::Matmul&) { return plan_matmul(step, planner); },
@@ -70,7 +73,7 @@ class CpuPlan : public runtime::Plan {
           buffer.kind == BufferKind::Temporary || buffer.kind == BufferKind::Output;
       require_room(is_ours ? buffer.bytes() : 0);
     }
-    widen_half_temporaries(schedule_);
+    widen_half_temporaries(schedule_, resources.kernels);
     const Planner fresh{schedule_, resources.kernels, resources.weights, resources.threads,
                         addresses_};
     look_up_in_panels(schedule_, fresh);

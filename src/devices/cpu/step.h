@@ -86,8 +86,8 @@ struct Range {
   [[nodiscard]] std::int64_t size() const { return end - begin; }
 };
 
-/// A step of which one thread can compute some rows, if its weights are constant and its input is
-/// float32. Matmul, Pool, and Convolution other than by Winograd are such steps.
+/// A step of which one thread can compute some rows, if its weights are constant and its input
+/// needs no converting. Matmul, Pool, and Convolution other than by Winograd are such steps.
 class BandStep : public Step {
  public:
   virtual void run_band(Call& call, int thread, Range rows) const = 0;
@@ -110,6 +110,10 @@ const Op* anchor_if(const bound::Step& step) {
   return step.anchor ? std::get_if<Op>(&*step.anchor) : nullptr;
 }
 
+inline bool multiplies_bytes(const bound::Step& step) {
+  return step.result.dtype == DType::Int32 && step.anchor && ir::traits_of(*step.anchor).is_product;
+}
+
 inline bool slides_or_multiplies(const bound::Step& step) {
   return anchor_if<ir::Matmul>(step) != nullptr || anchor_if<ir::Convolution>(step) != nullptr ||
          anchor_if<ir::Pool>(step) != nullptr;
@@ -127,13 +131,21 @@ StepPtr plan_quantized_matmul(const bound::Step& step, Planner& planner);
 /// The same without expanding the weights, for as many rows as that suits. `expanding` does others.
 StepPtr plan_quantized_rows(const bound::Step& step, StepPtr expanding, Planner& planner);
 StepPtr plan_gather_matmul(const bound::Step& step, Planner& planner);
+/// A Matmul or Convolution of bytes. The step's route is the zero point of its first operand.
+StepPtr plan_integer_product(const bound::Step& step, Planner& planner);
 StepPtr plan_convolution(const bound::Step& step, Planner& planner);
-/// Pool, and a Convolution with one input and one output channel in each group.
+/// Whether a Convolution has one input and one output channel in each group.
+bool is_depthwise(const bound::Step& step);
+/// Pool, and such a Convolution.
 StepPtr plan_sliding(const bound::Step& step, Planner& planner);
+/// Whether that computes it as DepthwiseLines.
+bool suits_depthwise_lines(const bound::Step& step);
 bool suits_winograd(const bound::Step& step, const Planner& planner);
 StepPtr plan_winograd(const bound::Step& step, Planner& planner);
 /// Attention and CachedAttention.
 StepPtr plan_attention(const bound::Step& step, Planner& planner);
+/// Whether the step is one of those, and takes its products as Term::PairProducts.
+bool attends_in_pairs(const bound::Step& step, const Kernels& kernels);
 StepPtr plan_paged_attention(const bound::Step& step, Planner& planner);
 /// Recurrence and PagedRecurrence.
 StepPtr plan_recurrence(const bound::Step& step, bool is_delta, Planner& planner);

@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "devices/cpu/halves.h"
 #include "devices/cpu/steps/quantized_panels.h"
 
 namespace envoi::cpu {
@@ -32,12 +33,15 @@ std::optional<PackedRows> pack(const bound::Step& step, Planner& planner) {
   if (anchor_if<ir::QuantizedMatmul>(step) != nullptr) {
     return QuantizedPanels(step, planner).packed_rows();
   }
+  if (multiplies_bytes(step)) {
+    return std::nullopt;
+  }
   const bound::View& view = step.operands[1];
   if (anchor_if<ir::Matmul>(step) == nullptr || view.strides != ir::Dims{1, view.dims[0]} ||
       ir::product(view.dims) != planner.weight(view.buffer)->type.count()) {
     return std::nullopt;
   }
-  return Panels(view, planner).packed_rows();
+  return Panels(view, planner, reads_bfloat16(step, planner.kernels)).packed_rows();
 }
 
 }  // namespace

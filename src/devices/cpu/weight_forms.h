@@ -16,10 +16,12 @@ class WeightForms {
   enum class Form : std::uint8_t {
     Float,
     Panels,
+    PairPanels,
     Depthwise,
     Winograd,
     WinogradGuard,
     Quantized,
+    IntegerPanels,
     IsFinite
   };
   using Measure = std::function<std::size_t(const std::byte* stored)>;

@@ -17,6 +17,13 @@ struct __attribute__((may_alias)) Element {
 /// Rows are often too short to be worth a call to memcpy.
 HWY_INLINE void copy_bytes(void* to, const void* from, std::int64_t bytes) {
   constexpr std::int64_t kChunk = std::max<std::int64_t>(kLanes * sizeof(float), 16);
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+  if (bytes < kChunk) {
+    const __mmask64 wanted = _bzhi_u64(~0ULL, bytes);
+    _mm512_mask_storeu_epi8(to, wanted, _mm512_maskz_loadu_epi8(wanted, from));
+    return;
+  }
+#endif
   if (bytes < kChunk || bytes > 1024) {
     std::memcpy(to, from, bytes);
     return;
@@ -84,6 +91,23 @@ void transpose(float* to, std::int64_t to_stride, const float* from, std::int64_
     }
   }
 }
+
+/// The three planes of a picture, as channels-last pixels.
+template <class T>
+void interleave_planes(T* to, const T* from, std::int64_t plane, std::int64_t count) {
+  const hn::ScalableTag<T> tag;
+  const std::int64_t lanes = hn::Lanes(tag);
+  std::int64_t i = 0;
+  for (; i + lanes <= count; i += lanes) {
+    hn::StoreInterleaved3(hn::LoadU(tag, from + i), hn::LoadU(tag, from + plane + i),
+                          hn::LoadU(tag, from + 2 * plane + i), tag, to + 3 * i);
+  }
+  for (; i < count; ++i) {
+    for (std::int64_t channel = 0; channel < 3; ++channel) {
+      std::memcpy(to + 3 * i + channel, from + channel * plane + i, sizeof(T));
+    }
+  }
+}
 #endif
 
 template <class T>
@@ -105,6 +129,10 @@ void copy(void* to, Strides to_strides, const void* from, Strides from_strides, 
     return;
   }
 #if HWY_TARGET != HWY_SCALAR
+  if (rows == 3 && to_strides.row == 1 && to_strides.column == 3 && from_strides.column == 1) {
+    interleave_planes(static_cast<T*>(to), static_cast<const T*>(from), from_strides.row, columns);
+    return;
+  }
   if (sizeof(T) == 4 && to_strides.column == 1 && from_strides.row == 1 &&
       from_strides.column != 0 && rows >= 4 && columns >= 4) {
     transpose(static_cast<float*>(to), to_strides.row, static_cast<const float*>(from),
@@ -119,6 +147,26 @@ void copy(void* to, Strides to_strides, const void* from, Strides from_strides, 
 }
 
 }  // namespace
+
+void pair_rows(float* panel, const std::uint16_t* from, std::int64_t stride, std::int64_t rows,
+               std::int64_t columns) {
+  static constexpr std::uint16_t kZeros[kPanelWidth] = {};
+  auto* pairs = reinterpret_cast<Element<std::uint32_t>*>(panel);
+  for (std::int64_t row = 0; row < rows; row += 2, pairs += kPanelWidth) {
+    const std::uint16_t* HWY_RESTRICT even = from + row * stride;
+    const std::uint16_t* HWY_RESTRICT odd = row + 1 < rows ? even + stride : kZeros;
+    const auto pair = [&](std::int64_t i) { return even[i] | std::uint32_t{odd[i]} << 16U; };
+    if (columns == kPanelWidth) {
+      for (std::int64_t i = 0; i < kPanelWidth; ++i) {
+        pairs[i].bits = pair(i);
+      }
+    } else {
+      for (std::int64_t i = 0; i < kPanelWidth; ++i) {
+        pairs[i].bits = i < columns ? pair(i) : 0;
+      }
+    }
+  }
+}
 
 Copy find_copy(std::size_t element_bytes) {
   switch (element_bytes) {

@@ -1,4 +1,4 @@
-#include "devices/cpu/simd/simd.h"
+#include "devices/cpu/simd/bfloat16.h"
 
 #define ENVOI_QUOTE(name) #name
 #define ENVOI_NAME_OF(name) ENVOI_QUOTE(name)
@@ -14,10 +14,11 @@ Map find_map(ir::ElementOp op, DType dtype) {
 }  // namespace
 
 extern const Kernels kKernels;
-const Kernels kKernels = {
+constexpr Kernels kKernels = {
     .name = ENVOI_NAME_OF(ENVOI_ISA),
     .panel_width = kPanelWidth,
     .tile_width = kTileWidth,
+    .multiplies_pairs = false,
     .map = find_map,
     .cast = find_cast,
     .round = round,
@@ -27,12 +28,14 @@ const Kernels kKernels = {
     .add_lookups = add_lookups,
     .reducer = find_reducer,
     .multiply = multiply,
+    .pair_rows = pair_rows,
     .subtract_product = subtract_product,
     .expand_panel = expand_panel,
     .can_stream_row = can_stream_row,
     .prepare_row = prepare_row,
     .multiply_rows = multiply_rows,
     .slide = slide,
+    .convolve_depthwise = convolve_depthwise,
     .winograd_input = winograd_input,
     .winograd_energies = winograd_energies,
     .winograd_direct = winograd_direct,
@@ -47,5 +50,33 @@ const Kernels kKernels = {
     .normalize = normalize,
     .recur = recur,
 };
+
+#if ENVOI_HAS_AVX512_BF16 || ENVOI_HAS_NEON_BF16
+namespace {
+
+constexpr Kernels with_pairs(std::string_view name, decltype(Kernels::multiply) multiplier) {
+  Kernels kernels = kKernels;
+  kernels.name = name;
+  kernels.multiplies_pairs = true;
+  kernels.multiply = multiplier;
+#if ENVOI_HAS_AVX512_BF16
+  kernels.cast = find_cast_with_bfloat16;
+#endif
+  return kernels;
+}
+
+}  // namespace
+
+extern const Kernels kBFloat16Kernels;
+const Kernels kBFloat16Kernels =
+    with_pairs(ENVOI_HAS_NEON_BF16 ? "neon_bf16" : "avx512_bf16", multiply);
+#endif
+
+#if ENVOI_HAS_AVX512_BF16
+extern const Kernels kAmxKernels;
+const Kernels kAmxKernels = with_pairs("amx_bf16", multiply_on_amx);
+extern const Kernels kAmxStandInKernels;
+const Kernels kAmxStandInKernels = with_pairs("amx_bf16_stand_in", multiply_on_amx_stand_in);
+#endif
 
 }  // namespace envoi::cpu::ENVOI_ISA

@@ -6,6 +6,7 @@
 #include <optional>
 #include <utility>
 
+#include "devices/cpu/halves.h"
 #include "devices/cpu/steps/windows.h"
 #include "devices/cpu/thread_pool.h"
 
@@ -13,8 +14,9 @@ namespace envoi::cpu {
 namespace {
 
 constexpr std::size_t kLongestPipeline = 4;
-/// Anything smaller stays in the cores' own caches as it is.
-constexpr std::int64_t kSmallestHandedBytes = 1 << 20;
+/// Anything smaller stays in the cores' own caches as it is. bfloat16 gains from half the bytes, as
+/// its products are twice as fast.
+constexpr std::int64_t kFewestHandedElements = 1 << 18;
 /// Each band reads all of the weights again.
 constexpr std::int64_t kMostWeights = 64 << 10;
 constexpr std::int64_t kBandBytes = 160 << 10;
@@ -26,7 +28,9 @@ bool can_run_in_bands(const bound::Step& step, const Planner& planner) {
   }
   const bound::View& input = step.operands[0];
   const bool is_matmul = anchor_if<ir::Matmul>(step) != nullptr;
-  if (input.dtype != DType::Float32 || input.dims.size() != (is_matmul ? 2 : 4)) {
+  const bool needs_converting =
+      input.dtype != DType::Float32 && !reads_bfloat16(step, planner.kernels);
+  if (needs_converting || input.dims.size() != (is_matmul ? 2 : 4)) {
     return false;
   }
   if (step.operands.size() == 1) {
@@ -41,7 +45,7 @@ bool can_run_in_bands(const bound::Step& step, const Planner& planner) {
 bool hands_over(const bound::Step& step, const bound::Step& next, const Planner& planner,
                 const std::vector<int>& touches) {
   const bound::Buffer& buffer = planner.schedule.buffers[step.target()];
-  if (buffer.kind != bound::Buffer::Kind::Temporary || buffer.bytes() < kSmallestHandedBytes ||
+  if (buffer.kind != bound::Buffer::Kind::Temporary || buffer.count < kFewestHandedElements ||
       touches[step.target()] != 2 || !can_run_in_bands(step, planner) ||
       !can_run_in_bands(next, planner)) {
     return false;
@@ -68,8 +72,9 @@ class Pipeline : public Step {
     std::int64_t line = kTileRows;
     std::int64_t handed_bytes = 0;
     for (const bound::Step& step : run) {
+      const std::size_t bytes = dtype_size(planner.schedule.buffers[step.target()].dtype);
       Stage stage{std::move(parts[stages_.size()]), std::nullopt, step.target(),
-                  step.body.columns * static_cast<std::int64_t>(sizeof(float))};
+                  step.body.columns * static_cast<std::int64_t>(bytes)};
       if (anchor_if<ir::Matmul>(step) == nullptr) {
         line = stage.windows.emplace(step).last().outputs;
       }
