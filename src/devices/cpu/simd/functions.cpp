@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <numbers>
+#include <type_traits>
 
 #include "devices/cpu/simd/float_math.h"
 #include "devices/cpu/simd/wide_math.h"
@@ -40,7 +41,7 @@ template <WideBundle (*kFunction)(WideBundle), LongBundle (*kLongFunction)(LongB
 void float_loop(void* out, const Operand* operands, std::int64_t count) {
   const Operand in = operands[0];
   std::int64_t i = 0;
-  if (LongBundle::kSize > WideBundle::kSize && in.mask != 0) {
+  if (!std::is_same_v<LongBundle, WideBundle> && in.mask != 0) {
     for (; i + LongBundle::kSize <= count; i += LongBundle::kSize) {
       kLongFunction(LongBundle::load(block<float>(in, i))).store(static_cast<float*>(out) + i);
     }
