@@ -159,8 +159,10 @@ void Scheduler::add_span(const SequencePtr& owner, std::int64_t count, Batch& ba
     stats_.drafted_tokens += rows - 1;
   }
   const SlotMove slots = sequence.table.extend(end, rows > 1);
-  // A later span of this very step may share them, since a layer writes before it reads.
-  sequence.table.publish(sequence.settled_tokens());
+  // A later span of this very step may share them, since a layer writes before it reads. But a
+  // wrong guess takes a recurrent state back to `first`, whose page must then be written again.
+  const bool may_return = rows > 1 && sequence.table.states().exist();
+  sequence.table.publish(sequence.settled_tokens().first(may_return ? first : sequence.settled));
   const bool needs_history = rows > 0 && has_penalty(sequence.request->sampling);
   batch.spans.push_back({.sequence = owner,
                          .epoch = sequence.epoch,

@@ -22,7 +22,10 @@ constexpr double kLargestNarrow = 0x1.fep127;
 
 /// Attention over a cache is not among them: it would convert the whole cache in each step.
 bool is_rounded_product(const ir::Node& node) {
-  return node.type.dtype == DType::Float32 && node.is<ir::Matmul, ir::Convolution, ir::Attention>();
+  const bool has_plain_experts =
+      node.is<ir::GatherMatmul>() && node.as<ir::GatherMatmul>()->bits == 0;
+  return node.type.dtype == DType::Float32 &&
+         (has_plain_experts || node.is<ir::Matmul, ir::Convolution, ir::Attention>());
 }
 
 /// Whether each element of the result is one of an operand's, so that no precision is lost.
@@ -79,7 +82,11 @@ Value narrow_product(ir::Op op, const Values& inputs) {
   Values operands;
   for (const Value input : inputs) {
     constexpr std::size_t kMask = 3;
-    operands.push_back(operands.size() == kMask ? narrow_mask(input) : narrow(input));
+    if (operands.size() == kMask) {
+      operands.push_back(narrow_mask(input));
+    } else {
+      operands.push_back(input.dtype() == DType::Int64 ? input : narrow(input));
+    }
   }
   if (auto* attention = std::get_if<ir::Attention>(&op)) {
     attention->wide_weights = false;

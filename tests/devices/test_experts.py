@@ -95,6 +95,27 @@ def test_a_mixture_reads_only_the_experts_that_it_chose(device):
     assert model(torch.zeros(0, 128)).shape == (0, 128)
 
 
+def test_the_precision_option_rounds_experts(device):
+    class Lookup(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weights = torch.nn.Buffer(torch.randn(3, 5, 64))
+
+        def forward(self, experts, x):
+            return self.weights[experts] @ x
+
+    module, inputs = Lookup(), (torch.tensor([2, 0]), torch.randn(2, 64, 1))
+    model = envoi.load(envoi.export(module, inputs), device, precision="bfloat16")
+    actual = model(*inputs)
+    assert "gather_matmul" in model._core.describe_last_run()
+    assert torch.equal(actual, actual.bfloat16().float())
+    assert_near(
+        actual.bfloat16(),
+        module.bfloat16().double()(inputs[0], inputs[1].bfloat16().double()),
+        BRAIN,
+    )
+
+
 def test_an_expert_that_does_not_exist_is_an_error(device):
     class Lookup(torch.nn.Module):
         def forward(self, weights, experts, x):

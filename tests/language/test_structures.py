@@ -113,6 +113,17 @@ def test_recurrent_states_in_too_little_memory(family, device):
     assert stats.drafted_tokens > stats.accepted_tokens
 
 
+def test_a_wrong_guess_computes_only_its_own_step_again():
+    _, program = exported("mamba2")
+    model, prompt = language.load(program, "cpu"), random_tokens(5, 120, different=3)
+    options = {"allowed_tokens": [0, 1, 2], "temperature": 5.0, "seed": 1}
+    (reply,) = model.generate_batch([prompt], 80, speculate="lookup", **options)
+    stats = model.stats
+    assert stats.drafted_tokens > stats.accepted_tokens + 40
+    assert stats.computed_tokens <= len(prompt) + 2 * len(reply) + stats.drafted_tokens
+    assert model.generate_batch([prompt], 80, **options) == [reply]
+
+
 @pytest.mark.parametrize("family", ["qwen3_next", "mamba2"])
 def test_rolling_back_starts_from_a_checkpoint(family, device):
     source, program = exported(family)

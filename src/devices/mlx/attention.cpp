@@ -126,6 +126,10 @@ mx::array attend(const Arrays& operands, double scale, const Sight& sight, doubl
   if (soft_cap > 0) {
     return attend_with_cap(widened(operands), scale, sight, soft_cap);
   }
+  // MLX's own window has been checked only on CUDA.
+  if (sight.window > 0 && sight.is_causal && !on_cuda()) {
+    return attend(operands, scale, as_mask(sight, operands[0].shape(2), operands[1].shape(2)));
+  }
   // Without a fused kernel for the shape, MLX would round the scores to the type of q.
   if (on_gpu() && operands[0].itemsize() == 2) {
     if (mx::array result = attend_by_library(operands, scale, sight); is_fused(result)) {

@@ -27,7 +27,7 @@ class Fence final : public runtime::Fence {
 
 bool decodes(const ir::Graph& graph) {
   const auto reads_cache = [](const ir::Node& node) {
-    return node.is<ir::PagedAttention, ir::CachedAttention, ir::PagedRecurrence>();
+    return node.is<ir::PagedAttention, ir::CachedAttention, ir::PagedRecurrence, ir::Recurrence>();
   };
   return std::any_of(graph.begin(), graph.end(), reads_cache);
 }
