@@ -54,6 +54,14 @@ enum class Speculation : std::uint8_t {
   Draft,   ///< GeneratorOptions::draft.
 };
 
+/// What a model of pictures takes in the place of the embeddings of some tokens of a prompt.
+struct Embeddings {
+  /// In rising order.
+  std::vector<std::int64_t> positions;
+  /// A row for each position. One of zeros stands for the token's own.
+  std::vector<float> rows;
+};
+
 struct Request {
   static constexpr int kMaxLogprobs = 20;
 
@@ -72,6 +80,8 @@ struct Request {
   int draft_tokens = 7;
   /// A sequence pauses while so many of its outputs are unread.
   std::size_t max_unread = std::numeric_limits<std::size_t>::max();
+  /// From their first position on, the prompt is never taken from the cache.
+  std::shared_ptr<const Embeddings> embeddings = nullptr;
 };
 
 /// One token of a reply. Log-probabilities are of the logits after `allowed`, before `temperature`.

@@ -244,6 +244,7 @@ class Request:
     speculation: Speculation
     draft_tokens: int
     max_unread: int
+    def embed(self, positions: npt.NDArray[Any], rows: npt.NDArray[Any], /) -> None: ...
 
 class StopReason(enum.Enum):
     STOP = 0

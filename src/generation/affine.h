@@ -11,6 +11,7 @@ namespace envoi::generation {
 /// The inputs of a language model's method.
 inline constexpr ir::ValueId kTokenInput = 0;
 inline constexpr ir::ValueId kPositionInput = 1;
+inline constexpr ir::ValueId kEmbeddingInput = 2;
 
 /// The coefficients of a sum. `index` counts the value's own elements.
 struct Affine {

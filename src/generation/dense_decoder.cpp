@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "generation/decoder.h"
+#include "generation/embeddings.h"
 #include "runtime/routine.h"
 #include "runtime/state.h"
 
@@ -96,6 +97,10 @@ class DenseDecoder final : public Decoder {
       const ir::Dims dims = {1, std::ssize(positions)};
       handles_.push_back(upload.add_tokens(span.tokens, dims));
       handles_.push_back(upload.add(DType::Int64, positions, dims));
+      if (const std::int64_t width = step_.embedding_width; width > 0) {
+        const std::vector<float> embeddings = embeddings_of({&span, 1}, width);
+        handles_.push_back(upload.add(DType::Float32, embeddings, {1, dims[1], width}));
+      }
     }
   }
 
@@ -103,11 +108,12 @@ class DenseDecoder final : public Decoder {
     std::vector<Array> rows;
     auto handle = handles_.begin();
     for (const Span& span : batch.spans) {
-      Array logits = run_span(span, {upload[handle[0]], upload[handle[1]]});
+      std::vector<Array> inputs(inputs_by_token());
+      std::ranges::generate(inputs, [&] { return upload[*handle++]; });
+      Array logits = run_span(span, std::move(inputs));
       if (span.rows > 0) {
         rows.push_back(std::move(logits));
       }
-      handle += 2;
     }
     if (rows.size() <= 1) {
       return rows.empty() ? Array() : rows[0];
@@ -123,6 +129,8 @@ class DenseDecoder final : public Decoder {
   }
 
  private:
+  [[nodiscard]] std::size_t inputs_by_token() const { return step_.embedding_width > 0 ? 3 : 2; }
+
   /// The further inputs come with a sequence's first tokens, and as empty batches after that.
   static void add_further_inputs(const Span& span, std::vector<Array>& inputs) {
     for (Tensor tensor : span.sequence->inputs) {
@@ -160,7 +168,9 @@ class DenseDecoder final : public Decoder {
       return;
     }
     for (std::size_t input = 0; input < inputs.size(); ++input) {
-      inputs[input].layout.dims[input < 2 ? 1 : 0] = input < 2 ? 1 : 0;
+      // One token, and an empty batch of any further input.
+      const int axis = input < inputs_by_token() ? 1 : 0;
+      inputs[input].layout.dims[axis] = axis;
     }
     decode_.routine.prepare(decode_.with_states(std::move(inputs), states),
                             runtime::Scope(decode_.method.symbols));
@@ -173,7 +183,7 @@ class DenseDecoder final : public Decoder {
   LoadedMethod decode_;
   bool is_prepared_ = false;
   std::vector<States> pages_;
-  /// The tokens and the positions of each span of the step that was described last.
+  /// The inputs by token of each span of the step that was described last.
   std::vector<Upload::Handle> handles_;
 };
 

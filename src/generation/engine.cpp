@@ -87,6 +87,9 @@ void Engine::close(const SequencePtr& sequence) {
 void Engine::start(const SequencePtr& sequence, std::span<const Token> prompt, Request request) {
   require_valid_prompt(prompt, runner_.step(), max_length());
   require_valid(request, runner_, draft_ != nullptr);
+  if (request.embeddings != nullptr) {
+    require_valid(*request.embeddings, prompt.size(), runner_.step());
+  }
   if (!request.sampling.seed && request.sampling.temperature > 0) {
     request.sampling.seed = random_seed();
   }

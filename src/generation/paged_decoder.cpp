@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "generation/decoder.h"
+#include "generation/embeddings.h"
 #include "generation/paged_graph.h"
 #include "generation/pools.h"
 
@@ -24,8 +25,9 @@ constexpr std::size_t kBytesOfEmptyPage = 512;
 
 class PagedDecoder final : public Decoder {
  public:
-  PagedDecoder(const PagedGraph& paged, runtime::Executor& executor)
+  PagedDecoder(const PagedGraph& paged, std::int64_t embedding_width, runtime::Executor& executor)
       : executor_(executor),
+        embedding_width_(embedding_width),
         windows_(paged.windows),
         pages_(paged.pools),
         slots_(paged.state_pools) {
@@ -113,6 +115,10 @@ class PagedDecoder final : public Decoder {
     }
     if (slot_bytes() > 0) {
       describe_slots(batch, upload);
+    }
+    if (embedding_width_ > 0) {
+      const std::vector<float> embeddings = embeddings_of(batch.spans, embedding_width_);
+      handles_.push_back(upload.add(DType::Float32, embeddings, dims[handles_.size()]));
     }
   }
 
@@ -204,6 +210,7 @@ class PagedDecoder final : public Decoder {
   }
 
   runtime::Executor& executor_;
+  std::int64_t embedding_width_;
   std::vector<std::int64_t> windows_;
   std::array<BoundedStage, kMostTokens.size()> stages_;
   bool is_prepared_ = false;
@@ -220,7 +227,7 @@ std::unique_ptr<Decoder> make_paged_decoder(const StepMethod& step,
                                             std::optional<DType> cache_dtype,
                                             runtime::Executor& executor) {
   const PagedGraph paged(TokenGraph(step), cache_dtype, executor.device().wants_positions_first());
-  return std::make_unique<PagedDecoder>(paged, executor);
+  return std::make_unique<PagedDecoder>(paged, step.embedding_width, executor);
 }
 
 }  // namespace envoi::generation

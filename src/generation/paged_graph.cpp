@@ -140,6 +140,10 @@ class Builder {
         lanes_(grouping_.lanes),
         values_(model.graph.size()) {
     result.windows = grouping_.windows;
+    if (model.embedding_width > 0) {
+      values_[kEmbeddingInput] = {input({count_, 1, 1, model.embedding_width}, DType::Float32),
+                                  true};
+    }
     for (std::size_t layer = 0; layer < model.layers.size(); ++layer) {
       if (ir::Values& lane = lanes_[grouping_.places[layer].lane]; lane.empty()) {
         lane = add_pools(model.layers[layer], cache_dtype);

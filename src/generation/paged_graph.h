@@ -28,6 +28,7 @@ struct PagedGraph {
   ///   spans [kSpans, 3] and tables [groups, kSpans, kWidth], as for PagedAttention
   ///   rows [kRows]: the tokens whose logits are wanted
   ///   with recurrent layers: the owners [kTokens], sources and targets [kSpans] of RecurrentGraph
+  /// then any embeddings in float32 [kTokens, 1, 1, width],
   /// and then the pools, with those of pages first. Its outputs are the logits [kRows, vocabulary],
   /// and then the pools.
   ir::Graph graph;

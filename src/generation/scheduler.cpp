@@ -48,8 +48,9 @@ void Scheduler::start(const SequencePtr& sequence, std::span<const Token> prompt
   SequenceState& state = *sequence;
   cancel(state);
   // The last token runs even if it is cached, for its logits.
-  const auto kept = std::ranges::mismatch(prompt.first(prompt.size() - 1), state.tokens).in1;
-  state.table.truncate(kept - prompt.begin());
+  const auto plain = prompt.first(plain_length(request.get(), std::ssize(prompt) - 1));
+  const auto kept = std::ranges::mismatch(plain, state.plain_tokens(state.settled)).in1;
+  state.table.truncate(kept - plain.begin());
   state.tokens.assign(prompt.begin(), prompt.end());
   state.settled = state.prompt_length = std::ssize(prompt);
 
@@ -78,7 +79,7 @@ void Scheduler::cancel(SequenceState& sequence) {
 void Scheduler::finish(SequenceState& sequence, StopReason reason) {
   sequence.tokens.resize(sequence.settled);
   sequence.table.truncate(sequence.settled);
-  sequence.table.publish(sequence.tokens);
+  sequence.table.publish(sequence.plain_tokens(sequence.settled));
   sequence.table.publish_state(sequence.prompt_length);
   sequence.table.slide();
   sequence.guesses.clear();
@@ -117,7 +118,7 @@ bool Scheduler::preempt_younger(const SequenceState& needy) {
 bool Scheduler::admit(SequenceState& sequence) {
   PageTable& table = sequence.table;
   if (sequence.may_share) {
-    table.adopt(sequence.settled_tokens().first(sequence.settled - 1));
+    table.adopt(sequence.plain_tokens(sequence.settled - 1));
   }
   table.slide();
   const std::int64_t wanted = pool_.layout().pages_for(std::ssize(sequence.tokens));
@@ -162,7 +163,7 @@ void Scheduler::add_span(const SequencePtr& owner, std::int64_t count, Batch& ba
   // A later span of this very step may share them, since a layer writes before it reads. But a
   // wrong guess takes a recurrent state back to `first`, whose page must then be written again.
   const bool may_return = rows > 1 && sequence.table.states().exist();
-  sequence.table.publish(sequence.settled_tokens().first(may_return ? first : sequence.settled));
+  sequence.table.publish(sequence.plain_tokens(may_return ? first : sequence.settled));
   const bool needs_history = rows > 0 && has_penalty(sequence.request->sampling);
   batch.spans.push_back({.sequence = owner,
                          .epoch = sequence.epoch,
@@ -184,7 +185,7 @@ void Scheduler::add_span(const SequencePtr& owner, std::int64_t count, Batch& ba
 Batch Scheduler::schedule() {
   for (const SequencePtr& sequence : queue_) {
     sequence->is_admitted = sequence->is_admitted && !is_paused(*sequence);
-    sequence->table.publish(sequence->settled_tokens());
+    sequence->table.publish(sequence->plain_tokens(sequence->settled));
     sequence->table.publish_state(sequence->prompt_length);
     sequence->table.slide();
   }

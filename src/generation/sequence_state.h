@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <deque>
 #include <exception>
@@ -16,13 +17,21 @@ constexpr Token pending_token(std::int64_t row) {
   return -1 - row;
 }
 
+inline std::int64_t plain_length(const Request* request, std::int64_t most) {
+  if (request == nullptr || request->embeddings == nullptr) {
+    return most;
+  }
+  return std::min(request->embeddings->positions.front(), most);
+}
+
 /// A sequence and its latest reply. The engine's lock guards it.
 struct SequenceState {
   SequenceState(PagePool& pool, PagePool& slots, std::vector<Tensor> further_inputs)
       : inputs(std::move(further_inputs)), table(pool, slots) {}
 
-  [[nodiscard]] std::span<const Token> settled_tokens() const {
-    return std::span(tokens).first(settled);
+  /// Up to so many of the first tokens, as far as their ids say all about them.
+  [[nodiscard]] std::span<const Token> plain_tokens(std::int64_t most) const {
+    return std::span(tokens).first(plain_length(request.get(), most));
   }
 
   const std::vector<Tensor> inputs;

@@ -58,6 +58,12 @@ StepMethod::StepMethod(const ir::Program& owner)
       vocabulary(vocabulary_of(method)) {
   cache_length = method.symbols[0].max;
   require_form(cache_length >= 1 && cache_length <= std::numeric_limits<std::int32_t>::max());
+  if (method.input_names.size() == 3 && method.input_names[kEmbeddingInput] == "embeddings") {
+    const ir::Type& type = method.graph[kEmbeddingInput].type;
+    require_form(type.dtype == DType::Float32 && type.rank() == 3 && type.shape[0] == 1 &&
+                 type.shape[1] == ir::Size::symbol(0) && type.shape[2].is_literal());
+    embedding_width = type.shape[2].value();
+  }
 
   const ir::Method* first_half = find_method(owner, "encode");
   const ir::Method* second_half = find_method(owner, "decode");

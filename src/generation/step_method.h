@@ -25,8 +25,12 @@ struct StepMethod {
   /// The most positions, which is the bound of L.
   std::int64_t cache_length = 0;
   std::int64_t vocabulary = 0;
+  /// If not 0, the third and last input is each token's Embeddings, float32 [1, L, this].
+  std::int64_t embedding_width = 0;
 
-  [[nodiscard]] std::size_t further_inputs() const { return method.input_names.size() - 2; }
+  [[nodiscard]] std::size_t further_inputs() const {
+    return embedding_width > 0 ? 0 : method.input_names.size() - 2;
+  }
 };
 
 }  // namespace envoi::generation

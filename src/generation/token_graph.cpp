@@ -345,7 +345,8 @@ class AttentionMatcher {
 
 TokenGraph::TokenGraph(const StepMethod& step)
     : graph(passes::replace_matches(for_one_token(step), [](Value) { return std::nullopt; })),
-      logits(graph.outputs()[step.logits_output]) {
+      logits(graph.outputs()[step.logits_output]),
+      embedding_width(step.embedding_width) {
   Updates updates(step, graph);
   AttentionMatcher attention(step.cache_length, updates, layers);
   // Matching adds nodes, which nothing uses.

@@ -49,6 +49,7 @@ struct TokenGraph {
   /// Its checks hold for every token of the vocabulary and every position of the cache.
   ir::Graph graph;
   ir::ValueId logits = 0;
+  std::int64_t embedding_width = 0;
   /// Both are in the graph's order.
   std::vector<AttentionLayer> layers;
   std::vector<RecurrentLayer> recurrent_layers;

@@ -107,6 +107,19 @@ void require_valid_prompt(std::span<const Token> prompt, const StepMethod& step,
                   " is out of range for a vocabulary of ", step.vocabulary);
 }
 
+void require_valid(const Embeddings& embeddings, std::size_t prompt_length,
+                   const StepMethod& step) {
+  const auto& [positions, rows] = embeddings;
+  require_setting(step.embedding_width > 0, "the model takes no embeddings");
+  require_setting(
+      !positions.empty() && positions.front() >= 0 &&
+          std::cmp_less(positions.back(), prompt_length) &&
+          std::ranges::adjacent_find(positions, std::greater_equal()) == positions.end(),
+      "embeddings need one or more positions of the prompt, in rising order");
+  require_setting(rows.size() == positions.size() * step.embedding_width, "embeddings need ",
+                  step.embedding_width, " floats for each position");
+}
+
 void require_valid(const Request& request, const Runner& runner, bool has_draft) {
   require_valid(request.sampling, runner.step().vocabulary);
   require_setting(request.max_tokens.value_or(0) >= 0, "max_tokens must be 0 or more");

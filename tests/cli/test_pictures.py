@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from envoi.cli._pictures import parse_picture
+from envoi._pictures import parse_picture
 
 WHITE = (0.9642, 1.0, 0.8249)
 #: sRGB's red, green and blue in the XYZ of profiles.

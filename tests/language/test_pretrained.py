@@ -9,6 +9,7 @@ import soundfile
 import soxr
 import torch
 import transformers
+from PIL import Image, ImageDraw
 
 from envoi import language
 from support.language import recording, unfinished
@@ -87,6 +88,24 @@ def test_a_user_cannot_open_a_system_turn(device):
     assert controls == ["<|im_start|>", "<|im_end|>"] * 2 + ["<|im_start|>"]
 
 
+def test_a_picture(device):
+    name = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    picture = Image.new("RGB", (600, 140), "white")
+    ImageDraw.Draw(picture).text((20, 20), "FERRY 42", "red", font_size=96)
+    parts = [{"type": "image", "image": picture}, {"type": "text", "text": "What does it say?"}]
+    messages = [{"role": "user", "content": parts}]
+    model = language.load(language.export(name), device)
+    text = "".join(reply := model.chat(messages, max_tokens=24))
+    processor = transformers.AutoProcessor.from_pretrained(name)
+    reference = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+    inputs = processor.apply_chat_template(
+        messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+    )
+    tokens = reference.generate(**inputs, max_new_tokens=24)[0, inputs.input_ids.shape[1] :]
+    assert (reply.tokens, model.why_not_paged) == (tokens.tolist(), None)
+    assert "42" in text
+
+
 def speak(text, folder, voice="en-us"):
     subprocess.run(
         ["espeak-ng", "-v", voice, "-s", "140", "-w", folder / "a.wav", text], check=True
@@ -114,6 +133,56 @@ def test_a_spoken_sentence(device, tmp_path):
     assert "morning" in expected
     assert "".join(model.transcribe(samples, sample_rate=16000)) == expected
     assert "".join(model.transcribe(tmp_path / "stereo.wav")) == expected
+
+
+def test_timestamps_with_a_prompt_and_a_translation(device, tmp_path):
+    model = language.load(exported(WHISPER), device)
+    processor = transformers.AutoProcessor.from_pretrained(WHISPER)
+    reference = transformers.WhisperForConditionalGeneration.from_pretrained(WHISPER)
+    story = " ".join(f"We walked to the {place}, and stayed there for an hour." for place in PLACES)
+    for samples, options in [
+        (speak(story * 2, tmp_path), {}),
+        (speak(SENTENCE, tmp_path), {"prompt": "A tale of Covent Garden."}),
+        (speak("Buenos días, muchas gracias.", tmp_path, "es"), {"task": "translate"}),
+    ]:
+        segments = list(model.segments(samples, sample_rate=16000, **options))
+        if prompt := options.pop("prompt", None):
+            options["prompt_ids"] = processor.get_prompt_ids(prompt, return_tensors="pt")
+        whole = {"truncation": False, "padding": "longest"} if len(samples) > 30 * 16000 else {}
+        features = processor(samples, sampling_rate=16000, return_tensors="pt", **whole)
+        output = reference.generate(
+            features.input_features, return_timestamps=True, return_segments=True, **options
+        )
+        expected = [
+            (
+                float(x["start"]),
+                float(x["end"]),
+                processor.decode(x["tokens"], skip_special_tokens=True),
+            )
+            for x in output["segments"][0]
+        ]
+        assert [x.text for x in segments] == [x[2].strip() for x in expected] != []
+        np.testing.assert_allclose([x[:2] for x in segments], [x[:2] for x in expected], atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["google/flan-t5-small", "facebook/bart-large-cnn"])
+@pytest.mark.filterwarnings("ignore:.*sets num_beams")
+def test_an_encoder_decoder(name, device):
+    text = "summarize: " + " ".join(
+        f"On day {day} the council met at the {place} and voted to repair its roof."
+        for day, place in enumerate(PLACES, 1)
+    )
+    reply = language.load(exported(name), device).generate(text, max_tokens=70)
+    actual = "".join(reply)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    reference = transformers.AutoModelForSeq2SeqLM.from_pretrained(name, dtype=torch.float32)
+    inputs = tokenizer(text, return_tensors="pt")
+    (tokens,) = reference.generate(**inputs, max_new_tokens=70, num_beams=1).tolist()
+    assert reply.tokens == tokens[1:]
+    assert actual == tokenizer.decode(
+        tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
+    )
+    assert "council" in actual
 
 
 def test_no_part_of_a_recording_is_dropped(device, tmp_path):

@@ -1,10 +1,13 @@
 """Whisper, with random weights, against transformers."""
 
 import copy
+import html
+import json
 import subprocess
 import sys
 import types
 
+import av
 import numpy as np
 import pytest
 import scipy.signal
@@ -13,6 +16,7 @@ import torch
 
 import envoi
 from envoi import language
+from envoi.cli import _subtitles
 from envoi.language import _audio, _loading
 from envoi.language._settings import SpeechSettings, read_settings
 from support.language import sound, speech_model
@@ -50,6 +54,69 @@ def test_transcript_equals_transformers(path, seconds, code, device):
     expected = expected_transcript(samples, language=code)
     assert (model.device, bool(expected)) == (device, True)
     assert "".join(model.transcribe(samples, sample_rate=16000, language=code)) == expected
+
+
+@pytest.mark.parametrize("seconds", [1.9, 7.1])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"task": "transcribe"},
+        {"task": "translate", "language": "de"},
+        {"task": "transcribe", "prompt": " Hi, Zoe"},
+    ],
+    ids=["plain", "translated", "prompted"],
+)
+def test_segments_equal_transformers(model, seconds, options):
+    (stock, processor), samples = speech_model(), sound(seconds)
+    whole = {"truncation": False, "padding": "longest"} if seconds > 2 else {}
+    features = processor(samples, sampling_rate=16000, return_tensors="pt", **whole).input_features
+    theirs = {name: value for name, value in options.items() if name != "prompt"}
+    if "prompt" in options:
+        theirs["prompt_ids"] = processor.get_prompt_ids(options["prompt"], return_tensors="pt")
+    output = stock.generate(features, return_timestamps=True, return_segments=True, **theirs)
+    expected = []
+    for segment in output["segments"][0]:
+        text = processor.tokenizer.decode(
+            [x for x in segment["tokens"].tolist() if x < 256]
+        ).strip()
+        if text and segment["start"] < seconds:
+            expected.append(
+                (pytest.approx(float(segment["start"])), pytest.approx(float(segment["end"])), text)
+            )
+    actual = list(model.segments(samples, sample_rate=16000, **options))
+    assert [x for x in actual if x.start < seconds] == expected != []
+
+
+def test_a_prompt_stays_text_and_has_a_limit(model):
+    assert max(model._context("<|de|>")[1:]) < 256
+    with pytest.raises(envoi.InputError, match="13 tokens, but there is room for 11"):
+        model.transcribe(sound(1), sample_rate=16000, prompt="x" * 12)
+    with pytest.raises(envoi.InputError, match="task must be"):
+        model.segments(sound(1), sample_rate=16000, task="sing")
+
+
+@pytest.mark.parametrize("form", ["srt", "vtt"])
+def test_ffmpeg_reads_the_subtitles(form, tmp_path):
+    segments = [
+        language.Segment(0, 1.26, "Tom & Zoë"),
+        language.Segment(3723.5, 3725, "a\n\nb --> c"),
+    ]
+    (tmp_path / f"a.{form}").write_text("".join(getattr(_subtitles, form)(segments)))
+    with av.open(tmp_path / f"a.{form}") as file:
+        cues = [
+            (x.pts, x.duration, html.unescape(bytes(x).decode())) for x in file.demux() if x.size
+        ]
+    arrow = "→" if form == "srt" else "-->"
+    assert cues == [(0, 1260, "Tom & Zoë"), (3_723_500, 1500, f"a b {arrow} c")]
+
+
+def test_the_command_gives_segments(model, path, tmp_path):
+    soundfile.write(tmp_path / "a.wav", sound(3), 16000, "FLOAT")
+    command = [sys.executable, "-m", "envoi", "transcribe", path, tmp_path / "a.wav"]
+    flags = ["--format", "json", "--task", "translate", "--prompt", "Hi", "--device", "cpu"]
+    segments = model.segments(tmp_path / "a.wav", task="translate", prompt="Hi")
+    result = json.loads(subprocess.check_output([*command, *flags]))
+    assert result["segments"] == [segment._asdict() for segment in segments] != []
 
 
 def configured(loaded, **settings):

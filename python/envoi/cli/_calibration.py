@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from envoi._pictures import parse_picture
 from envoi.cli._errors import CommandError, blame
 from envoi.cli._files import Array, parse_arrays
 from envoi.cli._output import warn
-from envoi.cli._pictures import parse_picture
 
 if TYPE_CHECKING:
     from envoi.cli._task import Task

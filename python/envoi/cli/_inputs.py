@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from envoi._pictures import parse_picture
 from envoi.cli._errors import CommandError, UsageError, blame
 from envoi.cli._files import Array, numpy_dtype, parse_arrays, widened
-from envoi.cli._pictures import parse_picture
 from envoi.cli._task import NO_PICTURES, NO_TEXT, Task
 
 

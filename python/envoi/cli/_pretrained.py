@@ -13,10 +13,10 @@ import torch
 from torch.export import Dim, ExportedProgram
 
 from envoi._lowering import tracing
+from envoi._pictures import Preparation
 from envoi.cli._errors import CommandError
 from envoi.cli._options import refuse_flags
 from envoi.cli._output import warn
-from envoi.cli._pictures import Preparation
 from envoi.cli._task import TOKEN_FIELDS, Task
 from envoi.language import _completeness
 

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from envoi._pictures import Preparation
 from envoi.cli._errors import CommandError, blame
 from envoi.cli._files import Array, widened
-from envoi.cli._pictures import Preparation
 
 if TYPE_CHECKING:
     from PIL.Image import Image

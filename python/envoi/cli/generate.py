@@ -5,11 +5,14 @@ Sampling flags that are left out take the model's own settings.
 
 import argparse
 import codecs
+import functools
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from envoi.cli._errors import SUCCESS, CommandError, UsageError
-from envoi.cli._options import add_device_options, positive
+from envoi.cli._options import add_device_options, positive, refuse_flags
 from envoi.cli._output import print_result, print_stream
 
 
@@ -18,6 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     prompt = parser.add_mutually_exclusive_group(required=True)
     prompt.add_argument("--prompt", metavar="TEXT", help="what to reply to")
     prompt.add_argument("--prompt-file", metavar="FILE", help="the same from a file; - is stdin")
+    parser.add_argument(
+        "--image", action="append", metavar="FILE", help="a picture before the prompt; repeatable"
+    )
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--system", metavar="TEXT", help="a system message for the chat template")
     form.add_argument("--raw", action="store_true", help="continue the prompt, with no template")
@@ -48,15 +54,28 @@ def run(arguments: argparse.Namespace) -> int:
     model = language.load(
         arguments.model, arguments.device, arguments.threads, precision=arguments.precision
     )
-    if not isinstance(model, language.LanguageModel):
+    if isinstance(model, language.SpeechModel):
         raise UsageError(f"'{arguments.model}' is a speech model; use `envoi transcribe`")
-    conversation = model.conversation(
-        system=arguments.system,
-        raw=arguments.raw,
-        allow_control_tokens=arguments.allow_control_tokens,
-    )
-    pieces = conversation.generate(
-        prompt,
+    if isinstance(model, language.TextToTextModel):
+        refuse_flags(
+            arguments, ["system", "image"], "an encoder-decoder, which has no chat template"
+        )
+        generate: Callable[..., language.Reply] = functools.partial(model.generate, prompt)
+    elif arguments.image:
+        if arguments.raw:
+            raise UsageError("--image needs the chat template, so leave --raw out")
+        history = _with_pictures(prompt, arguments.system, arguments.image)
+        generate = functools.partial(
+            model.chat, history, allow_control_tokens=arguments.allow_control_tokens
+        )
+    else:
+        conversation = model.conversation(
+            system=arguments.system,
+            raw=arguments.raw,
+            allow_control_tokens=arguments.allow_control_tokens,
+        )
+        generate = functools.partial(conversation.generate, prompt)
+    reply = generate(
         max_tokens=arguments.max_tokens,
         temperature=arguments.temperature,
         top_k=arguments.top_k,
@@ -64,13 +83,19 @@ def run(arguments: argparse.Namespace) -> int:
         seed=arguments.seed,
         stop=arguments.stop,
     )
-    text = print_stream(arguments, pieces)
-    reason = conversation.stop_reason
+    text = print_stream(arguments, reply)
+    reason = reply.stop_reason
     print_result(arguments, {"text": text, "stop_reason": reason, "device": model.device}, ())
     if reason == "cache_full":
         note = f"the reply was cut short, since the cache holds {model.cache_length} tokens"
         print(f"envoi generate: {note}", file=sys.stderr)
     return SUCCESS
+
+
+def _with_pictures(prompt: str, system: str | None, paths: list[str]) -> list[dict[str, Any]]:
+    pictures = [{"type": "image", "image": Path(path)} for path in paths]
+    question = {"role": "user", "content": [*pictures, {"type": "text", "text": prompt}]}
+    return [question] if system is None else [{"role": "system", "content": system}, question]
 
 
 def _read_prompt(name: str) -> str:

@@ -16,11 +16,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--language", metavar="CODE", help="such as de (default: the model's own, or detected)"
     )
+    parser.add_argument(
+        "--task", choices=("transcribe", "translate"), help="translate gives English"
+    )
+    parser.add_argument(
+        "--prompt", metavar="TEXT", help="a text whose spelling and style to follow"
+    )
+    parser.add_argument(
+        "--format",
+        choices=("text", "srt", "vtt", "json"),
+        default="text",
+        help="all but text have the times of each phrase (default: text)",
+    )
     add_device_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     from envoi import language
+    from envoi.cli import _subtitles
 
     model = language.load(
         arguments.model, arguments.device, arguments.threads, precision=arguments.precision
@@ -28,6 +41,15 @@ def run(arguments: argparse.Namespace) -> int:
     if not isinstance(model, language.SpeechModel):
         raise UsageError(f"'{arguments.model}' is a language model; use `envoi generate`")
     audio = sys.stdin.buffer if arguments.audio == "-" else arguments.audio
-    text = print_stream(arguments, model.transcribe(audio, language=arguments.language))
-    print_result(arguments, {"text": text, "device": model.device}, ())
+    options = {name: getattr(arguments, name) for name in ("language", "task", "prompt")}
+    if arguments.format == "json":
+        arguments.json = True
+        segments = [segment._asdict() for segment in model.segments(audio, **options)]
+        result = {"text": " ".join(segment["text"] for segment in segments), "segments": segments}
+    elif arguments.format == "text":
+        result = {"text": print_stream(arguments, model.transcribe(audio, **options))}
+    else:
+        cues = _subtitles.srt if arguments.format == "srt" else _subtitles.vtt
+        result = {"text": print_stream(arguments, cues(model.segments(audio, **options)))}
+    print_result(arguments, {**result, "device": model.device}, ())
     return SUCCESS

@@ -8,7 +8,8 @@ from envoi.language._model import Completion, LanguageModel, Stats
 from envoi.language._opening import load
 from envoi.language._replies import Reply
 from envoi.language._requests import TokenLogprobs
-from envoi.language._speech import SpeechModel
+from envoi.language._speech import Segment, SpeechModel
+from envoi.language._text_to_text import TextToTextModel
 
 if TYPE_CHECKING:
     from envoi.language._export import export
@@ -19,8 +20,10 @@ __all__ = [
     "Conversation",
     "LanguageModel",
     "Reply",
+    "Segment",
     "SpeechModel",
     "Stats",
+    "TextToTextModel",
     "TokenLogprobs",
     "export",
     "load",

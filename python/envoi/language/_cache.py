@@ -128,3 +128,6 @@ class Outputs(Iterator[_core.Output]):
             self._cache._sequence.cancel()
 
     __del__ = close
+
+    def stop_reason(self) -> _core.StopReason | None:
+        return self._cache._sequence.stop_reason()

@@ -104,11 +104,11 @@ def _large_weights(model: Any) -> list[_Place]:
         places += [_Place(name, stack, block.is_transposed) for stack in stacks]
         neighbours = model.get_submodule(name.rpartition(".")[0]).modules()
         routers |= {x for x in neighbours if getattr(x, "out_features", 0) == len(block.down_proj)}
-    embedding = model.get_input_embeddings()
+    embedding = model.get_input_embeddings().weight
     for name, layer in model.named_modules():
-        if (
-            isinstance(layer, torch.nn.Linear | Conv1D) and layer not in routers
-        ) or layer is embedding:
+        is_linear = isinstance(layer, torch.nn.Linear | Conv1D) and layer not in routers
+        # An encoder and its decoder each have a layer for the embedding that they share.
+        if is_linear or getattr(layer, "weight", None) is embedding:
             places.append(_Place(name, is_transposed=isinstance(layer, Conv1D)))
     return places
 

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 import transformers
 
-from envoi._core import InputError
+from envoi._core import InputError, UnsupportedError
 from envoi._extras import require
 from envoi._lowering.program import lower
 from envoi._program import Program
-from envoi.language import _completeness, _loading, _probing, _rotation, _tracing
+from envoi.language import _completeness, _loading, _probing, _rotation, _tracing, _vision_export
 from envoi.language._converting import converted, widened
 from envoi.language._quantize import FORMATS
+from envoi.language._tracing_halves import SpeechStep, TextToTextStep
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _DEFAULT_CACHE_LENGTH = 2048
@@ -29,12 +30,13 @@ def export(
     tokenizer: Any = None,
     llm_runner: bool = False,
 ) -> Program:
-    """Exports a causal language model or Whisper: a Hugging Face name, a folder or a loaded model.
+    """Exports a model that generates text: a Hugging Face name, a folder or a loaded model.
 
     The program is also saved if there is a `path`, as a .pte if that is its suffix. `quantize` is
     "int8" or "int4". `dtype` is that of the arithmetic, the cache and any unquantized weights.
     `cache_length` is the most tokens that a conversation can hold. A loaded model is not changed,
-    and has no `tokenizer` unless one is given; Whisper takes its processor there. With
+    and has no `tokenizer` unless one is given; a model of sound or pictures takes its processor.
+    With
     `llm_runner`, a .pte has the signature and metadata that ExecuTorch's TextLLMRunner needs.
     """
     _require_choice("dtype", dtype, [*_DTYPES])
@@ -59,21 +61,30 @@ def export(
     else:
         raise InputError(
             "export takes a name, a folder, or a transformers model that is a causal language "
-            f"model or Whisper, but got {type(source).__name__}"
+            f"model, an encoder-decoder for text or Whisper, but got {type(source).__name__}"
         )
 
-    is_speech = _loading.is_speech(model.config)
-    if is_speech and llm_runner:
-        raise InputError(
-            "ExecuTorch's LLM runner takes a language model, and this one is for speech"
-        )
-    describe = _loading.speech_attachments if is_speech else _loading.language_attachments
+    describe, kind = _loading.language_attachments, None
+    if _loading.is_speech(model.config):
+        describe, kind = _loading.speech_attachments, "for speech"
+    elif _loading.is_text_to_text(model.config):
+        describe, kind = _loading.text_to_text_attachments, "an encoder-decoder"
+    elif _loading.takes_pictures(model.config):
+        kind = "for pictures too"
+    if kind is not None and llm_runner:
+        raise InputError(f"ExecuTorch's LLM runner takes a language model, and this one is {kind}")
     attachments = describe(model, tokenizer, length)
+    pictures, tower = None, set[str]()
+    if _loading.takes_pictures(model.config):
+        pictures = _vision_export.picture_settings(model, tokenizer)
+        tower = _vision_export.probe_with_a_picture(model, tokenizer, pictures)
     step = make_step(model, length, _DTYPES[dtype], quantize)
     del model
+    if pictures is not None:
+        attachments |= _vision_export.picture_attachments(step, pictures)
     exported = _tracing.trace(step)
     read = _completeness.read_tensors(step, exported["forward"])
-    unread = _completeness.unread_layers(step.model, read)
+    unread = [x for x in _completeness.unread_layers(step.model, read) if x not in tower]
     _completeness.require_whole(type(step.model).__name__, unread)
     program = Program(lower(exported, attachments))
     if path is not None and is_pte:
@@ -88,10 +99,16 @@ def export(
 def make_step(model: Any, length: int, dtype: Any, quantize: str | None) -> _tracing.LanguageStep:
     """The module that is traced. PyTorch can run it too."""
     if _loading.is_speech(model.config):
-        return _tracing.SpeechStep(converted(model, dtype, quantize), length, dtype)
+        return SpeechStep(converted(model, dtype, quantize), length, dtype)
+    if _loading.is_text_to_text(model.config):
+        if dtype == torch.float16 and model._keep_in_fp32_modules:
+            raise UnsupportedError(f"{type(model).__name__} overflows in float16; use bfloat16")
+        forms = _probing.text_to_text_form(widened(model), length)
+        return TextToTextStep(converted(model, dtype, quantize), *forms, length, dtype)
     form = _probing.cache_form(_rotation.fixed(widened(model)), length)
     copy = _rotation.fixed(converted(model, dtype, quantize))
-    return _tracing.LanguageStep(copy, form, length, dtype)
+    kind = _tracing.PictureStep if _loading.takes_pictures(model.config) else _tracing.LanguageStep
+    return kind(copy, form, length, dtype)
 
 
 def _require_choice(name: str, value: object, choices: list[str | None]) -> None:
@@ -103,8 +120,10 @@ def _cache_length(config: Any, wanted: int | None) -> int:
     if _loading.is_speech(config):
         limit = config.max_target_positions
     else:
-        config = config.get_text_config()
-        limit = getattr(config, "max_position_embeddings", None) or wanted or _DEFAULT_CACHE_LENGTH
+        config = config if config.is_encoder_decoder else config.get_text_config()
+        # T5's positions are relative, and it names only the length that it was trained on.
+        usual = getattr(config, "n_positions", None) or _DEFAULT_CACHE_LENGTH
+        limit = getattr(config, "max_position_embeddings", None) or wanted or usual
         limit = _rotation.fixed_length(config, limit, wanted)
     if wanted is None:
         return int(min(limit, _DEFAULT_CACHE_LENGTH))

@@ -22,9 +22,23 @@ def _is_text_part(part: Any) -> bool:
     )
 
 
-def _read_message(name: str, given: object, tags: set[int]) -> Message:
+def _is_picture_part(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in ("image", "image_url")
+
+
+def _read_message(name: str, given: object, tags: set[int], pictures: list[Any]) -> Message:
+    """The template sees only where a picture is, and the picture itself goes to `pictures`."""
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
         raise InputError(f'{name} must be a dictionary with a "role"')
+    parts = given.get("content")
+    if isinstance(parts, list) and (own := [*filter(_is_picture_part, parts)]):
+        if not all(_is_picture_part(part) or _is_text_part(part) for part in parts):
+            raise InputError(f'{name} must have only text and pictures as its "content"')
+        pictures += own
+        places = [{"type": "image"} if _is_picture_part(part) else part for part in parts]
+        others = {key: value for key, value in given.items() if key != "role" and value is not None}
+        fields = plain_data(name, others | {"content": places})
+        return Message(given["role"], "", fields=fields, has_text=False)
     fields = plain_data(name, {key: value for key, value in given.items() if value is not None})
     role, content = fields.pop("role"), fields.get("content")
     if isinstance(content, list) and all(map(_is_text_part, content)):
@@ -38,11 +52,15 @@ def _read_message(name: str, given: object, tags: set[int]) -> Message:
     return Message(role, "", fields=fields, has_text=False)
 
 
-def read_messages(messages: Sequence[Mapping[str, Any]], tags: set[int]) -> list[Message]:
-    """`tags` are the control tokens that stay tokens in the model's earlier replies."""
+def read_messages(
+    messages: Sequence[Mapping[str, Any]], tags: set[int]
+) -> tuple[list[Message], list[Mapping[str, Any]]]:
+    """With their pictures. `tags` are the control tokens that stay so in the model's replies."""
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise InputError('messages must be a list of one or more, each with "role" and "content"')
-    return [_read_message(f"message {at}", given, tags) for at, given in enumerate(messages)]
+    pictures: list[Mapping[str, Any]] = []
+    history = [_read_message(f"message {at}", x, tags, pictures) for at, x in enumerate(messages)]
+    return history, pictures
 
 
 def read_tools(tools: Iterable[Mapping[str, Any]]) -> list[Any]:

@@ -12,28 +12,36 @@ Mask = npt.NDArray[np.bool_]
 
 
 class Listener:
-    """Encodes the window once. With `timed`, each phrase lies between two timestamps."""
+    """Encodes the window once. With `timed`, each phrase lies between two timestamps.
+
+    `context` comes before the start token.
+    """
 
     def __init__(
-        self, generator: _core.Generator, settings: SpeechSettings, features: Floats, timed: bool
+        self,
+        generator: _core.Generator,
+        settings: SpeechSettings,
+        features: Floats,
+        timed: bool,
+        context: list[int],
     ) -> None:
-        self._settings, self._timed = settings, timed
+        self._settings, self._timed, self._context = settings, timed, context
         self._vocabulary = generator.vocabulary_size()
         self._first_timestamp = settings.no_timestamps_token + 1
         padded = np.zeros((1, settings.bands, settings.frames), np.float32)
         padded[0, :, : features.shape[1]] = features
         self._sequence = generator.sequence([padded])
-        self._first = self._choose([settings.start_token], self._allowed([]))
+        self._first = self._choose([*context, settings.start_token], self._allowed([]))
         #: The logits after the start token, which tell the language.
         self.opening: Logits = self._first.logits
 
-    def decode(self, prompt: list[int]) -> list[int]:
-        """The window's tokens, or none if it has no speech."""
-        settings = self._settings
+    def decode(self, task: list[int]) -> list[int]:
+        """The window's tokens, or none if it has no speech. `task` begins with the start token."""
+        settings, prompt = self._settings, self._context + task
         outputs: list[_core.Output] = []
         tokens: list[int] = []
         while (room := settings.cache_length - len(prompt) - len(tokens)) > 0:
-            if not tokens and len(prompt) == 1:
+            if not tokens and len(task) == 1:
                 outputs.append(self._first)
             elif not tokens or self._timed:
                 outputs.append(self._choose_next(prompt, tokens))

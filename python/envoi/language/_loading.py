@@ -1,6 +1,8 @@
 """Reads a model, and what generating with it needs, through transformers."""
 
+import dataclasses
 import warnings
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from envoi.language._settings import (
     TOOL_TEMPLATE,
     LanguageSettings,
     SpeechSettings,
+    TextToTextSettings,
     to_attachment,
 )
 
@@ -24,6 +27,7 @@ _DEFAULT_TOP_K = 50
 _UNUSED_SETTINGS: dict[str, Any] = {
     "bad_words_ids": [],
     "begin_suppress_tokens": [],
+    "encoder_no_repeat_ngram_size": 0,
     "epsilon_cutoff": 0,
     "eta_cutoff": 0,
     "forced_bos_token_id": None,
@@ -37,20 +41,42 @@ _UNUSED_SETTINGS: dict[str, Any] = {
     "suppress_tokens": [],
     "typical_p": 1,
 }
+#: Those of them that an encoder-decoder follows.
+_RULES = (
+    "bad_words_ids",
+    "forced_bos_token_id",
+    "min_length",
+    "min_new_tokens",
+    "no_repeat_ngram_size",
+    "suppress_tokens",
+)
 
 
 def is_speech(config: Any) -> bool:
     return isinstance(config, transformers.WhisperConfig)
 
 
+def _was_saved_as(config: Any, mapping: Any) -> bool:
+    kind = mapping.get(type(config), None)
+    return kind is not None and (not config.architectures or kind.__name__ in config.architectures)
+
+
+def is_text_to_text(config: Any) -> bool:
+    mapping = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+    return bool(config.is_encoder_decoder) and _was_saved_as(config, mapping)
+
+
+def takes_pictures(config: Any) -> bool:
+    has_tower = getattr(config, "vision_config", None) is not None and not config.is_encoder_decoder
+    return has_tower and _was_saved_as(config, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
+
+
 def is_supported(config: Any) -> bool:
-    """Whether a checkpoint is Whisper, or was saved as a model that continues a text."""
-    if is_speech(config):
+    """Whether a checkpoint is Whisper, or was saved as a model that writes a text for a text."""
+    if is_speech(config) or is_text_to_text(config) or takes_pictures(config):
         return True
-    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-    if causal is None or config.is_encoder_decoder:
-        return False
-    return not config.architectures or causal.__name__ in config.architectures
+    mapping = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return not config.is_encoder_decoder and _was_saved_as(config, mapping)
 
 
 def load_config(name: str) -> Any:
@@ -58,12 +84,17 @@ def load_config(name: str) -> Any:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     if not is_supported(config):
         kind = (config.architectures or [config.model_type])[0]
-        raise UnsupportedError(f"'{name}' is a {kind}, not a causal language model or Whisper")
+        raise UnsupportedError(
+            f"'{name}' is a {kind}, not a causal language model, an encoder-decoder "
+            "for text or Whisper"
+        )
     return config
 
 
 def load_model(name: str, config: Any, dtype: Any) -> Any:
-    loader = "AutoModelForSpeechSeq2Seq" if is_speech(config) else "AutoModelForCausalLM"
+    loader = "AutoModelForSeq2SeqLM" if is_text_to_text(config) else "AutoModelForCausalLM"
+    loader = "AutoModelForImageTextToText" if takes_pictures(config) else loader
+    loader = "AutoModelForSpeechSeq2Seq" if is_speech(config) else loader
     with reported_as(InputError, f"cannot load the model '{name}'"):
         model, report = getattr(transformers, loader).from_pretrained(
             name, dtype=dtype, trust_remote_code=False, output_loading_info=True
@@ -77,8 +108,9 @@ def load_model(name: str, config: Any, dtype: Any) -> Any:
 
 
 def load_processor(name: str, config: Any) -> Any:
-    """A tokenizer, or for speech a processor that holds one."""
-    loader = transformers.AutoProcessor if is_speech(config) else transformers.AutoTokenizer
+    """A tokenizer, or for speech and pictures a processor that holds one."""
+    has_processor = is_speech(config) or takes_pictures(config)
+    loader = transformers.AutoProcessor if has_processor else transformers.AutoTokenizer
     with reported_as(InputError, f"cannot load the tokenizer of '{name}'"):
         processor = loader.from_pretrained(name, trust_remote_code=False)
     # For a folder without a tokenizer's files, transformers makes one that knows no text.
@@ -88,34 +120,36 @@ def load_processor(name: str, config: Any) -> Any:
     return processor
 
 
-def _tokenizer_attachment(tokenizer: Any) -> dict[str, bytes]:
+def _tokenizer_attachment(processor: Any) -> dict[str, bytes]:
+    tokenizer = getattr(processor, "tokenizer", processor)
     if not hasattr(tokenizer, "backend_tokenizer"):
         kind = type(tokenizer).__name__
         raise UnsupportedError(f"a {kind} has no form that the tokenizers library reads")
     return {TOKENIZER: tokenizer.backend_tokenizer.to_str().encode()}
 
 
-def _warn_of_unused_settings(generation: Any) -> None:
+def _warn_of_unused_settings(generation: Any, used: Collection[str] = ()) -> None:
     unused = [
         name
         for name, neutral in _UNUSED_SETTINGS.items()
-        if getattr(generation, name, None) not in (None, neutral)
+        if getattr(generation, name, None) not in (None, neutral) and name not in used
     ]
     if unused:
         problem = f"the model's generation config sets {', '.join(unused)}, which Envoi ignores"
         warnings.warn(problem, stacklevel=4)
 
 
-def language_attachments(model: Any, tokenizer: Any, cache_length: int) -> dict[str, bytes]:
-    generation = model.generation_config
-    _warn_of_unused_settings(generation)
+def _language_settings(generation: Any, processor: Any, cache_length: int) -> LanguageSettings:
+    tokenizer = getattr(processor, "tokenizer", processor)
     stops = generation.eos_token_id
     stops = [*(stops if isinstance(stops, list) else [stops])]
     stops.append(getattr(tokenizer, "eos_token_id", None))
-    template = getattr(tokenizer, "chat_template", None)
+    template = getattr(processor, "chat_template", None) or getattr(
+        tokenizer, "chat_template", None
+    )
     special_tokens = getattr(tokenizer, "special_tokens_map", {})
     temperature = 1.0 if generation.temperature is None else generation.temperature
-    settings = LanguageSettings(
+    return LanguageSettings(
         cache_length=cache_length,
         start_token=generation.bos_token_id,
         stop_tokens=sorted({token for token in stops if token is not None}),
@@ -126,10 +160,43 @@ def language_attachments(model: Any, tokenizer: Any, cache_length: int) -> dict[
         chat_template=template.get("default") if isinstance(template, dict) else template,
         special_tokens={k: v for k, v in special_tokens.items() if isinstance(v, str)},
     )
-    attachments = to_attachment(settings)
+
+
+def language_attachments(model: Any, tokenizer: Any, cache_length: int) -> dict[str, bytes]:
+    _warn_of_unused_settings(model.generation_config)
+    attachments = to_attachment(
+        _language_settings(model.generation_config, tokenizer, cache_length)
+    )
+    template = getattr(tokenizer, "chat_template", None)
     if isinstance(template, dict) and "tool_use" in template:
         attachments[TOOL_TEMPLATE] = template["tool_use"].encode()
     return attachments | ({} if tokenizer is None else _tokenizer_attachment(tokenizer))
+
+
+def text_to_text_attachments(model: Any, tokenizer: Any, cache_length: int) -> dict[str, bytes]:
+    generation = model.generation_config
+    _warn_of_unused_settings(generation, _RULES)
+    common = _language_settings(generation, tokenizer, cache_length)
+    start = generation.decoder_start_token_id
+    if (start := common.start_token if start is None else start) is None:
+        raise InputError("the model's generation config has no decoder_start_token_id")
+    last = generation.forced_eos_token_id
+    phrases = [
+        x for x in generation.bad_words_ids or () if len(x) > 1 or x[0] not in common.stop_tokens
+    ]
+    # transformers' lengths count the start token.
+    most = generation.max_length and generation.max_length - 1
+    settings = TextToTextSettings(
+        **dataclasses.asdict(common) | {"start_token": start},
+        source_vocabulary=model.get_encoder().get_input_embeddings().num_embeddings,
+        max_tokens=generation.max_new_tokens or most or None,
+        min_tokens=generation.min_new_tokens or max((generation.min_length or 0) - 1, 0),
+        forced_first_token=generation.forced_bos_token_id,
+        forced_last_token=last[0] if isinstance(last, list) else last,
+        no_repeat_ngram_size=generation.no_repeat_ngram_size or 0,
+        banned_phrases=phrases + [[token] for token in generation.suppress_tokens or ()],
+    )
+    return to_attachment(settings) | ({} if tokenizer is None else _tokenizer_attachment(tokenizer))
 
 
 def _own_language(generation: Any, languages: dict[str, int]) -> str | None:
@@ -203,4 +270,4 @@ def speech_attachments(model: Any, processor: Any, cache_length: int) -> dict[st
         **{name: value for name, value in thresholds.items() if value is not None},
     )
     filters = {MEL_FILTERS: np.asarray(extractor.mel_filters, "<f4").tobytes()}
-    return to_attachment(settings) | filters | _tokenizer_attachment(processor.tokenizer)
+    return to_attachment(settings) | filters | _tokenizer_attachment(processor)

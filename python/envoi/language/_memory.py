@@ -1,6 +1,6 @@
 """What a model keeps between steps, as buffers behind the interface of transformers' cache."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -32,6 +32,10 @@ class Memory(torch.nn.Module):  # type: ignore[misc]
 
     def shapes(self) -> Shapes:
         return {name: tuple(buffer.shape) for name, buffer in self.named_buffers()}
+
+
+def memories(layers: Sequence[Shapes], dtype: torch.dtype) -> torch.nn.ModuleList:
+    return torch.nn.ModuleList(Memory(shapes, dtype) for shapes in layers)
 
 
 class Layer(cache_utils.StaticLayer):  # type: ignore[misc]
@@ -77,8 +81,8 @@ class Layer(cache_utils.StaticLayer):  # type: ignore[misc]
 class Cache(cache_utils.Cache):  # type: ignore[misc]
     """A recurrent state is its layer, which the functions of `_recurrent` know how to advance."""
 
-    def __init__(self, memories: torch.nn.ModuleList, length: int, positions: torch.Tensor) -> None:
-        super().__init__(layers=[Layer(memory, length, positions) for memory in memories])
+    def __init__(self, layers: torch.nn.ModuleList, length: int, positions: torch.Tensor) -> None:
+        super().__init__(layers=[Layer(memory, length, positions) for memory in layers])
 
     def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> Any:
         return self.layers[layer_idx]

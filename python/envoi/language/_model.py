@@ -14,6 +14,7 @@ from envoi.language._replies import Asked, Reply
 from envoi.language._requests import Sampling, TokenIds, TokenLogprobs, ids_of, make_request
 from envoi.language._settings import TOOL_TEMPLATE, LanguageSettings
 from envoi.language._text import Tokenizer
+from envoi.language._vision import Vision
 
 
 class Completion(list[int]):
@@ -21,6 +22,13 @@ class Completion(list[int]):
 
     #: One for each token, if they were asked for.
     logprobs: Sequence[TokenLogprobs] = ()
+
+    @staticmethod
+    def _of(outputs: Sequence[_core.Output], request: _core.Request) -> "Completion":
+        completion = Completion(output.token for output in outputs)
+        if request.logprobs is not None:
+            completion.logprobs = [TokenLogprobs._of(output) for output in outputs]
+        return completion
 
 
 class Stats(NamedTuple):
@@ -45,8 +53,13 @@ class LanguageModel:
     """
 
     def __init__(
-        self, program: _core.Program, generator: _core.Generator, settings: LanguageSettings
+        self,
+        program: _core.Program,
+        generator: _core.Generator,
+        settings: LanguageSettings,
+        vision: Vision | None = None,
     ) -> None:
+        self._vision = vision
         self._program, self._generator, self._settings = program, generator, settings
 
     @property
@@ -122,8 +135,17 @@ class LanguageModel:
             if not encoder.reads("tools"):
                 raise InputError("the model's chat template has no place for tools")
             variables["tools"] = schemas
-        history = _history.read_messages(messages, encoder.reply_tags)
-        prompt = encoder.encode(history, allow_control_tokens, variables)
+        history, pictures = _history.read_messages(messages, encoder.reply_tags)
+        if not pictures:
+            prompt = encoder.encode(history, allow_control_tokens, variables)
+        elif self._vision is None:
+            raise InputError("the model takes only text, but a message has a picture")
+        else:
+            tiles, texts = self._vision.prepare(pictures)
+            prompt = encoder.encode(history, allow_control_tokens, variables, texts)
+            # Encoding takes long, so the engine first checks that the prompt fits.
+            self.cache()._reply(ids_of("the prompt", prompt), asked.request).close()
+            self._vision.embed(tiles, prompt, asked.request)
         return asked.start(self.cache(), self._tokenizer, prompt, Message("assistant", ""), False)
 
     def generate_batch(
@@ -155,24 +177,23 @@ class LanguageModel:
             return make_request(self._generator, settings, **own_limits)
 
         requests = [request_for({})] * len(ids) if each is None else [*map(request_for, each)]
-        completions = []
-        for outputs, request in zip(self._generator.generate(ids, requests), requests, strict=True):
-            completions.append(completion := Completion(output.token for output in outputs))
-            if request.logprobs is not None:
-                completion.logprobs = [TokenLogprobs._of(output) for output in outputs]
-        return completions
+        return [*map(Completion._of, self._generator.generate(ids, requests), requests)]
 
     @functools.cached_property
     def _encoder(self) -> ChatEncoder | None:
         if (template := self._settings.chat_template) is None:
             return None
-        return ChatEncoder(self._tokenizer, template, self._settings)
+        return self._encoder_of(template)
 
     @functools.cached_property
     def _tool_encoder(self) -> ChatEncoder | None:
         if (template := self._program.attachment(TOOL_TEMPLATE)) is None:
             return None
-        return ChatEncoder(self._tokenizer, template.decode(errors="replace"), self._settings)
+        return self._encoder_of(template.decode(errors="replace"))
+
+    def _encoder_of(self, template: str) -> ChatEncoder:
+        marker = None if self._vision is None else self._vision.marker
+        return ChatEncoder(self._tokenizer, template, self._settings, marker)
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:

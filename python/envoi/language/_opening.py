@@ -2,7 +2,7 @@
 
 import os
 
-from envoi import _core
+from envoi import _core, _model
 from envoi._core import FormatError, InputError
 from envoi._libraries import prepare_device
 from envoi._model import require_loadable
@@ -10,9 +10,18 @@ from envoi._program import Program
 from envoi.language._files import open_program
 from envoi.language._model import LanguageModel
 from envoi.language._requests import count_of
-from envoi.language._settings import TOKENIZER, LanguageSettings, SpeechSettings, read_settings
+from envoi.language._settings import (
+    TOKENIZER,
+    LanguageSettings,
+    PictureSettings,
+    SpeechSettings,
+    TextToTextSettings,
+    read_settings,
+)
 from envoi.language._speech import SpeechModel
 from envoi.language._text import Tokenizer
+from envoi.language._text_to_text import TextToTextModel
+from envoi.language._vision import Vision
 
 Source = Program | str | os.PathLike[str]
 
@@ -30,7 +39,7 @@ def load(
     max_sequences: int = 256,
     max_step_tokens: int | None = None,
     draft: Source | None = None,
-) -> LanguageModel | SpeechModel:
+) -> LanguageModel | TextToTextModel | SpeechModel:
     """Prepares a Program, a .envoi or a .pte file from `export`, as `envoi.load` does.
 
     `cache_bytes` is the most memory for keys and values, which is taken as it is needed, and
@@ -44,7 +53,11 @@ def load(
     if cache_bytes is not None and count_of("cache_bytes", cache_bytes) == 0:
         raise InputError("cache_bytes must be None or above 0")
     core = _open(program)
-    settings = read_settings(core, LanguageSettings) or read_settings(core, SpeechSettings)
+    settings = (
+        read_settings(core, LanguageSettings)
+        or read_settings(core, TextToTextSettings)
+        or read_settings(core, SpeechSettings)
+    )
     if settings is None:
         name = "the program" if isinstance(program, Program) else f"'{program}'"
         raise FormatError(f"{name} was not exported as a language or speech model")
@@ -61,8 +74,17 @@ def load(
         count_of("max_step_tokens", max_step_tokens or 0),
         draft_core,
     )
+    if isinstance(settings, TextToTextSettings):
+        return TextToTextModel(core, generator, settings)
     if isinstance(settings, LanguageSettings):
-        return LanguageModel(core, generator, settings)
+        vision = None
+        if (pictures := read_settings(core, PictureSettings)) is not None:
+            vision = Vision(
+                core,
+                pictures,
+                lambda x: _model.load(Program(x), device, threads, precision=precision),
+            )
+        return LanguageModel(core, generator, settings, vision)
     return SpeechModel(core, generator, settings)
 
 

@@ -7,7 +7,9 @@ import torch
 
 from envoi._core import UnsupportedError
 from envoi.language._errors import reported_as
+from envoi.language._memory import Shapes
 from envoi.language._tracing import CacheForm, LanguageStep, cache_name
+from envoi.language._tracing_halves import TextToTextStep
 
 _TOLERANCE = 1e-3
 _FULL_ATTENTION = "DynamicLayer"
@@ -52,7 +54,35 @@ def cache_form(model: Any, length: int) -> CacheForm:
             if kinds != {_FULL_ATTENTION}:
                 raise
             actual, form = _run_in_steps(model, tokens, replace(empty, needs_mask=True), length)
-    expected = output.logits[:, -1]
-    if (actual - expected).abs().max() > _TOLERANCE * expected.abs().max():
-        raise UnsupportedError(f"{name} gives other logits with a cache of fixed length")
+    _require_same_logits(name, actual, output.logits[:, -1])
     return form
+
+
+def text_to_text_form(model: Any, length: int) -> tuple[CacheForm, list[Shapes], int]:
+    """The same for an encoder-decoder, with its cache of the source and its encoder's width."""
+    name = type(model).__name__
+    source, tokens = torch.arange(4, 11)[None], torch.arange(2, 7)[None]
+    problem = f"{name} does not run with a cache of fixed length"
+    with torch.no_grad(), reported_as(UnsupportedError, problem, briefly=True):
+        output = model(input_ids=source, decoder_input_ids=tokens, use_cache=True)
+        layers = getattr(output, cache_name(model)).self_attention_cache.layers
+        if unknown := sorted({type(layer).__name__ for layer in layers} - {_FULL_ATTENTION}):
+            raise UnsupportedError(f"{name} has a decoder with a {unknown[0]}, which Envoi lacks")
+        width, empty = output.encoder_last_hidden_state.shape[-1], [dict[str, Any]()] * len(layers)
+        step = TextToTextStep(model, CacheForm([*empty]), empty, width, length, torch.float32)
+        step.fill(source)
+        for positions in torch.arange(tokens.shape[1])[None].tensor_split(2, 1):
+            actual = step.decode(tokens[0, positions], positions)
+    _require_same_logits(name, actual, output.logits[:, -1])
+    own, cross = ([memory.shapes() for memory in part] for part in (step.cache, step.cross))
+    return CacheForm(own), cross, width
+
+
+def are_same_logits(actual: torch.Tensor, expected: torch.Tensor) -> bool:
+    largest = float(expected.nan_to_num(0, 0, 0).abs().max())
+    return bool(torch.allclose(actual, expected, 0, _TOLERANCE * largest, equal_nan=True))
+
+
+def _require_same_logits(name: str, actual: torch.Tensor, expected: torch.Tensor) -> None:
+    if not are_same_logits(actual, expected):
+        raise UnsupportedError(f"{name} gives other logits with a cache of fixed length")

@@ -2,11 +2,11 @@
 
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from envoi import _core
 from envoi._core import InputError
-from envoi.language._cache import Cache, Outputs
+from envoi.language._cache import Cache
 from envoi.language._prompting import Message
 from envoi.language._requests import TokenLogprobs, ids_of, make_request
 from envoi.language._settings import LanguageSettings
@@ -14,6 +14,16 @@ from envoi.language._text import TextStream, Tokenizer
 
 #: Giving one of these makes a greedy model sample.
 _FILTERS = ("top_k", "top_p", "min_p")
+
+
+class Outputs(Protocol):
+    """The tokens of a reply, as they come."""
+
+    def __iter__(self) -> Iterator[_core.Output]: ...
+
+    def close(self) -> None: ...
+
+    def stop_reason(self) -> _core.StopReason | None: ...
 
 
 @dataclass
@@ -95,18 +105,14 @@ class Asked:
     ) -> Reply:
         """The reply is written to `answer`. A raw one goes on with the prompt's own text."""
         outputs = cache._reply(ids_of("the prompt", prompt), self.request)
-        stream = TextStream(tokenizer, prompt if raw else (), self.stops)
+        return self.read(outputs, TextStream(tokenizer, prompt if raw else (), self.stops), answer)
+
+    def read(self, outputs: Outputs, stream: TextStream, answer: Message) -> Reply:
         written = _Written(answer)
-        pieces = _recorded(self._write(cache, outputs, stream, written), answer)
+        pieces = _recorded(self._write(outputs, stream, written), answer)
         return Reply(written, outputs, pieces)
 
-    def _write(
-        self,
-        cache: Cache,
-        outputs: Outputs,
-        stream: TextStream,
-        written: _Written,
-    ) -> Iterator[str]:
+    def _write(self, outputs: Outputs, stream: TextStream, written: _Written) -> Iterator[str]:
         stop_tokens, has_logprobs = self.request.stop_tokens, self.request.logprobs is not None
         for output in outputs:
             written.tokens.append(token := output.token)
@@ -117,7 +123,7 @@ class Asked:
             yield stream.add_hidden(token) if token in stop_tokens else stream.add(token)
             if stream.stopped:
                 outputs.close()
-        reason = cache._sequence.stop_reason()
+        reason = outputs.stop_reason()
         yield stream.finish()
         written.stop_reason = "stop" if stream.stopped or reason is None else reason.name.lower()
 

@@ -13,6 +13,8 @@ TOKENIZER = "tokenizer.json"
 TOOL_TEMPLATE = "tool_template.jinja"
 #: little-endian float32 [frequencies, bands].
 MEL_FILTERS = "mel_filters"
+#: A program from a tile [1, 3, height, width] to the embeddings of its tokens.
+PICTURE_ENCODER = "pictures.envoi"
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,23 @@ class LanguageSettings:
     chat_template: str | None = None
     #: Such as "bos_token", for the template.
     special_tokens: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class TextToTextSettings(LanguageSettings):
+    """The method has a third input, the source's tokens [1, S]. The reply follows `start_token`."""
+
+    ATTACHMENT = "text_to_text.json"
+
+    source_vocabulary: int = 0
+    max_tokens: int | None = None
+    #: So many tokens come before any stop token.
+    min_tokens: int = 0
+    forced_first_token: int | None = None
+    #: It takes the place of the last of `max_tokens`.
+    forced_last_token: int | None = None
+    no_repeat_ngram_size: int = 0
+    banned_phrases: list[list[int]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -66,10 +85,31 @@ class SpeechSettings:
     logprob_threshold: float = -1.0
 
 
-Settings = TypeVar("Settings", LanguageSettings, SpeechSettings)
+@dataclass(frozen=True)
+class PictureSettings:
+    """The method has a third input, `embeddings` [1, L, width], whose rows replace the tokens'."""
+
+    ATTACHMENT = "pictures.json"
+
+    #: The spelling and the id of the token that holds the place of a picture, and then of a row.
+    marker: str
+    token: int
+    tile_tokens: int
+    #: What the marker becomes for a picture that is one tile.
+    whole_text: str
+    #: Of a tile: the fields of Preparation.
+    preparation: dict[str, Any]
+    #: If set, a picture is scaled to this, and cut into tiles that each begin with `tile_opening`.
+    longest_side: int | None = None
+    tile_opening: str = ""
 
 
-def to_attachment(settings: LanguageSettings | SpeechSettings) -> dict[str, bytes]:
+Settings = TypeVar("Settings", bound=LanguageSettings | SpeechSettings | PictureSettings)
+
+
+def to_attachment(
+    settings: LanguageSettings | SpeechSettings | PictureSettings,
+) -> dict[str, bytes]:
     return {settings.ATTACHMENT: json.dumps(dataclasses.asdict(settings)).encode()}
 
 

@@ -38,6 +38,12 @@ class Tokenizer:
         tokens: list[int] = self.backend.encode(text, add_special_tokens=add_special_tokens).ids
         return tokens
 
+    def encode_as_text(self, text: str) -> list[int]:
+        """Without added tokens, even if it spells one. For a tokenizer that does not normalize."""
+        require_unicode(text)
+        words = self.backend.pre_tokenizer.pre_tokenize_str(text)
+        return [token.id for word, _ in words for token in self.backend.model.tokenize(word)]
+
     def decode(self, tokens: Sequence[int]) -> str:
         """Leaves special tokens out."""
         text: str = self.backend.decode(tokens, skip_special_tokens=True)

@@ -8,12 +8,11 @@ from typing import Any
 
 import torch
 from torch.export import Dim, ExportedProgram
-from transformers import cache_utils
 
 from envoi._core import UnsupportedError
 from envoi._lowering.patching import replacing
 from envoi.language._errors import reported_as
-from envoi.language._memory import Cache, Memory, Shapes
+from envoi.language._memory import Cache, Shapes, memories
 from envoi.language._recurrent import traceable_recurrences
 
 #: An input, with its dynamic axes.
@@ -33,8 +32,9 @@ def cache_name(model: Any) -> str:
     return next((x for x in ("cache", "cache_params") if x in parameters), "past_key_values")
 
 
-def _memories(layers: list[Shapes], dtype: torch.dtype) -> torch.nn.ModuleList:
-    return torch.nn.ModuleList(Memory(shapes, dtype) for shapes in layers)
+def hiding(is_seen: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """A mask that is added to scores."""
+    return torch.where(is_seen, torch.zeros((), dtype=dtype), -torch.inf)
 
 
 @contextlib.contextmanager
@@ -53,16 +53,17 @@ class LanguageStep(torch.nn.Module):  # type: ignore[misc]
         super().__init__()
         self.model, self.length, self.dtype = model, length, dtype
         self.needs_mask = form.needs_mask
-        self.cache = _memories(form.layers, dtype)
+        self.cache = memories(form.layers, dtype)
 
     def forward(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        return self.run({"input_ids": tokens}, positions)
+
+    def run(self, inputs: dict[str, Any], positions: torch.Tensor) -> torch.Tensor:
         cache = Cache(self.cache, self.length, positions[0])
-        inputs = {"input_ids": tokens, "position_ids": positions, cache_name(self.model): cache}
+        inputs = {**inputs, "position_ids": positions, cache_name(self.model): cache}
         if self.needs_mask:
             is_seen = torch.arange(self.length) <= positions[:, None, :, None]
-            inputs["attention_mask"] = torch.where(
-                is_seen, torch.zeros((), dtype=self.dtype), -torch.inf
-            )
+            inputs["attention_mask"] = hiding(is_seen, self.dtype)
         with traceable_recurrences(self.model), _expanding_before_caching(self.model, cache):
             output = self.model(use_cache=True, logits_to_keep=1, **inputs)
         return output.logits[:, -1].float()
@@ -77,96 +78,21 @@ class LanguageStep(torch.nn.Module):  # type: ignore[misc]
         return {"forward": self}
 
 
-class SpeechStep(LanguageStep):
-    """Encodes new audio if it is given any, and decodes. An empty batch of audio costs nothing."""
-
-    def __init__(self, model: Any, length: int, dtype: Any) -> None:
-        config = model.config
-        heads = config.decoder_attention_heads
-
-        def layers(positions: int) -> list[Shapes]:
-            shape = (1, heads, positions, config.d_model // heads)
-            return [{"keys": shape, "values": shape}] * int(config.decoder_layers)
-
-        super().__init__(model, CacheForm(layers(length)), length, dtype)
-        self.audio = _memories(layers(config.max_source_positions), dtype)
+class PictureStep(LanguageStep):
+    """A row of `embeddings` takes the place of its token's own, unless it is all zeros."""
 
     def forward(  # type: ignore[override]
-        self, tokens: torch.Tensor, positions: torch.Tensor, features: torch.Tensor
+        self, tokens: torch.Tensor, positions: torch.Tensor, embeddings: torch.Tensor
     ) -> torch.Tensor:
-        return self.decode(tokens, positions, self.encode(features).flatten(0, 1)[None])
-
-    def encode(self, features: torch.Tensor) -> torch.Tensor:
-        return self.model.model.encoder(features.to(self.dtype)).last_hidden_state
-
-    def decode(
-        self, tokens: torch.Tensor, positions: torch.Tensor, encoded: torch.Tensor | None
-    ) -> torch.Tensor:
-        """Without `encoded`, it only reads the audio's cache."""
-        # The audio's cache is set afterwards, or its layers would count as filled, and stay so.
-        cache = cache_utils.EncoderDecoderCache(
-            Cache(self.cache, self.length, positions[0]), cache_utils.Cache(layers=[])
-        )
-        if encoded is None:
-            cache.is_updated = dict.fromkeys(range(len(self.audio)), True)
-            encoded = torch.zeros(1, 0, self.model.config.d_model, dtype=self.dtype)
-        cache.cross_attention_cache = Cache(
-            self.audio, self.model.config.max_source_positions, torch.arange(encoded.shape[1])
-        )
-        output = self.model.model.decoder(
-            input_ids=tokens,
-            position_ids=positions,
-            encoder_hidden_states=encoded,
-            use_cache=True,
-            **{cache_name(self.model): cache},
-        )
-        return self.model.proj_out(output.last_hidden_state[:, -1]).float()
+        own = self.model.get_input_embeddings()(tokens)
+        is_given = (embeddings != 0).any(2, keepdim=True)
+        merged = torch.where(is_given, embeddings.to(own.dtype), own)
+        return self.run({"inputs_embeds": merged}, positions)
 
     def examples(self) -> Iterator[Example]:
-        yield from super().examples()
-        # torch would take an example with a batch of 0 or 1 for a fixed one.
-        yield self.features(2), {0: Dim("clips", min=0, max=2)}
-
-    def features(self, clips: int) -> torch.Tensor:
-        encoder, config = self.model.model.encoder, self.model.config
-        frames = config.max_source_positions * encoder.conv1.stride[0] * encoder.conv2.stride[0]
-        return torch.zeros(clips, config.num_mel_bins, frames)
-
-    def methods(self) -> dict[str, Any]:
-        return {"forward": self, "encode": _Encode(self), "decode": _Decode(self)}
-
-
-class _Half(torch.nn.Module):  # type: ignore[misc]
-    def __init__(self, step: SpeechStep) -> None:
-        super().__init__()
-        self.step = step
-
-
-class _Encode(_Half):
-    """Fills the audio's cache, and gives the encoder's output."""
-
-    def forward(self, features: torch.Tensor) -> torch.Tensor:
-        encoded = self.step.encode(features)
-        layers = self.step.model.model.decoder.layers
-        for layer, memory in zip(layers, self.step.audio, strict=True):
-            attention = layer.encoder_attn
-            for cache, project in (
-                (memory.keys, attention.k_proj),
-                (memory.values, attention.v_proj),
-            ):
-                cache.copy_(project(encoded).unflatten(2, (cache.shape[1], -1)).transpose(1, 2))
-        return encoded.float()
-
-    def examples(self) -> Iterator[Example]:
-        yield self.step.features(1), {}
-
-
-class _Decode(_Half):
-    def forward(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        return self.step.decode(tokens, positions, None)
-
-    def examples(self) -> Iterator[Example]:
-        return LanguageStep.examples(self.step)
+        tokens, positions = super().examples()
+        width = self.model.get_input_embeddings().embedding_dim
+        yield from (tokens, positions, (torch.zeros(1, 2, width), tokens[1]))
 
 
 @contextlib.contextmanager

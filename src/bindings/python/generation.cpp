@@ -5,6 +5,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings/python/bindings.h"
@@ -17,7 +18,9 @@ namespace {
 
 template <class Element>
 using Vector = nb::ndarray<const Element, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-using Floats = nb::ndarray<const float, nb::c_contig, nb::device::cpu>;
+template <class Element>
+using Dense = nb::ndarray<const Element, nb::c_contig, nb::device::cpu>;
+using Input = std::variant<Dense<float>, Dense<Token>>;
 
 void bind_requests(nb::module_& module) {
   nb::enum_<Speculation>(module, "Speculation")
@@ -46,7 +49,13 @@ void bind_requests(nb::module_& module) {
       .def_rw("logits", &Request::logits)
       .def_rw("speculation", &Request::speculation)
       .def_rw("draft_tokens", &Request::draft_tokens)
-      .def_rw("max_unread", &Request::max_unread);
+      .def_rw("max_unread", &Request::max_unread)
+      .def("embed",
+           [](Request& self, const Vector<std::int64_t>& positions, const Vector<float>& rows) {
+             self.embeddings = std::make_shared<const Embeddings>(
+                 Embeddings{{positions.data(), positions.data() + positions.size()},
+                            {rows.data(), rows.data() + rows.size()}});
+           });
 }
 
 void bind_results(nb::module_& module) {
@@ -92,15 +101,22 @@ void init_generator(Generator* self, const Program& program, const std::string& 
   new (self) Generator(program, options);
 }
 
+template <class Element>
+Tensor copy_of(const Dense<Element>& array) {
+  const auto copy =
+      std::make_shared<std::vector<Element>>(array.data(), array.data() + array.size());
+  return {.dtype = std::is_same_v<Element, float> ? DType::Float32 : DType::Int64,
+          .shape = {array.shape_ptr(), array.shape_ptr() + array.ndim()},
+          .data = copy->data(),
+          .owner = copy};
+}
+
 /// The inputs are copied, since the engine may drop them on any thread and under its lock.
-Sequence open_sequence(const Generator& generator, const std::vector<Floats>& arrays) {
+Sequence open_sequence(const Generator& generator, const std::vector<Input>& arrays) {
   std::vector<Tensor> inputs;
-  for (const Floats& array : arrays) {
-    const auto copy =
-        std::make_shared<std::vector<float>>(array.data(), array.data() + array.size());
-    inputs.push_back({.shape = {array.shape_ptr(), array.shape_ptr() + array.ndim()},
-                      .data = copy->data(),
-                      .owner = copy});
+  inputs.reserve(arrays.size());
+  for (const Input& array : arrays) {
+    inputs.push_back(std::visit([](const auto& dense) { return copy_of(dense); }, array));
   }
   return generator.sequence(std::move(inputs));
 }

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
-
-from envoi.cli._files import Array
-from envoi.cli._output import warn
+import numpy.typing as npt
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+
+Pixels = npt.NDArray[np.float32]
 
 #: Pillow knows more, and would start another program for some.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM")
@@ -22,11 +22,15 @@ _MAX_RESIZED_PIXELS = 2**27
 
 
 def parse_picture(name: str, contents: bytes) -> Image | None:
-    """Upright, in sRGB, and on white where it is transparent. None if it is not a picture."""
+    """Upright, and as `in_rgb` gives it. None if it is not a picture."""
+    picture = _open(name, contents)
+    return None if picture is None else in_rgb(name, picture)
+
+
+def in_rgb(name: str, picture: Image) -> Image:
+    """In sRGB, and on white where it is transparent."""
     from PIL import Image
 
-    if (picture := _open(name, contents)) is None:
-        return None
     profile = picture.info.get("icc_profile")
     opacity = None
     if picture.mode.startswith("I"):
@@ -56,7 +60,9 @@ def _open(name: str, contents: bytes) -> Image | None:
             opened = Image.open(io.BytesIO(contents), formats=formats)
             if opened.width * opened.height > large:
                 size = f"{opened.width} x {opened.height} pixels"
-                warn(f"'{name}' is very large, {size}, and takes much memory to read")
+                warnings.warn(
+                    f"'{name}' is very large, {size}, and takes much memory to read", stacklevel=1
+                )
             picture = ImageOps.exif_transpose(opened)
     except UnidentifiedImageError:
         return None
@@ -83,7 +89,9 @@ def _to_srgb(name: str, picture: Image, profile: bytes) -> Image:
         problem = "colour profile is damaged, or is for another kind of picture"
         if not is_screen:
             raise ValueError(f"its {problem}") from error
-        warn(f"'{name}' is taken for sRGB, as a viewer would take it: its {problem}")
+        warnings.warn(
+            f"'{name}' is taken for sRGB, as a viewer would take it: its {problem}", stacklevel=1
+        )
         return picture.convert("RGB")
 
 
@@ -105,7 +113,7 @@ class Preparation:
     #: The picture keeps its proportions, and is just large enough to cover `resize`.
     covers: bool = False
 
-    def apply(self, picture: Image) -> Array:
+    def apply(self, picture: Image) -> Pixels:
         """As float32 [channels, height, width]."""
         from PIL.Image import Resampling
 
@@ -127,5 +135,5 @@ class Preparation:
         top, left = halve((height - self.crop[0]) / 2), halve((width - self.crop[1]) / 2)
         pixels = np.atleast_3d(np.asarray(picture))[top:, left:][: self.crop[0], : self.crop[1]]
         mean, std = np.array(self.mean, np.float32), np.array(self.std, np.float32)
-        normalized: Array = (pixels / np.float32(255) - mean) / std
+        normalized: Pixels = (pixels / np.float32(255) - mean) / std
         return normalized.transpose(2, 0, 1)
