@@ -34,21 +34,31 @@ def assert_refused(cli, folder, cause):
     assert not Path("m.envoi").exists()
 
 
-def test_a_language_model_that_also_sees(cli):
+def test_a_model_whose_pictures_have_a_mask_of_their_own():
+    names = {"boi_token": "<boi>", "image_token": "<soft>", "eoi_token": "<eoi>"}
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=byte_tokenizer().backend_tokenizer, extra_special_tokens=names
+    )
+    pixels = transformers.Gemma3ImageProcessorPil(size={"height": 8, "width": 8})
+    processor = transformers.Gemma3Processor(pixels, tokenizer, image_seq_length=4)
     config = transformers.Gemma3Config(
-        text_config=TEXT, vision_config=VISION, mm_tokens_per_image=4
+        text_config=TEXT | {"vocab_size": len(tokenizer)},
+        vision_config=VISION,
+        mm_tokens_per_image=4,
+        image_token_index=tokenizer.image_token_id,
     )
     model = transformers.Gemma3ForConditionalGeneration(config)
-    with pytest.raises(envoi.UnsupportedError, match=r"leave out \d+ layers .* model.vision_tower"):
-        language.export(model, quantize="int8")
-    assert_refused(cli, saved(model), "vision_tower")
+    with pytest.raises(envoi.UnsupportedError, match="Gemma3"):
+        language.export(model, tokenizer=processor)
 
 
-def test_another_model_that_sees(cli):
+def test_a_model_of_pictures_needs_its_processor(cli):
     config = transformers.LlavaConfig(
         text_config={"model_type": "llama", **TEXT}, vision_config=VISION
     )
-    assert_refused(cli, saved(transformers.LlavaForConditionalGeneration(config)), "vision_tower")
+    folder = saved(transformers.LlavaForConditionalGeneration(config))
+    assert "image processor" in cli("export", folder, "-o", "m.envoi", status=1).err
+    assert not Path("m.envoi").exists()
 
 
 def test_layers_that_only_the_checkpoint_has(cli):

@@ -67,18 +67,20 @@ def test_a_grey_profile_is_applied(form):
 
 
 @pytest.mark.parametrize("profile", [b"damaged", linear_profile(b"GRAY")], ids=["damaged", "grey"])
-def test_a_profile_that_cannot_be_applied_is_named(profile, capsys):
-    np.testing.assert_array_equal(read(Image.fromarray(LEVELS), icc_profile=profile), LEVELS)
-    assert "'a' is taken for sRGB" in capsys.readouterr().err
+def test_a_profile_that_cannot_be_applied_is_named(profile):
+    with pytest.warns(match="'a' is taken for sRGB"):
+        np.testing.assert_array_equal(read(Image.fromarray(LEVELS), icc_profile=profile), LEVELS)
     with pytest.raises(ValueError, match="its colour profile is damaged"):
         read(Image.fromarray(LEVELS).convert("CMYK"), "TIFF", icc_profile=profile)
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_large_picture_is_described_in_our_words(capsys):
+def test_a_large_picture_is_described_in_our_words():
     """The files are only headers."""
     with pytest.raises(ValueError, match=r"too large, with over [\d,]+ pixels; scale it down"):
         parse_picture("a", b"P4 20000 20000 ")
-    with pytest.raises(OSError, match="truncated"):
+    with (
+        pytest.raises(OSError, match="truncated"),
+        pytest.warns(match="'a' is very large, 10000 x 10000 pixels"),
+    ):
         parse_picture("a", b"P4 10000 10000 ")
-    assert "'a' is very large, 10000 x 10000 pixels" in capsys.readouterr().err

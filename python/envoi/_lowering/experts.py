@@ -31,9 +31,9 @@ def _chosen(matrices: Value, *, is_transposed: bool) -> _Chosen | None:
         return _Chosen([table], 0, experts)
     if matrices.op != "dequantize" or is_transposed or not all(map(_is_lookup, matrices.inputs)):
         return None
-    tables, experts = zip(*(part.inputs for part in matrices.inputs), strict=True)
-    is_one_lookup = len({each.id for each in experts}) == 1
-    return _Chosen(list(tables), matrices.attributes["bits"], experts[0]) if is_one_lookup else None
+    tables, indices = zip(*(part.inputs for part in matrices.inputs), strict=True)
+    is_one_lookup = len({each.id for each in indices}) == 1
+    return _Chosen(list(tables), matrices.attributes["bits"], indices[0]) if is_one_lookup else None
 
 
 def _distinct_rows(vectors: Value) -> tuple[Value, int]:

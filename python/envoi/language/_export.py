@@ -1,6 +1,7 @@
 """From a transformers model to a program that holds all that generating needs."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +65,8 @@ def export(
             f"model, an encoder-decoder for text or Whisper, but got {type(source).__name__}"
         )
 
-    describe, kind = _loading.language_attachments, None
+    describe: Callable[[Any, Any, int], dict[str, bytes]] = _loading.language_attachments
+    kind = None
     if _loading.is_speech(model.config):
         describe, kind = _loading.speech_attachments, "for speech"
     elif _loading.is_text_to_text(model.config):

@@ -187,7 +187,7 @@ def text_to_text_attachments(model: Any, tokenizer: Any, cache_length: int) -> d
     # transformers' lengths count the start token.
     most = generation.max_length and generation.max_length - 1
     settings = TextToTextSettings(
-        **dataclasses.asdict(common) | {"start_token": start},
+        **dataclasses.asdict(dataclasses.replace(common, start_token=start)),
         source_vocabulary=model.get_encoder().get_input_embeddings().num_embeddings,
         max_tokens=generation.max_new_tokens or most or None,
         min_tokens=generation.min_new_tokens or max((generation.min_length or 0) - 1, 0),

@@ -1,7 +1,7 @@
 """The rules of an encoder-decoder's generation config, applied on the host between steps."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -72,7 +72,7 @@ class RuledOutputs(Iterator[_core.Output]):
     def _ask(self) -> None:
         settings, tokens, request = self._settings, self._tokens, self._new_request()
         sampling, forced = request.sampling, self._forced()
-        biases = Counter(dict(sampling.logit_bias))
+        biases = defaultdict(float, sampling.logit_bias)
         # The engine takes the reply so far for a prompt, which these two penalties pass over.
         for token, count in Counter(tokens[1:]).items():
             biases[token] -= sampling.presence_penalty + sampling.frequency_penalty * count
