@@ -11,9 +11,11 @@ import torch
 import envoi
 from envoi import _core, language
 from support.running import export
+from support.vision import asking
 
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests" / "fixtures" / "format1"
+NEWEST_LANGUAGE = FIXTURES.with_name("format3") / "language"
 PROGRAMS = sorted(FIXTURES.parent.glob("format*/*.envoi"))
 
 
@@ -138,12 +140,31 @@ def test_a_stored_language_model_replies(device, name):
     assert "".join(chat.generate(question, max_tokens=16)) == expected["text"]
 
 
+def stored(name, device):
+    expected = json.loads((NEWEST_LANGUAGE / "expected.json").read_text())[name]
+    return (
+        language.load(NEWEST_LANGUAGE / f"{name}.envoi", device),
+        expected["prompt"],
+        expected["reply"],
+    )
+
+
 def test_a_stored_hybrid_replies(device):
-    folder = FIXTURES.with_name("format3") / "language"
-    expected = json.loads((folder / "expected.json").read_text())["hybrid"]
-    model = language.load(folder / "hybrid.envoi", device)
+    model, prompt, expected = stored("hybrid", device)
     assert model.why_not_paged is None
-    assert model.generate_batch([expected["prompt"]], 16) == [expected["reply"]]
+    assert model.generate_batch([prompt], 16) == [expected]
+
+
+def test_a_stored_encoder_decoder_replies(device):
+    model, prompt, expected = stored("t5", device)
+    list(reply := model.generate(prompt, max_tokens=12, repetition_penalty=3.0))
+    assert reply.tokens == expected
+
+
+def test_a_stored_model_of_pictures_replies(device):
+    model, prompt, expected = stored("pictures", device)
+    list(reply := model.chat(asking(NEWEST_LANGUAGE / "noise.png", prompt), max_tokens=8))
+    assert reply.tokens == expected
 
 
 def test_a_stored_speech_model_transcribes(device):
