@@ -86,7 +86,7 @@ class DenseDecoder final : public Decoder {
   [[nodiscard]] std::int64_t usual_step_tokens() const override { return kChunk; }
 
   void reserve(const Batch& batch, const CacheLayout& /*most*/) override {
-    pages_.resize(std::max(std::ssize(pages_), batch.high_water));
+    pages_.resize(std::max<std::int64_t>(std::ssize(pages_), batch.high_water));
   }
 
   void describe(const Batch& batch, Upload& upload) override {

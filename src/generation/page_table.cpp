@@ -65,7 +65,7 @@ void PageTable::truncate(std::int64_t length) {
       pages.pop_back();
     }
   }
-  prefixes_.resize(std::min(std::ssize(prefixes_), length / page_size()));
+  prefixes_.resize(std::min<std::int64_t>(std::ssize(prefixes_), length / page_size()));
   length_ = length;
 }
 
@@ -83,7 +83,7 @@ void PageTable::slide() {
 }
 
 void PageTable::publish(std::span<const Token> tokens) {
-  const std::int64_t whole = std::min(length_, std::ssize(tokens)) / page_size();
+  const std::int64_t whole = std::min<std::int64_t>(length_, std::ssize(tokens)) / page_size();
   while (pool_.layout().shares_prefixes && std::ssize(prefixes_) < whole) {
     const std::shared_ptr<Prefix>& before = prefixes_.empty() ? pool_.root() : prefixes_.back();
     const auto page_tokens = tokens.subspan(prefixes_.size() * page_size(), page_size());

@@ -206,8 +206,8 @@ Batch Scheduler::schedule() {
       continue;
     }
     const std::int64_t guesses =
-        std::min({std::ssize(sequence.guesses), sequence.last_length - length - 1,
-                  std::max<std::int64_t>(kMaxRows - batch.rows, 0)});
+        std::min<std::int64_t>({std::ssize(sequence.guesses), sequence.last_length - length - 1,
+                                std::max<std::int64_t>(kMaxRows - batch.rows, 0)});
     const std::int64_t end = sequence.table.next_checkpoint(sequence.prompt_length);
     const std::int64_t wanted = std::min(length + guesses, end) - sequence.table.length();
     const std::int64_t count = make_room(sequence, std::min(wanted, limits_.tokens - batch.tokens));
