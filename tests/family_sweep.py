@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import re
 import sys
+import textwrap
 import warnings
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
@@ -32,7 +33,11 @@ class Outcome(NamedTuple):
 
 
 def brief(error):
-    return re.sub(r"\s+", " ", str(error))[:200].replace("|", "/")
+    """Without any advice, or the example of a layer."""
+    cause = re.split(r"; |, such as |\n", str(error))[0]
+    return textwrap.shorten(re.sub(r"\d+ layers?", "layers", cause), 160, placeholder="…").replace(
+        "|", "/"
+    )
 
 
 def largest_error(reference, model):

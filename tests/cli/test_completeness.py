@@ -1,5 +1,6 @@
 """An export holds all of its model, but for heads that only training uses."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -34,7 +35,7 @@ def assert_refused(cli, folder, cause):
     assert not Path("m.envoi").exists()
 
 
-def test_a_model_whose_pictures_have_a_mask_of_their_own():
+def test_a_model_whose_pictures_have_a_mask_of_their_own(cli):
     names = {"boi_token": "<boi>", "image_token": "<soft>", "eoi_token": "<eoi>"}
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=byte_tokenizer().backend_tokenizer, extra_special_tokens=names
@@ -42,14 +43,22 @@ def test_a_model_whose_pictures_have_a_mask_of_their_own():
     pixels = transformers.Gemma3ImageProcessorPil(size={"height": 8, "width": 8})
     processor = transformers.Gemma3Processor(pixels, tokenizer, image_seq_length=4)
     config = transformers.Gemma3Config(
-        text_config=TEXT | {"vocab_size": len(tokenizer)},
+        text_config=TEXT | {"vocab_size": len(tokenizer), "num_hidden_layers": 2},
         vision_config=VISION,
         mm_tokens_per_image=4,
         image_token_index=tokenizer.image_token_id,
     )
     model = transformers.Gemma3ForConditionalGeneration(config)
-    with pytest.raises(envoi.UnsupportedError, match="Gemma3"):
+    for weight in model.eval().requires_grad_(False).parameters():
+        weight += torch.randn_like(weight) * 0.3
+    with pytest.raises(envoi.UnsupportedError, match="a mask of their own; text_only=True"):
         language.export(model, tokenizer=processor)
+    processor.save_pretrained(saved(model))
+    cli("export", "model", "--text-only", "--cache-length", 16)
+    loaded = language.load("model.envoi", "cpu")
+    assert loaded.why_not_paged is None
+    expected = model(torch.tensor([[5, 9, 200]])).logits[0, -1]
+    np.testing.assert_allclose(loaded.cache().feed([5, 9, 200]), expected, atol=1e-5)
 
 
 def test_a_model_of_pictures_needs_its_processor(cli):
@@ -59,6 +68,19 @@ def test_a_model_of_pictures_needs_its_processor(cli):
     folder = saved(transformers.LlavaForConditionalGeneration(config))
     assert "image processor" in cli("export", folder, "-o", "m.envoi", status=1).err
     assert not Path("m.envoi").exists()
+
+
+def test_checkpoints_that_envoi_cannot_read_are_named(cli):
+    Path("model.gguf").write_bytes(b"GGUF")
+    assert "is a GGUF file" in cli("export", "model.gguf", status=1).err
+    Path("adapter").mkdir()
+    Path("adapter/adapter_config.json").write_text("{}")
+    assert "is a LoRA adapter" in cli("export", "adapter", status=1).err
+    config = Path(saved(language_model("llama", **SIZES)), "config.json")
+    plain = json.loads(config.read_text())
+    for name, settings in {"gptq": {"quant_method": "gptq"}, "MLX": {"group_size": 64}}.items():
+        config.write_text(json.dumps(plain | {"quantization_config": settings | {"bits": 4}}))
+        assert f"quantized by {name}" in cli("export", "model", status=1).err
 
 
 def test_layers_that_only_the_checkpoint_has(cli):

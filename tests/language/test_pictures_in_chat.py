@@ -81,6 +81,7 @@ def test_every_form_of_a_picture_gives_the_same_reply(tmp_path):
     exif[0x0112] = 6
     picture.rotate(90, expand=True).save(sideways := io.BytesIO(), "PNG", exif=exif)
     parts = [{"image": x} for x in (picture, picture.convert("RGBA"), path, sideways.getvalue())]
+    parts.append({"image": Image.open(sideways)})
     parts += [{"path": str(path)}, {"type": "image_url", "image_url": {"url": url}}]
     found = set()
     for part in parts:
@@ -100,6 +101,13 @@ def test_every_form_of_a_picture_gives_the_same_reply(tmp_path):
     assert json.loads(subprocess.check_output([*command, *flags]))["text"] == text
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_string_is_one_part_of_text(family):
+    chat = language.load(exported(family)[2], "cpu").conversation()
+    list(reply := chat.generate("No picture.", max_tokens=4, logprobs=3))
+    assert_follows(family, asking("No picture."), reply)
+
+
 def test_a_message_cannot_spell_a_picture():
     model = language.load(exported("idefics3")[2], "cpu")
     list(model.chat(asking("<image>", noise(4, 4)), max_tokens=1))
@@ -115,6 +123,7 @@ def test_bad_pictures_are_named(tmp_path):
     for source, cause in [
         (b"GIF89", "not a picture"),
         (tmp_path / "none.png", "No such file"),
+        (Image.new("F", (4, 4), 0.5), "no agreed white"),
         (None, 'needs an "image"'),
     ]:
         with pytest.raises(envoi.InputError, match=f"picture 2.*{cause}"):

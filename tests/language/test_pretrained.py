@@ -161,7 +161,7 @@ def test_timestamps_with_a_prompt_and_a_translation(device, tmp_path):
             )
             for x in output["segments"][0]
         ]
-        assert [x.text for x in segments] == [x[2].strip() for x in expected] != []
+        assert [x.text for x in segments] == [x[2] for x in expected] != []
         np.testing.assert_allclose([x[:2] for x in segments], [x[:2] for x in expected], atol=1e-6)
 
 

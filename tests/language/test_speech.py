@@ -76,10 +76,8 @@ def test_segments_equal_transformers(model, seconds, options):
     output = stock.generate(features, return_timestamps=True, return_segments=True, **theirs)
     expected = []
     for segment in output["segments"][0]:
-        text = processor.tokenizer.decode(
-            [x for x in segment["tokens"].tolist() if x < 256]
-        ).strip()
-        if text and segment["start"] < seconds:
+        text = processor.tokenizer.decode([x for x in segment["tokens"].tolist() if x < 256])
+        if text.strip() and segment["start"] < seconds:
             expected.append(
                 (pytest.approx(float(segment["start"])), pytest.approx(float(segment["end"])), text)
             )

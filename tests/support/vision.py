@@ -4,6 +4,7 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
+from tokenizers.processors import TemplateProcessing
 
 from support.language import byte_tokenizer, language_model
 
@@ -24,6 +25,9 @@ def processor_of(family):
         sizes = {"size": {"longest_edge": 96}, "max_image_size": {"longest_edge": 32}}
         pixels = transformers.Idefics3ImageProcessorPil(**sizes)
         return transformers.Idefics3Processor(pixels, tokenizer, 4, TEMPLATE)
+    # As Llama's does, and LLaVA's template writes none.
+    start = [("<s>", tokenizer.bos_token_id)]
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<s> $A", special_tokens=start)
     pixels = transformers.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=32)
     options = {"vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
     return transformers.LlavaProcessor(pixels, tokenizer, 8, chat_template=TEMPLATE, **options)

@@ -63,6 +63,10 @@ def find_source(name: str) -> Source:
     """What is on the disk comes before any name."""
     require("export")
     path = Path(name)
+    if path.suffix.lower() == ".gguf" or (path / "adapter_config.json").exists():
+        from envoi.language._loading import require_readable
+
+        require_readable(name)
     if path.is_dir():
         return _from_config(name, path / "config.json", "local-dir:")
     if path.exists():

@@ -54,6 +54,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--cache-length", type=positive, metavar="N", help="the most tokens in a conversation"
     )
     language.add_argument(
+        "--text-only",
+        action="store_true",
+        default=None,
+        help="leave out the part that reads pictures",
+    )
+    language.add_argument(
         "--llm-runner",
         action="store_true",
         default=None,
@@ -102,7 +108,11 @@ def _export_traced(source: Source, arguments: argparse.Namespace, output: Path) 
     from envoi._lowering.program import lower
     from envoi._quantizing.calibration import Int8
 
-    refuse_flags(arguments, ["cache_length", "llm_runner"], "a model that does not generate text")
+    refuse_flags(
+        arguments,
+        ["cache_length", "llm_runner", "text_only"],
+        "a model that does not generate text",
+    )
     _require_int8_flags(arguments, output)
     traced = trace(source, arguments)
     attachments = traced.task.to_attachments() if traced.task else {}
@@ -143,5 +153,6 @@ def _export_language(source: Source, arguments: argparse.Namespace, output: Path
         dtype=arguments.dtype or "float32",
         cache_length=arguments.cache_length,
         llm_runner=bool(arguments.llm_runner),
+        text_only=bool(arguments.text_only),
     )
     return [], None

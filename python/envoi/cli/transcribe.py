@@ -45,7 +45,10 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.format == "json":
         arguments.json = True
         segments = [segment._asdict() for segment in model.segments(audio, **options)]
-        result = {"text": " ".join(segment["text"] for segment in segments), "segments": segments}
+        result = {
+            "text": "".join(segment["text"] for segment in segments).strip(),
+            "segments": segments,
+        }
     elif arguments.format == "text":
         result = {"text": print_stream(arguments, model.transcribe(audio, **options))}
     else:

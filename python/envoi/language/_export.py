@@ -30,6 +30,7 @@ def export(
     cache_length: int | None = None,
     tokenizer: Any = None,
     llm_runner: bool = False,
+    text_only: bool = False,
 ) -> Program:
     """Exports a model that generates text: a Hugging Face name, a folder or a loaded model.
 
@@ -39,6 +40,7 @@ def export(
     and has no `tokenizer` unless one is given; a model of sound or pictures takes its processor.
     With
     `llm_runner`, a .pte has the signature and metadata that ExecuTorch's TextLLMRunner needs.
+    With `text_only`, a model that also takes pictures is exported without them.
     """
     _require_choice("dtype", dtype, [*_DTYPES])
     _require_choice("quantize", quantize, [None, *FORMATS])
@@ -66,21 +68,25 @@ def export(
         )
 
     describe: Callable[[Any, Any, int], dict[str, bytes]] = _loading.language_attachments
-    kind = None
+    kind, takes_pictures = None, False
     if _loading.is_speech(model.config):
         describe, kind = _loading.speech_attachments, "for speech"
     elif _loading.is_text_to_text(model.config):
         describe, kind = _loading.text_to_text_attachments, "an encoder-decoder"
-    elif _loading.takes_pictures(model.config):
-        kind = "for pictures too"
+    elif takes_pictures := _loading.takes_pictures(model.config):
+        kind = None if text_only else "for pictures too"
     if kind is not None and llm_runner:
         raise InputError(f"ExecuTorch's LLM runner takes a language model, and this one is {kind}")
     attachments = describe(model, tokenizer, length)
     pictures, tower = None, set[str]()
-    if _loading.takes_pictures(model.config):
+    if takes_pictures:
+        attachments |= _vision_export.marker_attachment(tokenizer)
+    if takes_pictures and text_only:
+        tower = _vision_export.layers_beside_text(model)
+    elif takes_pictures:
         pictures = _vision_export.picture_settings(model, tokenizer)
         tower = _vision_export.probe_with_a_picture(model, tokenizer, pictures)
-    step = make_step(model, length, _DTYPES[dtype], quantize)
+    step = make_step(model, length, _DTYPES[dtype], quantize, pictures is not None)
     del model
     if pictures is not None:
         attachments |= _vision_export.picture_attachments(step, pictures)
@@ -98,7 +104,9 @@ def export(
     return program
 
 
-def make_step(model: Any, length: int, dtype: Any, quantize: str | None) -> _tracing.LanguageStep:
+def make_step(
+    model: Any, length: int, dtype: Any, quantize: str | None, has_pictures: bool = False
+) -> _tracing.LanguageStep:
     """The module that is traced. PyTorch can run it too."""
     if _loading.is_speech(model.config):
         return SpeechStep(converted(model, dtype, quantize), length, dtype)
@@ -109,7 +117,7 @@ def make_step(model: Any, length: int, dtype: Any, quantize: str | None) -> _tra
         return TextToTextStep(converted(model, dtype, quantize), *forms, length, dtype)
     form = _probing.cache_form(_rotation.fixed(widened(model)), length)
     copy = _rotation.fixed(converted(model, dtype, quantize))
-    kind = _tracing.PictureStep if _loading.takes_pictures(model.config) else _tracing.LanguageStep
+    kind = _tracing.PictureStep if has_pictures else _tracing.LanguageStep
     return kind(copy, form, length, dtype)
 
 

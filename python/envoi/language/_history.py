@@ -26,15 +26,17 @@ def _is_picture_part(part: Any) -> bool:
     return isinstance(part, Mapping) and part.get("type") in ("image", "image_url")
 
 
-def _read_message(name: str, given: object, tags: set[int], pictures: list[Any]) -> Message:
+def _read_message(
+    name: str, given: object, tags: set[int], pictures: list[Any], keeps_parts: bool
+) -> Message:
     """The template sees only where a picture is, and the picture itself goes to `pictures`."""
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
         raise InputError(f'{name} must be a dictionary with a "role"')
     parts = given.get("content")
-    if isinstance(parts, list) and (own := [*filter(_is_picture_part, parts)]):
+    if isinstance(parts, list) and (keeps_parts or any(map(_is_picture_part, parts))):
         if not all(_is_picture_part(part) or _is_text_part(part) for part in parts):
             raise InputError(f'{name} must have only text and pictures as its "content"')
-        pictures += own
+        pictures += filter(_is_picture_part, parts)
         places = [{"type": "image"} if _is_picture_part(part) else part for part in parts]
         others = {key: value for key, value in given.items() if key != "role" and value is not None}
         fields = plain_data(name, others | {"content": places})
@@ -53,13 +55,19 @@ def _read_message(name: str, given: object, tags: set[int], pictures: list[Any])
 
 
 def read_messages(
-    messages: Sequence[Mapping[str, Any]], tags: set[int]
+    messages: Sequence[Mapping[str, Any]], tags: set[int], keeps_parts: bool
 ) -> tuple[list[Message], list[Mapping[str, Any]]]:
-    """With their pictures. `tags` are the control tokens that stay so in the model's replies."""
+    """With their pictures. `tags` are the control tokens that stay so in the model's replies.
+
+    The parts of a content are joined, unless they are to be kept or one is a picture.
+    """
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise InputError('messages must be a list of one or more, each with "role" and "content"')
     pictures: list[Mapping[str, Any]] = []
-    history = [_read_message(f"message {at}", x, tags, pictures) for at, x in enumerate(messages)]
+    history = [
+        _read_message(f"message {at}", x, tags, pictures, keeps_parts)
+        for at, x in enumerate(messages)
+    ]
     return history, pictures
 
 

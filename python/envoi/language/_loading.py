@@ -3,6 +3,7 @@
 import dataclasses
 import warnings
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -28,9 +29,12 @@ _UNUSED_SETTINGS: dict[str, Any] = {
     "bad_words_ids": [],
     "begin_suppress_tokens": [],
     "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1,
     "epsilon_cutoff": 0,
     "eta_cutoff": 0,
+    "exponential_decay_length_penalty": None,
     "forced_bos_token_id": None,
+    "guidance_scale": 1,
     "min_length": 0,
     "min_new_tokens": 0,
     "min_p": 0,
@@ -79,7 +83,24 @@ def is_supported(config: Any) -> bool:
     return not config.is_encoder_decoder and _was_saved_as(config, mapping)
 
 
+def require_readable(name: str) -> None:
+    """Names the kinds of checkpoint for which transformers' error would not."""
+    path = Path(name)
+    if path.suffix.lower() == ".gguf":
+        raise UnsupportedError(f"'{name}' is a GGUF file; export the model that it was made from")
+    if (path / "adapter_config.json").exists() and not (path / "config.json").exists():
+        raise UnsupportedError(f"'{name}' is a LoRA adapter; merge it into its model first")
+
+
+def _number_format(config: Any) -> str | None:
+    if (settings := getattr(config, "quantization_config", None)) is None:
+        return None
+    # MLX's folders name no method.
+    return str(dict(settings).get("quant_method", "MLX"))
+
+
 def load_config(name: str) -> Any:
+    require_readable(name)
     with reported_as(InputError, f"cannot load the model '{name}'"):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     if not is_supported(config):
@@ -95,7 +116,8 @@ def load_model(name: str, config: Any, dtype: Any) -> Any:
     loader = "AutoModelForSeq2SeqLM" if is_text_to_text(config) else "AutoModelForCausalLM"
     loader = "AutoModelForImageTextToText" if takes_pictures(config) else loader
     loader = "AutoModelForSpeechSeq2Seq" if is_speech(config) else loader
-    with reported_as(InputError, f"cannot load the model '{name}'"):
+    kind = f", which is quantized by {method}" if (method := _number_format(config)) else ""
+    with reported_as(InputError, f"cannot load the model '{name}'{kind}"):
         model, report = getattr(transformers, loader).from_pretrained(
             name, dtype=dtype, trust_remote_code=False, output_loading_info=True
         )

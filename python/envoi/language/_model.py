@@ -9,10 +9,11 @@ from envoi._core import InputError
 from envoi.language import _history
 from envoi.language._cache import Cache
 from envoi.language._conversation import Conversation
+from envoi.language._picture_prompting import PictureChatEncoder
 from envoi.language._prompting import ChatEncoder, Message
 from envoi.language._replies import Asked, Reply
 from envoi.language._requests import Sampling, TokenIds, TokenLogprobs, ids_of, make_request
-from envoi.language._settings import TOOL_TEMPLATE, LanguageSettings
+from envoi.language._settings import PICTURE_MARKER, TOOL_TEMPLATE, LanguageSettings
 from envoi.language._text import Tokenizer
 from envoi.language._vision import Vision
 
@@ -135,14 +136,16 @@ class LanguageModel:
             if not encoder.reads("tools"):
                 raise InputError("the model's chat template has no place for tools")
             variables["tools"] = schemas
-        history, pictures = _history.read_messages(messages, encoder.reply_tags)
+        history, pictures = _history.read_messages(
+            messages, encoder.reply_tags, keeps_parts=isinstance(encoder, PictureChatEncoder)
+        )
         if not pictures:
             prompt = encoder.encode(history, allow_control_tokens, variables)
-        elif self._vision is None:
+        elif self._vision is None or not isinstance(encoder, PictureChatEncoder):
             raise InputError("the model takes only text, but a message has a picture")
         else:
             tiles, texts = self._vision.prepare(pictures)
-            prompt = encoder.encode(history, allow_control_tokens, variables, texts)
+            prompt = encoder.with_pictures(texts).encode(history, allow_control_tokens, variables)
             # Encoding takes long, so the engine first checks that the prompt fits.
             self.cache()._reply(ids_of("the prompt", prompt), asked.request).close()
             self._vision.embed(tiles, prompt, asked.request)
@@ -192,8 +195,11 @@ class LanguageModel:
         return self._encoder_of(template.decode(errors="replace"))
 
     def _encoder_of(self, template: str) -> ChatEncoder:
-        marker = None if self._vision is None else self._vision.marker
-        return ChatEncoder(self._tokenizer, template, self._settings, marker)
+        if (marker := self._program.attachment(PICTURE_MARKER)) is None:
+            return ChatEncoder(self._tokenizer, template, self._settings)
+        return PictureChatEncoder(
+            self._tokenizer, template, self._settings, marker.decode(errors="replace")
+        )
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:

@@ -47,15 +47,8 @@ class _Found(NamedTuple):
 
 
 class ChatEncoder:
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        template: str,
-        settings: LanguageSettings,
-        marker: str | None = None,
-    ) -> None:
-        """`marker` is the token that the template of a model of pictures writes for one."""
-        self._tokenizer, self._template, self._marker = tokenizer, template, marker
+    def __init__(self, tokenizer: Tokenizer, template: str, settings: LanguageSettings) -> None:
+        self._tokenizer, self._template = tokenizer, template
         self._names = settings.special_tokens
         #: The spelling of each control token.
         self._controls: dict[int, str] = {
@@ -98,15 +91,11 @@ class ChatEncoder:
         messages: Sequence[Message],
         allow_control_tokens: bool,
         variables: dict[str, Any] | None = None,
-        pictures: Sequence[str] = (),
     ) -> list[int]:
-        """The conversation, up to where the model's reply begins.
-
-        `variables` are plain data, and `pictures` are the texts that replace the markers.
-        """
+        """The conversation, up to where the model's reply begins. `variables` are plain data."""
         variables = variables or {}
         given = {**variables, "messages": [message.to_dict() for message in messages]}
-        text = self._render(given, pictures)
+        text = self._render(given)
         tokens, found = self._encode(text)
         if allow_control_tokens or not (stand_ins := self._stand_ins(given, text)):
             return tokens
@@ -120,7 +109,7 @@ class ChatEncoder:
         for fields, message in zip(masked_given["messages"], messages, strict=True):
             if message.has_text:
                 fields["content"] = self._masked(message, table)
-        masked = self._render(masked_given, pictures)
+        masked = self._render(masked_given)
         for stand_in in stand_ins.values():
             # A template may have written a message as JSON in ASCII.
             masked = masked.replace(json.dumps(stand_in).strip('"'), stand_in)
@@ -135,15 +124,10 @@ class ChatEncoder:
         is_known = text in self._template or text in self._names.values()
         return bool(_TAG.fullmatch(text) and (is_known or _CONTROL_TAG.fullmatch(text)))
 
-    def _render(self, variables: dict[str, Any], pictures: Sequence[str]) -> str:
+    def _render(self, variables: dict[str, Any]) -> str:
         from envoi.language._template import render
 
-        if self._marker is None:
-            return render(self._template, self._names | variables)
-        messages = [*map(_with_parts, variables["messages"])]
-        text = render(self._template, self._names | variables | {"messages": messages})
-        texts = iter(pictures)
-        return re.sub(re.escape(self._marker), lambda found: next(texts, found[0]), text)
+        return render(self._template, self._names | variables)
 
     def _encode(self, text: str) -> tuple[list[int], list[_Found]]:
         """The tokens, and the control tokens among them."""
@@ -188,13 +172,6 @@ class ChatEncoder:
     @functools.cached_property
     def _aliased(self) -> "_AliasedTokenizer":
         return _AliasedTokenizer(self._tokenizer.backend, self._controls, self._names)
-
-
-def _with_parts(message: dict[str, Any]) -> dict[str, Any]:
-    """Many templates for pictures would pass over a content that is a string."""
-    if not isinstance(content := message.get("content"), str):
-        return message
-    return message | {"content": [{"type": "text", "text": content}]}
 
 
 def _mapped(data: Any, change: Callable[[str], str]) -> Any:

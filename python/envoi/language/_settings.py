@@ -15,6 +15,8 @@ TOOL_TEMPLATE = "tool_template.jinja"
 MEL_FILTERS = "mel_filters"
 #: A program from a tile [1, 3, height, width] to the embeddings of its tokens.
 PICTURE_ENCODER = "pictures.envoi"
+#: The token that the chat template writes for a picture, if the template is a processor's.
+PICTURE_MARKER = "picture_marker"
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ class PictureSettings:
 
     ATTACHMENT = "pictures.json"
 
-    #: The spelling and the id of the token that holds the place of a picture, and then of a row.
+    #: The token that holds the place of a picture, and the id that holds that of each of its rows.
     marker: str
     token: int
     tile_tokens: int

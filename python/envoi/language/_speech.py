@@ -27,7 +27,10 @@ Audio = str | os.PathLike[str] | BinaryIO | npt.ArrayLike
 
 
 class Segment(NamedTuple):
-    """A phrase, with its times in seconds from the start of the audio."""
+    """A phrase, with its times in seconds from the start of the audio.
+
+    Its text begins with any space that parts it from the one before.
+    """
 
     start: float
     end: float
@@ -166,7 +169,7 @@ class SpeechModel:
             bounds = [*zip(marks, map(seconds, frames), strict=True), (len(tokens), open_end)]
             for (before, begin), (after, end) in itertools.pairwise(bounds):
                 words = [token for token in tokens[before:after] if token < settings.stop_token]
-                if text := self._tokenizer.decode(words).strip():
+                if (text := self._tokenizer.decode(words)).strip():
                     yield Segment(begin, max(begin, end), text)
 
     def _windows(self, samples: Floats, order: _Order, timed: bool) -> Iterator[_Window]:

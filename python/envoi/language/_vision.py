@@ -36,11 +36,14 @@ def _contents(source: object) -> bytes:
 
 def _read(name: str, part: Mapping[str, Any]) -> "Image":
     from PIL.Image import Image
+    from PIL.ImageOps import exif_transpose
 
     source = next((part[x] for x in ("image", "path", "url", "image_url") if x in part), None)
     source = source.get("url") if isinstance(source, Mapping) else source
     if isinstance(source, Image):
-        return in_rgb(name, source)
+        if source.mode in ("I", "F"):
+            raise ValueError("its 32-bit pixels have no agreed white; convert it to 8 or 16 bits")
+        return in_rgb(name, exif_transpose(source))
     if (picture := parse_picture(name, _contents(source))) is None:
         raise ValueError("it is not a picture of a known format")
     return picture
@@ -56,7 +59,6 @@ class Vision:
         load: Callable[[_core.Program], Model],
     ) -> None:
         self._program, self._settings, self._load = program, settings, load
-        self.marker = settings.marker
 
     def prepare(self, parts: list[Mapping[str, Any]]) -> tuple[list[Pixels], list[str]]:
         """The tiles of all the pictures, and each one's text."""
@@ -71,8 +73,9 @@ class Vision:
     def embed(self, tiles: list[Pixels], prompt: list[int], request: _core.Request) -> None:
         positions = np.flatnonzero(np.array(prompt) == self._settings.token)
         if positions.size != len(tiles) * self._settings.tile_tokens:
+            marker = self._settings.marker
             raise InputError(
-                f"the chat template must write {self.marker} once for each picture, and only then"
+                f"the chat template must write {marker} once for each picture, and only then"
             )
         rows = np.concatenate([self._encoder(tile[None]) for tile in tiles])
         # Zeros would stand for the token's own embedding.

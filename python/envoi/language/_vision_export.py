@@ -1,6 +1,8 @@
 """Exports what a vision-language model has besides its text, and checks it on a few pictures."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,7 @@ from envoi._pictures import Preparation
 from envoi.language import _probing
 from envoi.language._converting import widened
 from envoi.language._errors import reported_as
-from envoi.language._settings import PICTURE_ENCODER, PictureSettings, to_attachment
+from envoi.language._settings import PICTURE_ENCODER, PICTURE_MARKER, PictureSettings, to_attachment
 from envoi.language._tiling import tiles_of
 from envoi.language._tracing import LanguageStep, PictureStep
 
@@ -45,7 +47,7 @@ def _ramp(width: int, height: int) -> Image.Image:
 
 def _settings_of(processor: Any, token: int) -> PictureSettings:
     own, tokenizer = processor.image_processor, processor.tokenizer
-    marker = tokenizer.convert_ids_to_tokens(token)
+    marker = str(processor.image_token)
     is_tiled = bool(getattr(own, "do_image_splitting", False))
     whole = {"do_image_splitting": False} if is_tiled else {}
     probe = processor(text=[marker], images=[[_ramp(60, 40)]], add_special_tokens=False, **whole)
@@ -81,11 +83,43 @@ def _require_same_inputs(processor: Any, settings: PictureSettings) -> None:
             raise ValueError("its pixels differ")
 
 
+@contextlib.contextmanager
+def _reported(problem: str) -> Iterator[None]:
+    try:
+        with torch.no_grad(), reported_as(UnsupportedError, problem, briefly=True):
+            yield
+    except UnsupportedError as error:
+        advice = "text_only=True, or --text-only, exports it without pictures"
+        raise UnsupportedError(f"{error}; {advice}") from error
+
+
+def _record_calls(model: Any) -> set[str]:
+    """The names of the layers that have run, from now on."""
+    ran = set[str]()
+    for path, layer in model.named_modules():
+        layer.register_forward_hook(lambda *_, path=path: ran.add(path))
+    return ran
+
+
+def layers_beside_text(model: Any) -> set[str]:
+    ran = _record_calls(probe := widened(model))
+    with torch.no_grad():
+        probe(input_ids=torch.tensor([[1, 2]]), use_cache=False)
+    return {name for name, _ in model.named_modules()} - ran
+
+
+def marker_attachment(processor: Any) -> dict[str, bytes]:
+    """Nothing without a processor, since a tokenizer has its own ways with a chat."""
+    if not hasattr(processor, "image_processor") or not getattr(processor, "image_token", None):
+        return {}
+    return {PICTURE_MARKER: str(processor.image_token).encode()}
+
+
 def picture_settings(model: Any, processor: Any) -> PictureSettings:
     if not hasattr(processor, "image_processor"):
         raise InputError("a model of pictures needs its processor, as the argument `tokenizer`")
     problem = f"Envoi cannot prepare pictures as a {type(processor).__name__} does"
-    with reported_as(UnsupportedError, problem, briefly=True):
+    with _reported(problem):
         settings = _settings_of(processor, model.config.image_token_id)
         _require_same_inputs(processor, settings)
     return settings
@@ -93,13 +127,11 @@ def picture_settings(model: Any, processor: Any) -> PictureSettings:
 
 def probe_with_a_picture(model: Any, processor: Any, settings: PictureSettings) -> set[str]:
     """Refuses a model to which a picture is more than embeddings. Gives the layers that ran."""
-    name, probe, ran = type(model).__name__, widened(model), set[str]()
-    for path, layer in probe.named_modules():
-        layer.register_forward_hook(lambda *_, path=path: ran.add(path))
+    name, ran = type(model).__name__, _record_calls(probe := widened(model))
     whole = {} if settings.longest_side is None else {"do_image_splitting": False}
     text, picture = f"a{settings.marker}b", _ramp(60, 40)
     problem = f"{name} does not take a picture as a run of embeddings"
-    with torch.no_grad(), reported_as(UnsupportedError, problem, briefly=True):
+    with _reported(problem):
         inputs = processor(text=[text], images=[[picture]], return_tensors="pt", **whole)
         expected = probe(**inputs, use_cache=False).logits[:, -1]
         tokens, pixels = inputs["input_ids"], inputs["pixel_values"]
@@ -109,15 +141,15 @@ def probe_with_a_picture(model: Any, processor: Any, settings: PictureSettings) 
         length = tokens.shape[1]
         step = PictureStep(probe, _probing.cache_form(probe, length), length, torch.float32)
         actual = step(tokens, torch.arange(length)[None], embeddings)
-    if not _probing.are_same_logits(actual, expected):
-        raise UnsupportedError(f"{problem}: its tokens have positions or a mask of their own")
+        if not _probing.are_same_logits(actual, expected):
+            raise ValueError("its tokens have positions or a mask of their own")
     return ran
 
 
 def picture_attachments(step: LanguageStep, settings: PictureSettings) -> dict[str, bytes]:
     example = torch.zeros(1, 3, *settings.preparation["crop"])
     problem = f"torch cannot export the picture encoder of {type(step.model).__name__}"
-    with torch.no_grad(), reported_as(UnsupportedError, problem, briefly=True):
+    with _reported(problem):
         exported = torch.export.export(_Encoder(step.model, step.dtype), (example,))
     encoder = lower({"forward": exported}, {})
     return to_attachment(settings) | {PICTURE_ENCODER: encoder.to_bytes()}
