@@ -1,6 +1,7 @@
 #include "generation/recurrent_graph.h"
 
 #include "recipes/formula.h"
+#include "recipes/spans.h"
 
 namespace envoi::generation {
 namespace {
@@ -8,19 +9,9 @@ namespace {
 using ir::Shape;
 using ir::Size;
 using ir::Value;
-
-enum SpanField : std::uint8_t { kFirstToken, kCount, kFirstPosition };
-
-Value take(Value rows, Value numbers) {
-  return emit(ir::Gather{}, {rows, numbers});
-}
-
-/// Repeats each element of a vector along the further axes of `shape`.
-Value spread(Value x, const Shape& shape) {
-  Shape aligned = x.shape();
-  aligned.resize(shape.size(), 1);
-  return broadcast(reshape(x, aligned), shape);
-}
+using recipes::spread;
+using recipes::take;
+using enum recipes::SpanField;
 
 }  // namespace
 

@@ -1,6 +1,7 @@
 #include "recipes/paged_attention.h"
 
 #include "recipes/formula.h"
+#include "recipes/spans.h"
 
 namespace envoi::recipes {
 namespace {
@@ -8,19 +9,6 @@ namespace {
 using ir::Shape;
 using ir::Size;
 using Operand = ir::PagedAttention::Operand;
-
-enum SpanField : std::uint8_t { kFirstToken, kCount, kFirstPosition };
-
-Value take(Value rows, Value numbers) {
-  return emit(ir::Gather{}, {rows, numbers});
-}
-
-/// Repeats each element of a value along the further axes of `shape`.
-Value spread(Value x, const Shape& shape) {
-  Shape aligned = x.shape();
-  aligned.resize(shape.size(), 1);
-  return broadcast(reshape(x, aligned), shape);
-}
 
 Value quotient(Value x, const Size& divisor) {
   return apply(ElementOp::RawQuotient, {x, full_of_size(x, divisor)});

@@ -16,7 +16,7 @@ from tokenizers import decoders, models, normalizers
 
 import envoi
 from envoi import language
-from envoi.language import _loading
+from envoi.language import _attachments
 from envoi.language._text import TextStream
 from support.language import byte_tokenizer, language_model, stored_tokenizer
 
@@ -154,7 +154,7 @@ def test_unset_sampling_settings_are_those_of_transformers(source, settings):
     model = copy.copy(source[0])
     model.generation_config = transformers.GenerationConfig(do_sample=True, **settings)
     expected, _ = model._prepare_generation_config(None)
-    stored = json.loads(_loading.language_attachments(model, None, 8)["language.json"])
+    stored = json.loads(_attachments.language_attachments(model, None, 8)["language.json"])
     for name in ("temperature", "top_k", "top_p", "repetition_penalty"):
         assert stored[name] == getattr(expected, name)
 
@@ -163,7 +163,7 @@ def test_settings_that_are_not_applied_are_named(source):
     model = copy.copy(source[0])
     model.generation_config = transformers.GenerationConfig(do_sample=True, min_p=0.1, num_beams=1)
     with pytest.warns(UserWarning, match="sets min_p, which"):
-        _loading.language_attachments(model, None, 8)
+        _attachments.language_attachments(model, None, 8)
 
 
 def test_interleaved_conversations_do_not_mix(path, device):

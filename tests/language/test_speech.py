@@ -17,7 +17,7 @@ import torch
 import envoi
 from envoi import language
 from envoi.cli import _subtitles
-from envoi.language import _audio, _loading
+from envoi.language import _attachments, _audio
 from envoi.language._settings import SpeechSettings, read_settings
 from support.language import sound, speech_model
 
@@ -123,7 +123,7 @@ def configured(loaded, **settings):
     tuned = copy.deepcopy(stock)
     for name, value in settings.items():
         setattr(tuned.generation_config, name, value)
-    attachments = _loading.speech_attachments(tuned, processor, 24)
+    attachments = _attachments.speech_attachments(tuned, processor, 24)
     stored = read_settings(types.SimpleNamespace(attachment=attachments.get), SpeechSettings)
     return tuned, language.SpeechModel(loaded._program, loaded._generator, stored)
 

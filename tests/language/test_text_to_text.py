@@ -13,7 +13,7 @@ import torch
 
 import envoi
 from envoi import language
-from envoi.language import _loading
+from envoi.language import _attachments
 from envoi.language._converting import converted
 from envoi.language._settings import TextToTextSettings, read_settings
 from support.language import byte_tokenizer
@@ -69,7 +69,7 @@ def configured(**settings):
     """transformers' model with other settings, and Envoi's as an export would store them."""
     tuned, loaded = copy.deepcopy(source_model("bart")), language.load(exported("bart"), "cpu")
     tuned.generation_config.update(**settings)
-    attachments = _loading.text_to_text_attachments(tuned, byte_tokenizer(), LENGTH)
+    attachments = _attachments.text_to_text_attachments(tuned, byte_tokenizer(), LENGTH)
     stored = read_settings(types.SimpleNamespace(attachment=attachments.get), TextToTextSettings)
     return tuned, language.TextToTextModel(loaded._program, loaded._generator, stored)
 

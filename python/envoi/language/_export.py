@@ -12,7 +12,15 @@ from envoi._core import InputError, UnsupportedError
 from envoi._extras import require
 from envoi._lowering.program import lower
 from envoi._program import Program
-from envoi.language import _completeness, _loading, _probing, _rotation, _tracing, _vision_export
+from envoi.language import (
+    _attachments,
+    _completeness,
+    _loading,
+    _probing,
+    _rotation,
+    _tracing,
+    _vision_export,
+)
 from envoi.language._converting import converted, widened
 from envoi.language._quantize import FORMATS
 from envoi.language._tracing_halves import SpeechStep, TextToTextStep
@@ -38,8 +46,7 @@ def export(
     "int8" or "int4". `dtype` is that of the arithmetic, the cache and any unquantized weights.
     `cache_length` is the most tokens that a conversation can hold. A loaded model is not changed,
     and has no `tokenizer` unless one is given; a model of sound or pictures takes its processor.
-    With
-    `llm_runner`, a .pte has the signature and metadata that ExecuTorch's TextLLMRunner needs.
+    With `llm_runner`, a .pte has the signature and metadata that ExecuTorch's TextLLMRunner needs.
     With `text_only`, a model that also takes pictures is exported without them.
     """
     _require_choice("dtype", dtype, [*_DTYPES])
@@ -67,12 +74,12 @@ def export(
             f"model, an encoder-decoder for text or Whisper, but got {type(source).__name__}"
         )
 
-    describe: Callable[[Any, Any, int], dict[str, bytes]] = _loading.language_attachments
+    describe: Callable[[Any, Any, int], dict[str, bytes]] = _attachments.language_attachments
     kind, takes_pictures = None, False
     if _loading.is_speech(model.config):
-        describe, kind = _loading.speech_attachments, "for speech"
+        describe, kind = _attachments.speech_attachments, "for speech"
     elif _loading.is_text_to_text(model.config):
-        describe, kind = _loading.text_to_text_attachments, "an encoder-decoder"
+        describe, kind = _attachments.text_to_text_attachments, "an encoder-decoder"
     elif takes_pictures := _loading.takes_pictures(model.config):
         kind = None if text_only else "for pictures too"
     if kind is not None and llm_runner:

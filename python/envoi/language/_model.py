@@ -47,7 +47,28 @@ class Stats(NamedTuple):
     allocated_bytes: int
 
 
-class LanguageModel:
+class TextModel:
+    """What a language model and an encoder-decoder have in common."""
+
+    def __init__(self, program: _core.Program, generator: _core.Generator) -> None:
+        self._program, self._generator = program, generator
+
+    @property
+    def device(self) -> str:
+        """The device that runs the model: "cpu", "cuda", "cuda:1" or "mlx"."""
+        return self._generator.device()
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        """The model's `tokenizers.Tokenizer`. Changing it does not change the model's replies."""
+        return Tokenizer(self._program).backend
+
+    @functools.cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._program)
+
+
+class LanguageModel(TextModel):
     """One copy of the weights on one device, for any number of conversations and threads.
 
     Replies that are under way at the same time share each step of the model.
@@ -60,13 +81,8 @@ class LanguageModel:
         settings: LanguageSettings,
         vision: Vision | None = None,
     ) -> None:
-        self._vision = vision
-        self._program, self._generator, self._settings = program, generator, settings
-
-    @property
-    def device(self) -> str:
-        """The device that runs the model: "cpu", "cuda", "cuda:1" or "mlx"."""
-        return self._generator.device()
+        super().__init__(program, generator)
+        self._settings, self._vision = settings, vision
 
     @property
     def cache_length(self) -> int:
@@ -83,11 +99,6 @@ class LanguageModel:
         """What the model has done so far."""
         stats = self._generator.stats()
         return Stats(*(getattr(stats, name) for name in Stats._fields))
-
-    @functools.cached_property
-    def tokenizer(self) -> Any:
-        """The model's `tokenizers.Tokenizer`. Changing it does not change the model's replies."""
-        return Tokenizer(self._program).backend
 
     def cache(self) -> Cache:
         """An empty cache, to step the model on token ids."""
@@ -200,7 +211,3 @@ class LanguageModel:
         return PictureChatEncoder(
             self._tokenizer, template, self._settings, marker.decode(errors="replace")
         )
-
-    @functools.cached_property
-    def _tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._program)

@@ -8,37 +8,28 @@ import numpy as np
 
 from envoi import _core
 from envoi._core import InputError
-from envoi.language._model import Completion
+from envoi.language._model import Completion, TextModel
 from envoi.language._prompting import Message
 from envoi.language._replies import Asked, Reply
 from envoi.language._requests import Sampling, TokenIds, ids_of, make_request
 from envoi.language._settings import TextToTextSettings
-from envoi.language._text import TextStream, Tokenizer
+from envoi.language._text import TextStream
 from envoi.language._token_rules import RuledOutputs
 
 
-class TextToTextModel:
+class TextToTextModel(TextModel):
     """One copy of the weights on one device. Each prompt has a cache of its own."""
 
     def __init__(
         self, program: _core.Program, generator: _core.Generator, settings: TextToTextSettings
     ) -> None:
-        self._program, self._generator, self._settings = program, generator, settings
-
-    @property
-    def device(self) -> str:
-        """The device that runs the model: "cpu", "cuda", "cuda:1" or "mlx"."""
-        return self._generator.device()
+        super().__init__(program, generator)
+        self._settings = settings
 
     @property
     def cache_length(self) -> int:
         """The most tokens in a prompt, and the most in its reply."""
         return self._settings.cache_length
-
-    @functools.cached_property
-    def tokenizer(self) -> Any:
-        """The model's `tokenizers.Tokenizer`. Changing it does not change the model's replies."""
-        return Tokenizer(self._program).backend
 
     def generate(
         self,
@@ -105,7 +96,3 @@ class TextToTextModel:
         if (unknown := ids[(ids < 0) | (ids >= self._settings.source_vocabulary)]).size:
             raise InputError(f"{name}: token {unknown[0]} is not in the encoder's vocabulary")
         return self._generator.sequence([ids[None].copy()])
-
-    @functools.cached_property
-    def _tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._program)
