@@ -86,11 +86,10 @@ SHAPES: dict[str, dict[str, Any]] = {
 }
 
 
-def random_model(shape: str) -> Any:
+def random_model(shape: str, layers: int | None = None) -> Any:
     """In bfloat16 on the GPU."""
-    config = transformers.AutoConfig.for_model(
-        **SHAPES[shape], max_position_embeddings=CACHE_LENGTH
-    )
+    sizes = SHAPES[shape] | ({"num_hidden_layers": layers} if layers else {})
+    config = transformers.AutoConfig.for_model(**sizes, max_position_embeddings=CACHE_LENGTH)
     torch.manual_seed(0)
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)

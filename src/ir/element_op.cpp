@@ -87,8 +87,10 @@ constexpr auto kTable = std::to_array<ElementOpInfo>({
     {"imag", 1, kComplex, TypeRule::ToReal},
     {"conj", 1, kComplex},
     {"complex", 2, kFloat, TypeRule::ToComplex},
+    {"to_e4m3", 1, kFloat, TypeRule::ToCode, kJumps},
+    {"from_e4m3", 1, kInteger, TypeRule::FromCode},
 });
-static_assert(kTable[static_cast<std::size_t>(ElementOp::Complex)].name == "complex");
+static_assert(kTable[static_cast<std::size_t>(ElementOp::FromE4M3)].name == "from_e4m3");
 
 constexpr auto kNames = [] {
   std::array<std::string_view, kTable.size()> result;

@@ -91,12 +91,26 @@ enum class ElementOp : std::uint8_t {
   Imag,
   Conj,
   Complex,  ///< (real part, imaginary part)
+
+  // The two halves of RoundE4M3, with the uint8 code between them. Only a device that multiplies
+  // FP8 sees them, and a file cannot hold them.
+  ToE4M3,
+  FromE4M3,  ///< Gives float32.
 };
 
 std::span<const std::string_view> names(ElementOp /*tag*/);
 
 /// How the dtypes of the operands and the result relate.
-enum class TypeRule : std::uint8_t { Same, Predicate, Select, ScaleShift, ToReal, ToComplex };
+enum class TypeRule : std::uint8_t {
+  Same,
+  Predicate,
+  Select,
+  ScaleShift,
+  ToReal,
+  ToComplex,
+  ToCode,
+  FromCode,
+};
 
 struct ElementOpInfo {
   enum Accepts : std::uint8_t { kBool = 1, kInteger = 2, kFloat = 4, kComplex = 8 };

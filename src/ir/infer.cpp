@@ -163,6 +163,12 @@ class Rules {
       case TypeRule::ToComplex:
         require(!is_half(dtype), "there is no complex type of ", dtype);
         return {dtype == DType::Float32 ? DType::Complex64 : DType::Complex128, shape};
+      case TypeRule::ToCode:
+        require(dtype == DType::Float32, "expected float32, got ", dtype);
+        return {DType::UInt8, shape};
+      case TypeRule::FromCode:
+        require(dtype == DType::UInt8, "expected uint8, got ", dtype);
+        return {DType::Float32, shape};
       default:
         return {dtype, shape};
     }

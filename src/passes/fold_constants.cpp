@@ -4,6 +4,7 @@
 
 #include "ir/rewrite.h"
 #include "passes/constness.h"
+#include "passes/float8_products.h"
 #include "passes/optimize.h"
 
 namespace envoi::passes {
@@ -49,10 +50,15 @@ bool is_worth_folding(const ir::Node& node, double source_bytes, bool is_repeate
   return bytes <= std::max(kAlwaysFoldedBytes, kMaxGrowth * source_bytes);
 }
 
-/// An integer product reads the bytes themselves.
-bool widens_bytes(const ir::Graph& graph, const ir::Node& node) {
-  return node.is<ir::Cast>() && node.type.dtype == DType::Int32 && node.type.rank() > 1 &&
-         graph[node.inputs[0]].type.dtype == DType::Int8;
+/// A product of integers or of FP8 numbers reads the bytes themselves.
+bool widens_bytes(const ir::Graph& graph, ValueId id) {
+  const ir::Node& node = graph[id];
+  if (node.type.rank() < 2) {
+    return false;
+  }
+  const bool widens_integers = node.is<ir::Cast>() && node.type.dtype == DType::Int32 &&
+                               graph[node.inputs[0]].type.dtype == DType::Int8;
+  return widens_integers || node.is(ir::ElementOp::FromE4M3) || float8_operand(graph, id);
 }
 
 /// The last constants on each path towards the outputs that are worth folding.
@@ -71,7 +77,7 @@ std::vector<bool> choose_folded(const ir::Graph& graph, bool only_scalars) {
     }
     folded[id] = constness.holds(id) &&
                  is_worth_folding(graph[id], source_bytes[id], is_repeated[id]) &&
-                 !widens_bytes(graph, graph[id]) && (!only_scalars || graph[id].type.count() == 1);
+                 !widens_bytes(graph, id) && (!only_scalars || graph[id].type.count() == 1);
     for (const ValueId input : graph[id].inputs) {
       needed[input] = needed[input] || !folded[id];
       is_repeated[input] = is_repeated[input] || graph[id].is<ir::Broadcast>() ||

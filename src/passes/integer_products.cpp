@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "ir/bounds.h"
 #include "ir/literal.h"
 #include "ir/rewrite.h"
+#include "passes/affine.h"
 #include "passes/constness.h"
 #include "passes/matching.h"
 
@@ -21,119 +23,6 @@ constexpr int kLargestCode = 255;
 constexpr int kSignOffset = 128;
 /// So many products of 255 and -128 still fit an int32.
 constexpr std::int64_t kDeepestSum = 65536;
-
-/// (codes - zero) * scale. A parameter has the rank of the codes, and size 1 where it repeats.
-struct Affine {
-  Value codes;
-  std::optional<Value> zero = std::nullopt;
-  std::optional<Value> scale = std::nullopt;
-};
-
-Value multiply_parameters(Value left, Value right) {
-  Shape shape = left.shape();
-  for (std::int64_t axis = 0; axis < left.rank(); ++axis) {
-    shape[axis] = shape[axis] == 1 ? right.shape()[axis] : shape[axis];
-  }
-  return broadcast(left, shape) * broadcast(right, shape);
-}
-
-/// How many leading axes of two shapes hold as many elements, for the most of `from` that are 1 in
-/// `parameter`.
-std::pair<std::int64_t, std::int64_t> repeated_prefix(const Shape& parameter, const Shape& from,
-                                                      const Shape& to) {
-  const auto is_one = [](const ir::Size& size) { return size == 1; };
-  for (auto count = std::ranges::find_if_not(parameter, is_one) - parameter.begin(); count > 0;
-       --count) {
-    const ir::Size elements = ir::product(std::span(from).first(count));
-    for (std::int64_t other = 0; other <= std::ssize(to); ++other) {
-      if (ir::product(std::span(to).first(other)) == elements) {
-        return {count, other};
-      }
-    }
-  }
-  return {0, 0};
-}
-
-/// The parameter of a value that is reshaped. The axes at either end along which it repeats stay 1.
-Value reshape_parameter(Value parameter, Shape from, Shape to) {
-  Shape own = parameter.shape();
-  for (int end = 0; end < 2; ++end) {
-    const auto [before, after] = repeated_prefix(own, from, to);
-    std::fill_n(from.begin(), before, 1);
-    std::fill_n(to.begin(), after, 1);
-    for (Shape* shape : {&own, &from, &to}) {
-      std::ranges::reverse(*shape);
-    }
-  }
-  return reshape(broadcast(parameter, from), to);
-}
-
-Value view_parameter(Value parameter, Value view) {
-  if (ir::product(parameter.shape()) == 1) {
-    return reshape_once(parameter, Shape(view.rank(), 1));
-  }
-  if (view.node().is<ir::Reshape>()) {
-    return reshape_parameter(parameter, view.input(0).shape(), view.shape());
-  }
-  const auto* slice = view.node().as<ir::Slice>();
-  const bool repeats = slice != nullptr && parameter.shape()[slice->axis] == 1;
-  return repeats ? parameter : emit(view.node().op, {parameter});
-}
-
-bool is_view(const ir::Node& node) {
-  return node.is<ir::Reshape, ir::Permute, ir::Slice>();
-}
-
-/// The value as a parameter.
-Value unrepeated(Value value, int depth = 0) {
-  if (value.node().is<ir::Broadcast>()) {
-    return value.input(0);
-  }
-  if (depth == kMaxSkipped || !is_view(value.node())) {
-    return value;
-  }
-  const Value source = unrepeated(value.input(0), depth + 1);
-  return source.id() == value.input(0).id() ? value : view_parameter(source, value);
-}
-
-std::optional<Affine> as_affine(Value value, int depth = 0) {
-  const ir::Node& node = value.node();
-  if (node.is<ir::Cast>()) {
-    const DType source = value.input(0).dtype();
-    const bool is_byte = source == DType::Int8 || source == DType::UInt8;
-    return is_byte ? std::optional(Affine{value.input(0)}) : std::nullopt;
-  }
-  // An integer product is recognized again, since the other passes may have moved its views.
-  const bool is_float = value.dtype() == DType::Float32;
-  const bool is_arithmetic =
-      (node.is(ElementOp::Multiply) && is_float) ||
-      (node.is(ElementOp::Subtract) && (is_float || value.dtype() == DType::Int32));
-  if (depth == kMaxSkipped || !(is_view(node) || is_arithmetic)) {
-    return std::nullopt;
-  }
-  std::optional<Affine> affine = as_affine(value.input(0), depth + 1);
-  if (!affine || affine->codes.node().type.elements() == 0) {
-    return std::nullopt;
-  }
-  if (is_view(node)) {
-    const auto view = [&](const std::optional<Value>& parameter) {
-      return parameter ? std::optional(view_parameter(*parameter, value)) : std::nullopt;
-    };
-    return Affine{emit(node.op, {affine->codes}), view(affine->zero), view(affine->scale)};
-  }
-  const Value parameter = unrepeated(value.input(1));
-  if (node.is(ElementOp::Multiply)) {
-    affine->scale = affine->scale ? multiply_parameters(*affine->scale, parameter) : parameter;
-    return affine;
-  }
-  const bool is_bare = !affine->zero && !affine->scale;
-  return is_bare ? std::optional(Affine{affine->codes, parameter}) : std::nullopt;
-}
-
-/// Whether the parameter repeats along the axes from `first` to before `end`.
-bool repeats_along(const std::optional<Value>& parameter, std::int64_t first, std::int64_t end) {
-  return !parameter || ir::product(std::span(parameter->shape()).subspan(first, end - first)) == 1;
-}
 
 std::optional<double> number_of(Value parameter) {
   if (ir::is_float(parameter.dtype())) {
@@ -169,11 +58,24 @@ bool is_unpadded(const ir::Convolution& op) {
          ir::product(op.input_dilations) == 1;
 }
 
+/// Clears a convolution's padding, and gives it for every axis of the input.
+Shape take_padding(Shape& spatial) {
+  Shape all = std::exchange(spatial, Shape(spatial.size(), 0));
+  all.insert(all.begin(), 0);
+  all.emplace_back(0);
+  return all;
+}
+
 /// One Matmul or Convolution, whose operands are both Affine.
 class Product {
  public:
-  Product(const ir::Node& node, const Affine& x, const Affine& weights)
-      : node_(node), convolution_(node.as<ir::Convolution>()), x_(x), weights_(weights) {}
+  /// With `shifts_afterwards`, the integer product gets no zero point.
+  Product(const ir::Node& node, const Affine& x, const Affine& weights, bool shifts_afterwards)
+      : node_(node),
+        convolution_(node.as<ir::Convolution>()),
+        x_(x),
+        weights_(weights),
+        shifts_afterwards_(shifts_afterwards) {}
 
   [[nodiscard]] bool can_sum_codes() const {
     const std::int64_t rank = x_.codes.rank();
@@ -199,11 +101,9 @@ class Product {
 
   [[nodiscard]] Value result(Constness& constness) const {
     const std::optional<int> zero = unsigned_zero(x_);
-    const Value codes = cast(as_bytes(x_.codes, DType::UInt8), DType::Int32);
-    // Kernels are quickest on codes that lie around the zero point that they are given.
-    const Value steps = codes - full_like(codes, zero.value_or(kSignOffset));
     const Value weights = cast(as_bytes(weights_.codes, DType::Int8), DType::Int32);
-    Value sums = emit(node_.op, {steps, weights});
+    // Kernels are quickest on codes that lie around the zero point that they are given.
+    Value sums = sum_steps(zero.value_or(kSignOffset), weights);
     const Shape shape = sums.shape();
     if (const int shift = unsigned_zero(weights_).value_or(kSignOffset) - kSignOffset; shift != 0) {
       const Value totals = totals_of_rows();
@@ -229,6 +129,26 @@ class Product {
   }
 
  private:
+  /// The integer product of the codes, less `zero`.
+  [[nodiscard]] Value sum_steps(int zero, Value weights) const {
+    const auto less = [](Value codes, int number) {
+      const Value wide = cast(codes, DType::Int32);
+      return wide - full_like(wide, number);
+    };
+    Value codes = as_bytes(x_.codes, DType::UInt8);
+    if (!shifts_afterwards_ || zero == 0) {
+      return emit(node_.op, {less(codes, zero), weights});
+    }
+    ir::Op op = node_.op;
+    if (auto* convolution = std::get_if<ir::Convolution>(&op)) {
+      codes = pad(codes, take_padding(convolution->before), take_padding(convolution->after),
+                  ir::make_integer_literal(DType::UInt8, zero));
+    }
+    const Value sums = emit(op, {less(codes, 0), weights});
+    const Value totals = by_column(reduce(ir::Reduction::Sum, weights, summed_axes()));
+    return sums - broadcast(totals * full_like(totals, zero), sums.shape());
+  }
+
   /// Those of the weights.
   [[nodiscard]] ir::Dims summed_axes() const {
     if (convolution_ == nullptr) {
@@ -260,6 +180,7 @@ class Product {
   const ir::Convolution* convolution_;
   Affine x_;
   Affine weights_;
+  bool shifts_afterwards_;
 };
 
 /// The bytes that a node widens, if they have this type.
@@ -293,7 +214,7 @@ std::optional<IntegerProduct> as_integer_product(const ir::Graph& graph, const i
   return IntegerProduct{*codes, *weights, static_cast<int>(zero)};
 }
 
-ir::Graph recognize_integer_products(const ir::Graph& graph) {
+ir::Graph recognize_integer_products(const ir::Graph& graph, Bytes bytes) {
   const auto holds_bytes = [](const ir::Node& node) {
     return node.type.dtype == DType::Int8 || node.type.dtype == DType::UInt8;
   };
@@ -305,16 +226,18 @@ ir::Graph recognize_integer_products(const ir::Graph& graph) {
   const auto rule = [&](ir::Graph& result, ir::ValueId old,
                         const ir::Values& inputs) -> std::optional<Value> {
     const ir::Node& node = graph[old];
+    // An integer product is recognized again, since the other passes may have moved its views.
     const bool is_wide = node.type.dtype == DType::Float32 || node.type.dtype == DType::Int32;
-    if (!node.is<ir::Matmul, ir::Convolution>() || !is_wide || constness.holds(node.inputs[0])) {
+    if (!node.is<ir::Matmul, ir::Convolution>() || !is_wide || constness.holds(node.inputs[0]) ||
+        (bytes == Bytes::OnTensorCores && !is_one_gemm(graph, node))) {
       return std::nullopt;
     }
     const std::optional<Affine> x = as_affine(inputs[0]);
     const std::optional<Affine> weights = x ? as_affine(inputs[1]) : std::nullopt;
-    if (!x || !weights) {
+    if (!x || !weights || x->is_float8 || weights->is_float8) {
       return std::nullopt;
     }
-    const Product product(node, *x, *weights);
+    const Product product(node, *x, *weights, bytes == Bytes::OnTensorCores);
     if (!product.can_sum_codes()) {
       return std::nullopt;
     }

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "ir/graph.h"
+#include "passes/optimize.h"
 
 /// Products of 8-bit integers. They need no operator of their own: each is a Matmul or Convolution
 /// in int32 whose operands were widened from bytes, which a kernel reads in their place.
@@ -23,6 +24,6 @@ std::optional<IntegerProduct> as_integer_product(const ir::Graph& graph, const i
 
 /// Turns each product of dequantized bytes into an integer product that is scaled afterwards, if no
 /// scale varies along the axes that it sums over. Signed activations become unsigned ones.
-ir::Graph recognize_integer_products(const ir::Graph& graph);
+ir::Graph recognize_integer_products(const ir::Graph& graph, Bytes bytes);
 
 }  // namespace envoi::passes

@@ -4,6 +4,7 @@
 #include "ir/literal.h"
 #include "ir/rewrite.h"
 #include "passes/constness.h"
+#include "passes/float8_products.h"
 #include "passes/optimize.h"
 
 namespace envoi::passes {
@@ -39,7 +40,8 @@ bool is_projection(const ir::Graph& graph, ValueId id, Constness& constness) {
   const ir::Node& node = graph[id];
   const auto is_constant = [&](ValueId input) { return constness.holds(input); };
   return node.is<ir::Matmul, ir::QuantizedMatmul>() && ir::is_float(node.type.dtype) &&
-         !is_constant(id) && graph[node.inputs[1]].type.rank() == 2 &&
+         !as_float8_product(graph, node) && !is_constant(id) &&
+         graph[node.inputs[1]].type.rank() == 2 &&
          std::all_of(node.inputs.begin() + 1, node.inputs.end(), is_constant);
 }
 

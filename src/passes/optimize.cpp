@@ -1,5 +1,6 @@
 #include "passes/optimize.h"
 
+#include "passes/float8_products.h"
 #include "passes/integer_products.h"
 #include "passes/recognize.h"
 
@@ -11,8 +12,8 @@ ir::Graph optimize(const ir::Graph& graph, const Evaluator& evaluate, Bytes byte
   // Permutes sink first, since simplifying turns those that only move axes of size 1 into reshapes.
   result = simplify(sink_permutes(result));
   result = split_phases(fold_scales(hoist_slices(result), evaluate));
-  if (bytes == Bytes::Multiplied) {
-    result = recognize_integer_products(result);
+  if (bytes != Bytes::Dequantized) {
+    result = recognize_float8_products(recognize_integer_products(result, bytes));
   }
   result = simplify(merge_projections(result));
   return simplify(fold_constants(result, evaluate));

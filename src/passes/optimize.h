@@ -36,8 +36,14 @@ ir::Graph fold_constants(const ir::Graph& graph, const Evaluator& evaluate);
 /// Folds only single elements. After specializing, that is the arithmetic on sizes.
 ir::Graph fold_scalars(const ir::Graph& graph, const Evaluator& evaluate);
 
-/// What a device does with the bytes of a quantized model: see integer_products.h.
-enum class Bytes : std::uint8_t { Dequantized, Multiplied };
+/// What a device does with the bytes of a quantized model: see integer_products.h and
+/// float8_products.h.
+enum class Bytes : std::uint8_t {
+  Dequantized,
+  Multiplied,
+  /// Only by one matrix or by ungrouped filters, and with no zero point.
+  OnTensorCores,
+};
 
 /// All of the above, in the order that suits a device that fuses.
 ir::Graph optimize(const ir::Graph& graph, const Evaluator& evaluate,

@@ -124,6 +124,9 @@ class Device {
   /// neighbouring pages are one run of positions. PagedAttention then gets a Permute of each pool.
   [[nodiscard]] virtual bool wants_positions_first() const { return false; }
 
+  /// Whether it has ToE4M3 and FromE4M3, and wants FP8 as those in place of its recipes.
+  [[nodiscard]] virtual bool multiplies_float8() const { return false; }
+
   [[nodiscard]] virtual Planning planning() const { return Planning::EachSize; }
 
   /// Runs the passes that do not depend on sizes, once for each graph when a model is loaded.

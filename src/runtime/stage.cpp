@@ -5,7 +5,9 @@
 #include <utility>
 
 #include "passes/autocast.h"
+#include "passes/float8_products.h"
 #include "recipes/elementwise.h"
+#include "recipes/float8.h"
 #include "runtime/drivers.h"
 
 namespace envoi::runtime {
@@ -14,7 +16,8 @@ namespace {
 /// Folds constants for every device. A device of its own for each graph keeps no weight alive.
 ir::Bytes evaluate_on_cpu(const ir::Graph& graph) {
   const std::unique_ptr<Device> cpu = open_device("cpu", {.threads = 1});
-  const BufferPtr result = cpu->plan(passes::specialize(graph, {}, {}), {})->run({}, nullptr).at(0);
+  const ir::Graph specialized = passes::specialize(recipes::expand_float8_codes(graph), {}, {});
+  const BufferPtr result = cpu->plan(specialized, {})->run({}, nullptr).at(0);
   return {result, static_cast<const std::byte*>(result->data())};
 }
 
@@ -62,7 +65,10 @@ Stage make_stage(const ir::Graph& graph, std::vector<Donation> donations, Device
   for (const ir::ValueId output : graph.outputs()) {
     stage.output_dtypes.push_back(graph[output].type.dtype);
   }
-  stage.graph = device.optimize(recipes::expand_elementwise(graph), evaluate_on_cpu);
+  const ir::Graph expanded = device.multiplies_float8()
+                                 ? recipes::expand_elementwise(passes::expose_float8_codes(graph))
+                                 : recipes::expand_elementwise(graph);
+  stage.graph = device.optimize(expanded, evaluate_on_cpu);
   if (precision == DType::BFloat16) {
     stage.graph = device.optimize(passes::autocast_to_bfloat16(stage.graph), evaluate_on_cpu);
   } else if (precision == DType::Int8) {

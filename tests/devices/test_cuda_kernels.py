@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import envoi
-from support.running import Function, export, load
+from support.running import Function, export, has_wgmma, load
 
 pytestmark = pytest.mark.parametrize("device", ["cuda"])
 
@@ -152,7 +152,8 @@ def test_linear_layers(dtype, device):
         (nn.Linear(256, 512), (9000, 256)),
     ]
     kernels = check_layers(rows, dtype, device)
-    assert kernels.count("cuBLASLt" if dtype.itemsize > 2 else "tile") == len(rows)
+    is_ours = dtype.itemsize == 2 or (dtype == torch.float32 and has_wgmma())
+    assert kernels.count("tile" if is_ours else "cuBLASLt") == len(rows)
 
 
 @each_dtype

@@ -38,6 +38,9 @@ def test_the_reported_error_is_the_devices(kind, device):
     if device == "cpu":
         assert len(int8_steps(model)) == 6
         assert kind is Encoder or all("in registers" in step for step in int8_steps(model))
+    if device == "cuda":
+        # The depthwise convolution stays in floats.
+        assert len(int8_steps(model)) == (6 if kind is Encoder else 5)
 
 
 @pytest.mark.parametrize("kind", [Residual, Encoder])

@@ -1,4 +1,4 @@
-"""The cpu's integer kernels, in each instruction set, beside PyTorch's reference operators."""
+"""The integer kernels, in each instruction set, beside PyTorch's reference operators."""
 
 import random
 
@@ -13,11 +13,25 @@ from support.int8 import int8_steps
 
 ops = torch.ops.quantized_decomposed
 SETS = ("baseline", "avx2", "avx_vnni", "avx512_vnni", "amx_int8_stand_in", "amx_int8")
+each_device = pytest.mark.parametrize("device", ["cpu", "cuda"])
 
 
-def run_in_each_set(exported, inputs, monkeypatch, **options):
+def run_on_tensor_cores(program, inputs, monkeypatch):
+    """With wgmma where the GPU has it, and then with mma.sync."""
+    for portable in "01":
+        monkeypatch.setenv("ENVOI_CUDA_PORTABLE", portable)
+        model = running.load(program, "cuda")
+        result = model(*inputs)
+        assert int8_steps(model)
+        yield model, result
+
+
+def run_in_each_set(exported, inputs, monkeypatch, device="cpu", **options):
     """Gives each model with its result, for the sets that this processor runs."""
     program = envoi.export(exported)
+    if device == "cuda":
+        yield from run_on_tensor_cores(program, inputs, monkeypatch)
+        return
     for name in SETS:
         monkeypatch.setenv("ENVOI_CPU_INT8", name)
         model = envoi.load(program, device="cpu", **options)
@@ -66,7 +80,8 @@ def assert_within_one_step(actual, expected):
     ("rows", "depth", "columns"), [(1, 4, 2), (7, 3, 17), (49, 70, 130), (530, 1024, 64)]
 )
 @pytest.mark.parametrize("is_stored", [False, True])
-def test_int_mm_is_exact(rows, depth, columns, is_stored, monkeypatch):
+@each_device
+def test_int_mm_is_exact(rows, depth, columns, is_stored, monkeypatch, device):
     torch.manual_seed(0)
     x, weight = codes(rows, depth), codes(columns, depth)
     x[0], weight[0], weight[-1] = 127, -128, 127
@@ -74,12 +89,15 @@ def test_int_mm_is_exact(rows, depth, columns, is_stored, monkeypatch):
         inputs, function = (x,), lambda x: torch._int_mm(x, weight.T)
     else:
         inputs, function = (x, weight.T.contiguous()), torch._int_mm
-    for _, result in run_in_each_set(running.export(function, *inputs), inputs, monkeypatch):
+    for _, result in run_in_each_set(
+        running.export(function, *inputs), inputs, monkeypatch, device
+    ):
         running.assert_matches(result, x.int() @ weight.int().T, exact=True)
 
 
 @pytest.mark.parametrize("zero", [0, 64, 128, 200, 255])
-def test_every_pair_of_codes_is_exact_beside_the_largest_weights(zero, monkeypatch):
+@each_device
+def test_every_pair_of_codes_is_exact_beside_the_largest_weights(zero, monkeypatch, device):
     """AVX2 adds two products in 16 bits, and must find each pair that would saturate."""
     x = torch.cartesian_prod(torch.arange(256), torch.arange(256)).to(torch.uint8)
     x = F.pad(x, (0, 2), value=zero)
@@ -88,7 +106,7 @@ def test_every_pair_of_codes_is_exact_beside_the_largest_weights(zero, monkeypat
     def function(x):
         return F.linear(dequantized(x, 1.0, zero), dequantized(weight, 1.0, 0))
 
-    for _, result in run_in_each_set(running.export(function, x), (x,), monkeypatch):
+    for _, result in run_in_each_set(running.export(function, x), (x,), monkeypatch, device):
         running.assert_matches(result, function(x), exact=True)
 
 
@@ -129,7 +147,8 @@ def test_a_dynamic_depth_stays_in_floats_since_its_sums_could_overflow():
 
 
 @pytest.mark.parametrize("by_token", [False, True])
-def test_parameters_that_each_call_chooses_are_applied_in_registers(by_token, monkeypatch):
+@each_device
+def test_parameters_that_each_call_chooses_are_applied_in_registers(by_token, monkeypatch, device):
     torch.manual_seed(0)
     x, weight, scales, bias = torch.randn(70, 600), codes(45, 600), torch.rand(45), torch.randn(45)
     x[3], x[5, 2], bias[7] = 0, 30, 0
@@ -146,10 +165,10 @@ def test_parameters_that_each_call_chooses_are_applied_in_registers(by_token, mo
             x = ops.dequantize_per_tensor.tensor(x, *chosen, *limits)
         return F.linear(x, per_channel(weight, scales), bias)
 
-    for model, result in run_in_each_set(running.export(function, x), (x,), monkeypatch):
+    for model, result in run_in_each_set(running.export(function, x), (x,), monkeypatch, device):
         torch.testing.assert_close(result, function(x), rtol=1e-5, atol=5e-3)
         assert result[3, 7] == 0
-        assert "in registers" in int8_steps(model)[0]
+        assert device == "cuda" or "in registers" in int8_steps(model)[0]
 
 
 def random_convolution(seed):
@@ -173,10 +192,14 @@ def random_convolution(seed):
 @pytest.mark.parametrize(
     "seed", [*range(12), *(pytest.param(n, marks=pytest.mark.slow) for n in range(12, 200))]
 )
-def test_convolutions_sum_exactly(seed, monkeypatch):
+@each_device
+def test_convolutions_sum_exactly(seed, monkeypatch, device):
     """With scales of 1, float32 holds every sum."""
     torch.manual_seed(seed)
     shape, weight_shape, options = random_convolution(seed)
+    if device == "cuda":
+        # Grouped ones stay in floats there.
+        weight_shape, options["groups"] = (weight_shape[0], shape[1], *weight_shape[2:]), 1
     dtype, zero = [(torch.uint8, 0), (torch.uint8, 201), (torch.int8, -7)][seed % 3]
     x, weight = codes(*shape, dtype=dtype), codes(*weight_shape)
     if seed % 2:
@@ -188,7 +211,7 @@ def test_convolutions_sum_exactly(seed, monkeypatch):
 
     expected = convolve(x.double() - zero, weight.double(), **options).float()
     exported = running.export(function, x)
-    for _, result in run_in_each_set(exported, (x,), monkeypatch, threads=1 + seed % 3):
+    for _, result in run_in_each_set(exported, (x,), monkeypatch, device, threads=1 + seed % 3):
         running.assert_matches(result, expected, exact=True)
 
 
@@ -211,7 +234,8 @@ EPILOGUES = {
 
 
 @pytest.mark.parametrize("name", EPILOGUES)
-def test_requantizing_is_within_one_step(name, monkeypatch):
+@each_device
+def test_requantizing_is_within_one_step(name, monkeypatch, device):
     torch.manual_seed(0)
     epilogue, is_in_registers = EPILOGUES[name]
     inputs = codes(59, 40, dtype=torch.uint8), codes(59, 85, dtype=torch.uint8)
@@ -221,23 +245,27 @@ def test_requantizing_is_within_one_step(name, monkeypatch):
         y = F.linear(dequantized(x, 0.01, 131), per_channel(weight, scales), bias)
         return quantized(epilogue(y, other), 0.03, 101)
 
-    for model, result in run_in_each_set(running.export(function, *inputs), inputs, monkeypatch):
+    for model, result in run_in_each_set(
+        running.export(function, *inputs), inputs, monkeypatch, device
+    ):
         assert_within_one_step(result, function(*inputs))
         (step,) = model._core.describe_last_run().splitlines()
-        assert is_in_registers == ("in registers" in step)
+        assert device == "cuda" or is_in_registers == ("in registers" in step)
 
 
-def test_ties_round_to_even_before_the_zero_point_is_added(monkeypatch):
+@each_device
+def test_ties_round_to_even_before_the_zero_point_is_added(monkeypatch, device):
     x, weight = codes(40, 8), torch.randint(-1, 2, (20, 8), dtype=torch.int8)
 
     def function(x):
         return quantized(F.linear(dequantized(x, 0.5, 0), dequantized(weight, 1.0, 0)), 1.0, 77)
 
-    for _, result in run_in_each_set(running.export(function, x), (x,), monkeypatch):
+    for _, result in run_in_each_set(running.export(function, x), (x,), monkeypatch, device):
         running.assert_matches(result, function(x), exact=True)
 
 
-def test_a_float_residual_keeps_nan_and_infinities(monkeypatch):
+@each_device
+def test_a_float_residual_keeps_nan_and_infinities(monkeypatch, device):
     inputs = codes(9, 12), torch.randn(9, 33)
     inputs[1][2, :3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
     weight = codes(33, 12)
@@ -245,11 +273,14 @@ def test_a_float_residual_keeps_nan_and_infinities(monkeypatch):
     def function(x, residual):
         return (F.linear(dequantized(x, 0.25, 3), dequantized(weight, 0.5, 0)) + residual).relu()
 
-    for _, result in run_in_each_set(running.export(function, *inputs), inputs, monkeypatch):
+    for _, result in run_in_each_set(
+        running.export(function, *inputs), inputs, monkeypatch, device
+    ):
         running.assert_matches(result, function(*inputs), exact=True)
 
 
-def test_any_size_runs_in_int8():
+@each_device
+def test_any_size_runs_in_int8(device):
     weight = codes(8, 4, 3, 3)
 
     def function(x):
@@ -258,14 +289,15 @@ def test_any_size_runs_in_int8():
     dynamic = {
         axis: torch.export.Dim(f"size{axis}", min=0 if axis == 0 else 1) for axis in (0, 2, 3)
     }
-    model = running.load(running.export(function, codes(2, 4, 5, 6), dynamic=(dynamic,)), "cpu")
+    model = running.load(running.export(function, codes(2, 4, 5, 6), dynamic=(dynamic,)), device)
     for batch, height, width in [(3, 7, 2), (1, 1, 1), (0, 4, 4), (2, 40, 300), (70, 2, 2)]:
         x = codes(batch, 4, height, width)
         running.assert_matches(model(x), function(x), exact=True)
         assert len(int8_steps(model)) == (batch > 0)
 
 
-def test_views_of_operands_keep_their_scales():
+@each_device
+def test_views_of_operands_keep_their_scales(device):
     """A scale and a zero point for each token, and a slice that is moved before the product."""
     inputs = codes(2, 6, 16), torch.rand(2, 6, 1), torch.randint(-99, 99, (2, 6, 1))
     weight, scales = codes(9, 16), torch.rand(9)
@@ -279,12 +311,13 @@ def test_views_of_operands_keep_their_scales():
             F.linear(dequantized(x, 0.1, 4), matrix)[:, -1],
         ]
 
-    model = running.load(running.export(function, *inputs), "cpu")
+    model = running.load(running.export(function, *inputs), device)
     torch.testing.assert_close(model(*inputs), function(*inputs), rtol=1e-5, atol=1e-2)
     assert len(int8_steps(model)) == 3
 
 
-def test_what_no_integer_sum_can_give_stays_in_floats():
+@each_device
+def test_what_no_integer_sum_can_give_stays_in_floats(device):
     x, weight = codes(6, 16), codes(5, 16)
     scales, zeros = torch.rand(16), torch.arange(16) - 8
 
@@ -296,7 +329,7 @@ def test_what_no_integer_sum_can_give_stays_in_floats():
             F.linear(dequantized(x, 0.01, 0), per_channel(weight.T, scales).T),
         ]
 
-    model = running.load(running.export(function, x), "cpu")
+    model = running.load(running.export(function, x), device)
     torch.testing.assert_close(model(x), function(x), rtol=1e-5, atol=1e-4)
     assert int8_steps(model) == []
 

@@ -1,4 +1,4 @@
-"""Small networks to quantize, and what a cpu plan says about its int8 kernels."""
+"""Small networks to quantize, and what a plan says about its int8 kernels."""
 
 import torch
 from torch import nn
@@ -6,7 +6,8 @@ from torch import nn
 
 def int8_steps(model):
     """The lines of the last call's plan that multiply bytes."""
-    return [line for line in model._core.describe_last_run().splitlines() if "int8 with" in line]
+    lines = model._core.describe_last_run().splitlines()
+    return [line for line in lines if "int8 with" in line or " in int8, " in line]
 
 
 def relative_error(actual, expected):

@@ -1,6 +1,7 @@
 """Runs an exported program on a device, by itself or through a .pte."""
 
 import io
+import os
 
 import torch
 from torch.utils import _pytree as pytree
@@ -48,6 +49,18 @@ def load(program, device, **options):
     model = envoi.load(program, device=device, **options)
     assert model.device == device
     return model
+
+
+def planned_capability():
+    """That of the GPU which the cuda device plans for."""
+    if os.environ.get("ENVOI_CUDA_PORTABLE") == "1":
+        return 8, 0
+    named = os.environ.get("ENVOI_CUDA_PLAN_FOR")
+    return tuple(map(int, named.split("."))) if named else torch.cuda.get_device_capability()
+
+
+def has_wgmma():
+    return planned_capability() == (9, 0)
 
 
 def copies(inputs):

@@ -159,7 +159,7 @@ void trim_choices(std::vector<Task>& tasks, const Effort& effort) {
 Blueprint make_blueprint(const ir::Graph& graph, std::span<const fusion::Reuse> reuses,
                          const Gpu& gpu, const Effort& effort, PackedWeights& weights,
                          ir::Conditions& conditions) {
-  Blueprint blueprint{make_schedule(graph, reuses, weights, conditions)};
+  Blueprint blueprint{make_schedule(graph, reuses, gpu, weights, conditions)};
   narrow_weights(blueprint.schedule, weights);
   pack_weights(blueprint.schedule, weights);
   const fusion::Schedule& schedule = blueprint.schedule;

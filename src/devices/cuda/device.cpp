@@ -68,6 +68,8 @@ class CudaDevice final : public runtime::Device {
   [[nodiscard]] int index() const override { return index_; }
   [[nodiscard]] runtime::Planning planning() const override { return runtime::Planning::Compiling; }
 
+  [[nodiscard]] bool multiplies_float8() const override { return session_.gpu.has_float8(); }
+
   ir::Graph optimize(ir::Graph graph, const passes::Evaluator& evaluate) override {
     return cuda::optimize(graph, evaluate);
   }

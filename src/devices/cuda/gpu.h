@@ -22,6 +22,7 @@ struct Gpu {
   [[nodiscard]] bool overlaps_launches() const { return !portable && capability >= 90; }
   [[nodiscard]] bool has_clusters() const { return !portable && capability >= 90; }
   [[nodiscard]] bool has_wgmma() const { return !portable && capability == 90; }
+  [[nodiscard]] bool has_float8() const { return !portable && capability >= 89; }
 
   /// The shared memory that each of so many blocks can have on one multiprocessor.
   [[nodiscard]] std::int64_t shared_bytes_each(std::int64_t blocks) const {

@@ -1,5 +1,6 @@
 #include "devices/cuda/kernel_call.h"
 
+#include <array>
 #include <bit>
 #include <limits>
 #include <utility>
@@ -104,8 +105,11 @@ bool KernelCall::bind(const AddressBook& book) {
 void KernelCall::encode_map(std::size_t position) {
   const TensorMap& map = launch_->maps[position];
   const BoundMap& sizes = maps_[position];
+  constexpr std::array kTypes = {CU_TENSOR_MAP_DATA_TYPE_UINT8, CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                                 CU_TENSOR_MAP_DATA_TYPE_UINT32};
+  const CUtensorMapDataType type = kTypes.at(std::countr_zero(map.element_bytes));
   const auto encode_with = [&](auto function, auto... box) {
-    return function(&encoded_maps_[position], CU_TENSOR_MAP_DATA_TYPE_UINT16, sizes.dims.size(),
+    return function(&encoded_maps_[position], type, sizes.dims.size(),
                     reinterpret_cast<void*>(arguments_[map.argument]), sizes.dims.data(),
                     sizes.strides.data(), box..., map.steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
                     CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,

@@ -6,6 +6,9 @@
 #include "devices/cuda/generate/kernels.h"
 #include "devices/cuda/generate/weights.h"
 #include "fusion/views.h"
+#include "passes/affine.h"
+#include "passes/float8_products.h"
+#include "passes/integer_products.h"
 
 namespace envoi::cuda {
 namespace {
@@ -36,11 +39,12 @@ std::optional<fusion::View> view_of(const ir::Graph& graph, const ir::Node& anch
 /// A route for each anchor. There is no catch-all, so a new one does not compile without its own.
 class Router {
  public:
-  Router(const ir::Graph& graph, const ir::Node& node, PackedWeights& weights,
+  Router(const ir::Graph& graph, const ir::Node& node, const Gpu& gpu, PackedWeights& weights,
          ir::Conditions& conditions)
       : graph_(graph),
         node_(node),
         dtype_(node.type.dtype),
+        gpu_(gpu),
         weights_(weights),
         conditions_(conditions) {}
 
@@ -97,7 +101,7 @@ class Router {
     if (has_narrowed_weights()) {
       return Route::MixedGemm;
     }
-    if (!ir::is_half(dtype_) || operand(1).size() != 2 || !is_literal(operand(1))) {
+    if (!suits_tensor_cores() || operand(1).size() != 2 || !is_literal(operand(1))) {
       return Route::Cublas;
     }
     const bool is_deep = operand(1)[0].value() > kMaxGemmDepth;
@@ -149,9 +153,12 @@ class Router {
     if (operand(0).back() == op.groups && node_.type.shape.back() == op.groups) {
       return Route::Window;
     }
+    const bool is_narrow = op.groups > 1 && operand(1).back().value() <= kMaxNarrowGroup;
+    if (suits_tensor_cores() && !is_narrow) {
+      return Route::Gemm;
+    }
     if (ir::is_half(dtype_)) {
-      const bool is_narrow = op.groups > 1 && operand(1).back().value() <= kMaxNarrowGroup;
-      return is_narrow ? Route::NarrowGroups : Route::Gemm;
+      return Route::NarrowGroups;
     }
     return if_true(op.before == op.after && dtype_ != DType::Float64 &&
                        conditions_.assume_at_most(node_.type.elements(), kMaxLibrarySize) &&
@@ -162,6 +169,11 @@ class Router {
  private:
   [[nodiscard]] const ir::Shape& operand(std::size_t position) const {
     return graph_[node_.inputs[position]].type.shape;
+  }
+
+  /// Most other GPUs do three TF32 products no faster than one in float32.
+  [[nodiscard]] bool suits_tensor_cores() const {
+    return ir::is_half(dtype_) || (dtype_ == DType::Float32 && gpu_.has_wgmma());
   }
 
   [[nodiscard]] bool has_narrowed_weights() const {
@@ -252,15 +264,31 @@ class Router {
   const ir::Graph& graph_;
   const ir::Node& node_;
   DType dtype_;
+  const Gpu& gpu_;
   PackedWeights& weights_;
   ir::Conditions& conditions_;
 };
 
 }  // namespace
 
-std::optional<Route> find_route(const ir::Graph& graph, const ir::Node& node,
+std::optional<Route> find_route(const ir::Graph& graph, const ir::Node& node, const Gpu& gpu,
                                 PackedWeights& weights, ir::Conditions& conditions) {
-  return std::visit(Router(graph, node, weights, conditions), node.op);
+  if (multiplied_bytes(graph, node)) {
+    return Route::Gemm;
+  }
+  return std::visit(Router(graph, node, gpu, weights, conditions), node.op);
+}
+
+std::optional<std::array<ir::ValueId, 2>> multiplied_bytes(const ir::Graph& graph,
+                                                           const ir::Node& node) {
+  if (const auto product = passes::as_float8_product(graph, node)) {
+    return std::array{product->codes, product->weights};
+  }
+  const auto product = passes::as_integer_product(graph, node);
+  if (product && product->zero == 0 && passes::is_one_gemm(graph, node)) {
+    return std::array{product->codes, product->weights};
+  }
+  return std::nullopt;
 }
 
 bool is_weight(const ir::Graph& graph, const ir::Node& anchor, std::size_t position) {

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 
+#include "devices/cuda/gpu.h"
 #include "devices/cuda/packed_weights.h"
 #include "fusion/schedule.h"
 #include "ir/conditions.h"
@@ -21,6 +23,7 @@ enum class Route : std::uint8_t {
   Distance,
   Window,
   NarrowGroups,
+  /// On the tensor cores, of a half type, float32 or bytes.
   Gemm,
   FloatGemm,
   /// Of float32 by weights that are held in 16 bits.
@@ -48,13 +51,17 @@ inline bool is_library(Route route) {
 }
 
 /// Nothing for a composite that needs its recipe, and for a node that is no anchor.
-std::optional<Route> find_route(const ir::Graph& graph, const ir::Node& node,
+std::optional<Route> find_route(const ir::Graph& graph, const ir::Node& node, const Gpu& gpu,
                                 PackedWeights& weights, ir::Conditions& conditions);
 
 template <class Number>
 Route route_of(const fusion::BasicStep<Number>& step) {
   return static_cast<Route>(step.route);
 }
+
+/// The two tensors of bytes that a product of integers or of FP8 numbers reads.
+std::optional<std::array<ir::ValueId, 2>> multiplied_bytes(const ir::Graph& graph,
+                                                           const ir::Node& node);
 
 /// Whether the operand is the same part of a weight in every call, and so can be packed.
 bool is_weight(const ir::Graph& graph, const ir::Node& anchor, std::size_t position);

@@ -9,6 +9,7 @@
 #include "devices/cuda/recurrence_operands.h"
 #include "devices/cuda/route.h"
 #include "fusion/target.h"
+#include "passes/float8_products.h"
 #include "recipes/composites.h"
 #include "recipes/fourier.h"
 
@@ -45,11 +46,17 @@ bool is_norm_of_heads(const fusion::Step& step) {
 
 class CudaTarget final : public fusion::Target {
  public:
-  CudaTarget(PackedWeights& weights, ir::Conditions& conditions)
-      : weights_(weights), conditions_(conditions) {}
+  CudaTarget(const Gpu& gpu, PackedWeights& weights, ir::Conditions& conditions)
+      : gpu_(gpu), weights_(weights), conditions_(conditions) {}
 
   [[nodiscard]] int route(const ir::Graph& graph, const ir::Node& anchor) const override {
     return static_cast<int>(route_for(graph, anchor));
+  }
+
+  [[nodiscard]] ir::ValueId operand(const ir::Graph& graph, const ir::Node& anchor,
+                                    std::size_t position) const override {
+    const auto bytes = multiplied_bytes(graph, anchor);
+    return bytes ? bytes->at(position) : anchor.inputs[position];
   }
 
   [[nodiscard]] fusion::Epilogue epilogue(const ir::Graph& graph,
@@ -127,7 +134,9 @@ class CudaTarget final : public fusion::Target {
     const Route route = route_of(step);
     return route == Route::Gemv || route == Route::FewRows || route == Route::ExpertGemv ||
            route == Route::ExpertGemm ||
-           (route == Route::Gemm && !has_anchor<ir::Convolution>(step)) || is_norm_of_heads(step);
+           (route == Route::Gemm && !has_anchor<ir::Convolution>(step) &&
+            ir::is_float(step.result.dtype)) ||
+           is_norm_of_heads(step);
   }
 
   [[nodiscard]] bool takes_in(const fusion::Step& leader,
@@ -162,13 +171,14 @@ class CudaTarget final : public fusion::Target {
 
  private:
   [[nodiscard]] Route route_for(const ir::Graph& graph, const ir::Node& anchor) const {
-    if (const std::optional<Route> route = find_route(graph, anchor, weights_, conditions_)) {
+    if (const std::optional<Route> route = find_route(graph, anchor, gpu_, weights_, conditions_)) {
       return *route;
     }
     throw UnsupportedError(
         ir::text("The cuda device has no kernel for ", op_name(anchor.op), " ", anchor.type));
   }
 
+  const Gpu& gpu_;
   PackedWeights& weights_;
   ir::Conditions& conditions_;
 };
@@ -176,18 +186,18 @@ class CudaTarget final : public fusion::Target {
 }  // namespace
 
 ir::Graph optimize(const ir::Graph& graph, const passes::Evaluator& evaluate) {
-  return absorb_recurrence_operands(
-      passes::split_scans(passes::optimize(passes::widen_scatters(graph), evaluate)));
+  return absorb_recurrence_operands(passes::split_scans(
+      passes::optimize(passes::widen_scatters(graph), evaluate, passes::Bytes::OnTensorCores)));
 }
 
 fusion::Schedule make_schedule(const ir::Graph& graph, std::span<const fusion::Reuse> reuses,
-                               PackedWeights& weights, ir::Conditions& conditions) {
+                               const Gpu& gpu, PackedWeights& weights, ir::Conditions& conditions) {
   const auto has_kernel = [&](const ir::Graph& owner, const ir::Node& node) {
-    return find_route(owner, node, weights, conditions).has_value();
+    return find_route(owner, node, gpu, weights, conditions).has_value();
   };
-  const ir::Graph expanded =
-      recipes::symmetrize_spectra(recipes::expand_composites(graph, has_kernel));
-  return fusion::make_schedule(expanded, CudaTarget(weights, conditions), reuses);
+  const ir::Graph expanded = recipes::symmetrize_spectra(
+      recipes::expand_composites(passes::recognize_float8_matmuls(graph, kMaxFewRows), has_kernel));
+  return fusion::make_schedule(expanded, CudaTarget(gpu, weights, conditions), reuses);
 }
 
 }  // namespace envoi::cuda

@@ -7,6 +7,7 @@
 #include "devices/cuda/plan.h"
 #include "devices/cuda/system/compiler.h"
 #include "ir/value.h"
+#include "recipes/float8.h"
 #include "runtime/drivers.h"
 
 // A model runs only the fastest of a step's kernels, and which that is depends on the GPU. These
@@ -48,10 +49,38 @@ class ChoicesTest : public testing::Test {
   /// A value that an earlier kernel computes.
   Value computed(const ir::Shape& shape) { return -constant(shape); }
 
-  void expect_every_choice_agrees(Value result) {
+  /// Random float32 numbers that fill their digits.
+  Value single(const ir::Shape& shape) {
+    const Value wide = ir::cast(constant(shape), DType::Float32);
+    return wide * wide * wide;
+  }
+
+  Value bytes(const ir::Shape& shape, DType dtype) {
+    return ir::cast(ir::bitcast(constant(shape), DType::Int16), dtype);
+  }
+
+  /// As an operand of an integer product.
+  static Value widened(Value bytes) {
+    const Value wide = ir::cast(bytes, DType::Int32);
+    return bytes.dtype() == DType::UInt8 ? wide - ir::full_like(wide, 0) : wide;
+  }
+
+  /// With its depth innermost in memory, as a product wants its right operand.
+  static Value transposed(Value x) { return ir::permute(x, {1, 0}); }
+
+  Value float8_codes(const ir::Shape& shape) {
+    return ir::apply(ir::ElementOp::ToE4M3, {ir::cast(constant(shape), DType::Float32)});
+  }
+
+  static Value decoded(Value codes) {
+    return ir::cast(ir::apply(ir::ElementOp::FromE4M3, {codes}), DType::BFloat16);
+  }
+
+  void expect_every_choice_agrees(Value result, double tolerance = 4e-3) {
     graph_.add_output(ir::cast(result, DType::Float32).id());
     const auto cpu = runtime::open_device("cpu", {});
-    const BufferPtr expected = cpu->plan(graph_, {})->run({}, nullptr).at(0);
+    const BufferPtr expected =
+        cpu->plan(recipes::expand_float8_codes(graph_), {})->run({}, nullptr).at(0);
 
     const ContextScope scope(primary_context());
     ir::Conditions none;
@@ -71,7 +100,7 @@ class ChoicesTest : public testing::Test {
     for (const Launch& launch : choices) {
       blueprint.tasks.back().choices = {launch};
       results.push_back(make_plan(session, blueprint)->run({}, nullptr).at(0));
-      EXPECT_LT(largest_error(*results.back(), *expected), 4e-3) << launch.variant;
+      EXPECT_LE(largest_error(*results.back(), *expected), tolerance) << launch.variant;
     }
   }
 
@@ -133,6 +162,50 @@ TEST_F(ChoicesTest, ConvolutionOfWideGroups) {
   const ir::Convolution op{{1, 1}, {1, 1}, {1, 1}, {1, 1}, {1, 1}, 3};
   const Value result = ir::emit(op, {computed({2, 13, 11, 168}), constant({108, 3, 3, 56})});
   expect_every_choice_agrees(result + ir::broadcast(constant({108}), result.shape()));
+}
+
+/// Without wgmma, a library multiplies float32.
+class SplitChoicesTest : public ChoicesTest {
+ protected:
+  void SetUp() override {
+    if (!has_gpu() || !find_gpu().has_wgmma()) {
+      GTEST_SKIP() << "there is no GPU with wgmma";
+    }
+  }
+};
+
+TEST_F(SplitChoicesTest, Matmul) {
+  const Value product =
+      ir::emit(ir::Matmul{}, {single({397, 1000}), transposed(single({288, 1000}))});
+  const Value residual = ir::cast(constant(product.shape()), DType::Float32);
+  expect_every_choice_agrees(product + residual, 2e-6);
+}
+
+TEST_F(SplitChoicesTest, ConvolutionOfSeveralTilesForEachBlock) {
+  const ir::Convolution op{{2, 1}, {1, 2}, {0, 3}, {1, 2}, {1, 1}};
+  expect_every_choice_agrees(ir::emit(op, {single({9, 90, 53, 32}), single({96, 3, 2, 32})}), 2e-6);
+}
+
+TEST_F(ChoicesTest, MatmulOfIntegers) {
+  const Value weights = widened(transposed(bytes({288, 1200}, DType::Int8)));
+  expect_every_choice_agrees(
+      ir::emit(ir::Matmul{}, {widened(bytes({397, 1200}, DType::UInt8)), weights}), 0);
+}
+
+TEST_F(ChoicesTest, ConvolutionOfIntegers) {
+  const ir::Convolution op{{2, 1}, {1, 2}, {0, 3}, {1, 2}, {1, 1}};
+  expect_every_choice_agrees(ir::emit(op, {widened(bytes({9, 18, 13, 128}, DType::UInt8)),
+                                           widened(bytes({96, 3, 2, 128}, DType::Int8))}),
+                             0);
+}
+
+TEST_F(ChoicesTest, MatmulOfFloat8InSeveralRuns) {
+  if (!find_gpu().has_float8()) {
+    GTEST_SKIP() << "the GPU has no FP8";
+  }
+  const Value weights = decoded(transposed(float8_codes({288, 2512})));
+  expect_every_choice_agrees(ir::emit(ir::Matmul{}, {decoded(float8_codes({397, 2512})), weights}),
+                             8e-3);
 }
 
 TEST_F(ChoicesTest, MaskedAttention) {

@@ -69,6 +69,8 @@ class PrintingDevice final : public runtime::Device {
 
   [[nodiscard]] runtime::Planning planning() const override { return runtime::Planning::Compiling; }
 
+  [[nodiscard]] bool multiplies_float8() const override { return gpu_.has_float8(); }
+
   ir::Graph optimize(ir::Graph graph, const passes::Evaluator& evaluate) override {
     return cuda::optimize(graph, evaluate);
   }

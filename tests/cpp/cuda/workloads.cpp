@@ -97,6 +97,16 @@ class Catalog {
         finish(project(input(kHalf, {rows, depth}), kPlain, columns), "product of ", rows, " by ",
                depth);
       }
+      for (const std::int64_t depth : {60, 4100}) {
+        finish(project(input(kSingle, {rows, depth}), kPlain, 1024), "float32 product of ", rows,
+               " by ", depth);
+      }
+      for (const std::int64_t depth : {768, 4096}) {
+        const Value x = ir::cast(input(DType::UInt8, {rows, depth}), DType::Int32);
+        const Value weights = ir::permute(weight(DType::Int8, {1024, depth}), {1, 0});
+        finish(ir::emit(ir::Matmul{}, {x - ir::full_like(x, 0), ir::cast(weights, DType::Int32)}),
+               "int8 product of ", rows, " by ", depth);
+      }
       for (const DType dtype : {kHalf, kSingle}) {
         finish(project(input(dtype, {rows, 4096}), kInt4, 4096), "quantized product of ", rows,
                " in ", dtype);

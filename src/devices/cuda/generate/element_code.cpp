@@ -129,15 +129,26 @@ class Lanes {
   std::vector<bool> varies_;
 };
 
-/// Whether an operation is an activation whose operand has a half type. No instruction says so, but
-/// it must be if the kernel stores a half type and converts nothing on the way.
-bool is_half_activation(const std::vector<Instruction>& code, ir::ElementOp op) {
+/// Whether an instruction is an activation whose result has a half type. No instruction says so,
+/// but it must be if all that use it round it, or if the kernel stores a half type and converts
+/// nothing on the way.
+bool is_half_activation(const std::vector<Instruction>& code, int id) {
+  if (code[id].op < ir::ElementOp::Sigmoid || code[id].op > ir::ElementOp::GeluTanh ||
+      code[id].dtype != DType::Float32) {
+    return false;
+  }
   const auto changes_type = [](const Instruction& instruction) {
     return instruction.kind == Kind::Cast || instruction.dtype != DType::Float32;
   };
-  const bool is_activation = op >= ir::ElementOp::Sigmoid && op <= ir::ElementOp::GeluTanh;
-  return is_activation && code.back().kind == Kind::Store && ir::is_half(code.back().storage) &&
-         std::ranges::none_of(code, changes_type);
+  const auto uses_unrounded = [&](const Instruction& user) {
+    const bool rounds = user.kind == Kind::Cast && ir::is_half(user.storage);
+    return !rounds && std::ranges::count(user.operands, id) > 0;
+  };
+  if (code.back().kind != Kind::Store) {
+    return false;
+  }
+  return std::ranges::none_of(code, uses_unrounded) ||
+         (ir::is_half(code.back().storage) && std::ranges::none_of(code, changes_type));
 }
 
 class CodeWriter {
@@ -297,12 +308,23 @@ class CodeWriter {
       add(Phase::Finish, "update(", pointer(id), ", ", value, ", [](auto a, auto b) { return op::",
           names(store.combine)[static_cast<std::size_t>(store.combine)], "(a, b); });");
     } else if (access == Access::Forward || access == Access::Backward) {
-      before_lanes_ += text("    Value<", store.storage, "> results[", width_, "];\n");
-      add(Phase::Finish, "results", place_in_pack(id), " = ", value, ";");
-      after_lanes_ = text("    store_pack(", pack_pointer(id), ", results);\n");
+      write_packed_store(id);
     } else {
       add(Phase::Finish, "store(", pointer(id), ", ", value, ");");
     }
+  }
+
+  /// One instruction makes two FP8 codes, so those are made as they are stored.
+  void write_packed_store(std::size_t id) {
+    const Instruction& store = code_[id];
+    const Instruction& source = code_[store.operands[0]];
+    const bool encodes = source.kind == Kind::Apply && source.op == ir::ElementOp::ToE4M3;
+    const DType held = encodes ? DType::Float32 : store.storage;
+    before_lanes_ += text("    Value<", held, "> results[", width_, "];\n");
+    add(Phase::Finish, "results", place_in_pack(id), " = ",
+        values_[(encodes ? source : store).operands[0]], ";");
+    after_lanes_ =
+        text("    ", encodes ? "store_e4m3(" : "store_pack(", pack_pointer(id), ", results);\n");
   }
 
   std::string bitcast_text(const Instruction& instruction) {
@@ -340,7 +362,7 @@ class CodeWriter {
             instruction.message, "] = *", writer_.failed(), " = 1;");
         return values_[instruction.operands[0]];
       default:
-        return text(is_half_activation(code_, instruction.op) ? "half_op::" : "op::",
+        return text(is_half_activation(code_, static_cast<int>(id)) ? "half_op::" : "op::",
                     ir::info(instruction.op).name, "(", operands, ")");
     }
   }

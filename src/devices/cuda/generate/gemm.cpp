@@ -29,6 +29,20 @@ fusion::View weight_matrix(const StepContext& context, const GemmSizes& sizes) {
   return weights;
 }
 
+std::int64_t count_section_inputs(const fusion::Step& step, const GemmSizes& sizes) {
+  return step.operands[0].dims.back().value() / sizes.sections;
+}
+
+/// Defines where the weights lie, and gives them.
+fusion::View write_weights(KernelWriter& writer, const StepContext& context,
+                           const GemmSizes& sizes) {
+  const fusion::View weights = weight_matrix(context, sizes);
+  writer.operand("weights", weights);
+  writer.size("kRightColumnPitch", weights.strides[0]);
+  writer.size("kRightDepthPitch", weights.strides[1]);
+  return weights;
+}
+
 /// Defines what the RightLoader of kernels/gemm_loaders.cuh expects.
 void write_right(KernelWriter& writer, const StepContext& context, const GemmSizes& sizes) {
   const fusion::Step& step = context.step;
@@ -42,13 +56,27 @@ void write_right(KernelWriter& writer, const StepContext& context, const GemmSiz
   if (is_quantized(step)) {
     return;
   }
-  fusion::View weights = weight_matrix(context, sizes);
-  writer.operand("weights", weights);
-  writer.size("kRightColumnPitch", weights.strides[0]);
-  writer.size("kRightDepthPitch", weights.strides[1]);
+  fusion::View weights = write_weights(writer, context, sizes);
   // A constant's rows are padded with zeros to whole chunks.
-  weights.dims[1] = are_constants ? round_up(sizes.depth, 8) : sizes.depth;
+  weights.dims[1] = are_constants ? round_up(sizes.depth, chunk_width(weights)) : sizes.depth;
   writer.flag("kRightInChunks", is_in_chunks(weights));
+}
+
+/// Defines how two tiles are multiplied and summed.
+void write_arithmetic(KernelWriter& writer, const GemmSizes& sizes, const Tiling& tiling) {
+  writer.alias("Sum", sizes.dtype == DType::Int8 ? DType::Int32 : DType::Float32);
+  writer.number("kRunSteps", count_run_steps(sizes, tiling));
+  writer.condition("IS_SPLIT", sizes.is_split());
+  writer.condition("USES_WGMMA", writer.gpu().has_wgmma());
+  const auto write_product = [&](std::string_view name, WgmmaForm form) {
+    write_wgmma(writer, name, form, sizes.dtype, tiling.tile.columns);
+  };
+  if (sizes.is_split()) {
+    write_product("first_wgmma", WgmmaForm::ReplaceFromRegisters);
+    write_product("wgmma", WgmmaForm::AddFromRegisters);
+  } else if (writer.gpu().has_wgmma()) {
+    write_product("wgmma", WgmmaForm::Add);
+  }
 }
 
 /// Defines what kernels/gemm_tiles.cuh expects, after the operands.
@@ -65,10 +93,8 @@ void write_tiles(KernelWriter& writer, const StepContext& context, const GemmSiz
   writer.number("kSteps", tiling.steps);
   writer.number("kStages", tiling.stages);
   writer.number("kWidth", width);
-  writer.condition("USES_WGMMA", context.gpu.has_wgmma());
-  if (context.gpu.has_wgmma()) {
-    write_wgmma(writer, "wgmma", WgmmaForm::Add, context.step.result.dtype, tiling.tile.columns);
-  }
+  writer.size("kSectionInputs", count_section_inputs(context.step, sizes));
+  write_arithmetic(writer, sizes, tiling);
   write_code(writer, "Body", followers.body(), width);
   followers.write(writer, width);
 }
@@ -84,13 +110,14 @@ Launch tile_kernel(const StepContext& context, const GemmSizes& sizes, const Til
   write_tiles(
       writer, context, sizes, tiling, followers,
       followers.empty() ? dividing_width(natural_width(step.body), sizes.columns) : kFollowerWidth);
-  const std::int64_t inputs = step.operands[0].dims.back().value() / sizes.sections;
   writer.size("kSections", sizes.sections);
-  writer.size("kSectionInputs", inputs);
-  writer.flag("kWholeDepth", tiling.steps * tiling.splits * kTileDepth == sizes.depth);
-  writer.flag("kLeftInChunks", is_in_chunks(step.operands[0]) && inputs % 8 == 0);
+  writer.flag("kWholeDepth", tiling.steps * tiling.splits * sizes.tile_depth() == sizes.depth);
+  writer.flag("kLeftInChunks",
+              is_in_chunks(step.operands[0]) &&
+                  count_section_inputs(step, sizes) % chunk_width(step.operands[0]) == 0);
   writer.number("kSplits", tiling.splits);
-  writer.number("kPendingProducts", context.gpu.has_wgmma() && tiling.stages > 3 ? 1 : 0);
+  const bool is_asynchronous = context.gpu.has_wgmma() && !sizes.is_split();
+  writer.number("kPendingProducts", is_asynchronous && tiling.stages > 3 ? 1 : 0);
   writer.number("kMaxBatch", is_short ? 8 : 2);
   writer.number("kMaxEarlyItems", is_short ? 4 : 1 + static_cast<int>(!followers.empty()));
   const ir::Size blocks = is_gathered(step) ? count_row_tiles(step, tiling.tile.rows) *
@@ -99,17 +126,21 @@ Launch tile_kernel(const StepContext& context, const GemmSizes& sizes, const Til
   return writer.finish(ir::op_name(context.anchor()), "gemm.cuh",
                        {.blocks = blocks,
                         .threads = tiling.tile.warpgroups * 128,
-                        .shared_bytes = tiling.shared_bytes(),
+                        .shared_bytes = shared_bytes(sizes, tiling),
                         .resident_blocks = tiling.resident_blocks,
                         .cluster_blocks = tiling.splits});
 }
 
-TensorMap dense_map(const ir::Shape& dims, const ir::Shape& strides,
-                    std::vector<std::uint32_t> box) {
-  TensorMap map{
-      .dims = dims, .box = std::move(box), .steps = std::vector<std::uint32_t>(dims.size(), 1)};
+/// The box is one row of a tile along the innermost axis, and `outer_box` along the others.
+TensorMap dense_map(DType dtype, const ir::Shape& dims, const ir::Shape& strides,
+                    std::vector<std::uint32_t> outer_box) {
+  TensorMap map{.dims = dims,
+                .box = std::move(outer_box),
+                .steps = std::vector<std::uint32_t>(dims.size(), 1),
+                .element_bytes = dtype_size(dtype)};
+  map.box.insert(map.box.begin(), kRowBytes / map.element_bytes);
   for (const ir::Size& stride : strides) {
-    map.strides.push_back(stride * 2);
+    map.strides.push_back(stride * static_cast<std::int64_t>(map.element_bytes));
   }
   return map;
 }
@@ -140,14 +171,13 @@ std::optional<TensorMap> left_map(const StepContext& context, std::uint32_t rows
     return std::nullopt;
   }
   if (const auto pitch = row_pitch(context)) {
-    return dense_map({channels, context.step.body.rows}, {*pitch}, {kTileDepth, rows});
+    return dense_map(input.dtype, {channels, context.step.body.rows}, {*pitch}, {rows});
   }
-  if (input.dims.size() != 4 || channels % kTileDepth != 0) {
+  if (input.dims.size() != 4 || channels * dtype_size(input.dtype) % kRowBytes != 0) {
     return std::nullopt;
   }
-  TensorMap map =
-      dense_map({channels, input.dims[2], input.dims[1], input.dims[0]},
-                {input.strides[2], input.strides[1], input.strides[0]}, {kTileDepth, rows});
+  TensorMap map = dense_map(input.dtype, {channels, input.dims[2], input.dims[1], input.dims[0]},
+                            {input.strides[2], input.strides[1], input.strides[0]}, {rows});
   const auto [depth, height, width] = axes_of(context);
   for (const Axis& axis : {width, height}) {
     const ir::Size upper = (axis.output - 1) * axis.stride - axis.before - (axis.input - 1);
@@ -192,20 +222,19 @@ bool can_stream(const StepContext& context, const GemmSizes& sizes) {
 Launch stream_kernel(const StepContext& context, const GemmSizes& sizes, const Tiling& tiling,
                      const Followers& followers) {
   const Tile& tile = tiling.tile;
-  const fusion::View weights = weight_matrix(context, sizes);
-  const ir::Size& pitch = weights.strides[0];
   const TensorMap left = left_map(context, tile.rows).value_or(TensorMap());
 
   KernelWriter writer = context.writer();
   writer.operand("left", context.step.operands[0]);
   writer.map(left);
-  writer.operand("right", weights);
+  const ir::Size pitch = write_weights(writer, context, sizes).strides[0];
   // Every 32 columns arrive in the order that leaves each thread with 8 neighbouring sums.
   const int copied_strips = followers.partner_distance() > 0 ? 1 : tile.columns / kStripColumns;
-  writer.map(dense_map({sizes.depth, 2, 4, 4, sizes.columns / 32},
+  writer.map(dense_map(sizes.dtype, {sizes.depth, 2, 4, 4, sizes.columns / 32},
                        {pitch, 8 * pitch, 2 * pitch, 32 * pitch},
-                       {kTileDepth, 2, 4, 4, static_cast<std::uint32_t>(copied_strips)}));
+                       {2, 4, 4, static_cast<std::uint32_t>(copied_strips)}));
   write_tiles(writer, context, sizes, tiling, followers, 8);
+  writer.number("kHeldRegisters", count_held_registers(sizes, tiling));
   writer.number("kCopiedStrips", copied_strips);
   writer.number("kBandTiles", count_band_tiles(sizes, tile));
   writer.size("kTiles", divide_up(sizes.rows, tile.rows) * divide_up(sizes.columns, tile.columns));
@@ -213,7 +242,14 @@ Launch stream_kernel(const StepContext& context, const GemmSizes& sizes, const T
   return writer.finish(ir::op_name(context.anchor()), "gemm_stream.cuh",
                        {.blocks = count_blocks(sizes, tiling, context.gpu),
                         .threads = 384,
-                        .shared_bytes = tiling.shared_bytes()});
+                        .shared_bytes = shared_bytes(sizes, tiling)});
+}
+
+std::string_view arithmetic_note(const GemmSizes& sizes) {
+  if (sizes.element_bytes() == 1) {
+    return sizes.dtype == DType::Int8 ? " in int8" : " in FP8";
+  }
+  return sizes.is_split() ? " in three TF32 products" : "";
 }
 
 /// A block of kernels/gemm_float.cuh is a square of so many threads.
@@ -271,7 +307,8 @@ Choices gemm_kernels(const StepContext& context) {
                                      ? step.operands[0].dims.back().value()
                                      : ir::product(step.operands[1].dims).value() / columns,
                         .sections = groups,
-                        .has_partners = followers.partner_distance() > 0};
+                        .has_partners = followers.partner_distance() > 0,
+                        .dtype = step.operands[is_quantized(step) ? 0 : 1].dtype};
   const bool is_trivial =
       surely_less(sizes.rows, divide_up(kMinWorkToChoose, columns * sizes.depth));
   Choices choices;
@@ -279,11 +316,12 @@ Choices gemm_kernels(const StepContext& context) {
   for (const Tiling& tiling : ranked_tilings(sizes, streams, context.gpu)) {
     choices.push_back(
         (tiling.streams ? stream_kernel : tile_kernel)(context, sizes, tiling, followers));
-    choices.back().variant = ir::text("depth ", sizes.depth, ", ", to_string(tiling));
+    choices.back().variant =
+        ir::text("depth ", sizes.depth, arithmetic_note(sizes), ", ", to_string(tiling));
     if (!sizes.rows.is_literal()) {
       choices.back().cost = [sizes, tiling, gpu = context.gpu](const ir::Bindings& bindings) {
-        const GemmSizes bound{sizes.rows.evaluate(bindings), sizes.columns, sizes.depth,
-                              sizes.sections};
+        GemmSizes bound = sizes;
+        bound.rows = sizes.rows.evaluate(bindings);
         return estimate_nanoseconds(bound, tiling, gpu);
       };
     }
@@ -299,13 +337,15 @@ Choices expert_gemm_kernels(const StepContext& context) {
   const Followers followers(context);
   const GemmSizes sizes{.rows = step.body.rows,
                         .columns = step.body.columns.value(),
-                        .depth = step.operands[0].dims.back().value()};
+                        .depth = step.operands[0].dims.back().value(),
+                        .dtype = step.result.dtype};
   const ir::Size rows_each = floor_divide(sizes.rows, step.operands[1].dims[0]);
   Choices choices;
   for (const Tile tile : {Tile{64, 128, 1}, Tile{128, 128, 2}}) {
-    Tiling tiling{.tile = tile, .steps = divide_up(sizes.depth, kTileDepth)};
+    Tiling tiling{.tile = tile, .steps = divide_up(sizes.depth, sizes.tile_depth())};
     tiling.stages = std::min<std::int64_t>(tiling.steps, tile.rows == 64 ? 4 : 3);
-    tiling.resident_blocks = tiling.shared_bytes() <= context.gpu.shared_bytes_each(2) ? 2 : 1;
+    tiling.resident_blocks =
+        shared_bytes(sizes, tiling) <= context.gpu.shared_bytes_each(2) ? 2 : 1;
     const auto cost = [=](const ir::Bindings& bindings) {
       return octaves_between(tile.rows, std::max<std::int64_t>(rows_each.evaluate(bindings), 1));
     };

@@ -31,8 +31,7 @@ struct Address {
   ir::Size offset = 0;
 };
 
-/// Tells TMA how to fetch tiles of a half type. Lists have the innermost axis
-/// first.
+/// Tells TMA how to fetch tiles. Lists have the innermost axis first.
 struct TensorMap {
   /// Which of the kernel's arguments points to the tensor.
   std::size_t argument = 0;
@@ -45,6 +44,8 @@ struct TensorMap {
   /// corners range over the spatial axes moved by so much at their lower and upper ends.
   ir::Shape lower = {};
   ir::Shape upper = {};
+  /// 1, 2 or 4.
+  std::size_t element_bytes = 2;
 };
 
 /// A kernel and how to run it. Literal sizes are in the source; symbolic ones and addresses are

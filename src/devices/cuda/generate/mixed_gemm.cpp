@@ -2,13 +2,13 @@
 
 #include "devices/cuda/generate/element_code.h"
 #include "devices/cuda/generate/kernels.h"
-#include "devices/cuda/generate/tiling.h"
 #include "devices/cuda/generate/weights.h"
 
 namespace envoi::cuda {
 namespace {
 
 constexpr int kThreads = 128;
+constexpr int kTileDepth = 64;
 constexpr int kTileColumns = 128;
 constexpr int kFewestTileRows = 16;
 constexpr int kMostTileRows = 64;

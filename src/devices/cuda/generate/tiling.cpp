@@ -33,12 +33,16 @@ constexpr auto kStreamedTiles = std::to_array<Tile>({{64, 128, 1},
                                                      {128, 96, 1},
                                                      {128, 128, 1},
                                                      {256, 64, 1},
+                                                     {128, 32, 2},
+                                                     {128, 64, 2},
+                                                     {128, 96, 2},
+                                                     {256, 64, 2},
                                                      {128, 128, 2},
                                                      {128, 192, 2},
                                                      {128, 256, 2},
                                                      {256, 128, 2}});
 
-/// Nanoseconds in kernels/gemm.cuh. A unit is 64 results of a tile, and a step is kTileDepth.
+/// Nanoseconds in kernels/gemm.cuh. A unit is 64 results of a tile, and a step is kRowBytes.
 namespace tiled {
 constexpr double kLaunch = 1300;
 /// A multiprocessor does 4,096 multiply-adds in 1.35 ns at its peak, of which this is 56%.
@@ -66,6 +70,12 @@ constexpr double kLoadUncachedRow = 1.45;
 constexpr double kStoreUnit = 10;
 }  // namespace streamed
 
+/// A thread has 232 registers in kernels/gemm_stream.cuh, and 255 with those of its loads in
+/// kernels/gemm.cuh, or 128 if two blocks of two warpgroups are resident.
+constexpr int kMostStreamedRegisters = 192;
+constexpr int kMostTiledRegisters = 160;
+constexpr int kMostSharingRegisters = 64;
+
 /// Symbolic rows are judged at these, and at each doubling between. None is a multiple of a tile.
 constexpr std::int64_t kFewestJudgedRows = 25;
 constexpr std::int64_t kMostJudgedRows = 1 << 18;
@@ -80,10 +90,27 @@ double units(const Tile& tile) {
   return tile.rows * tile.columns / 64.0;
 }
 
-void fit_stages(Tiling& tiling, std::int64_t most, const Gpu& gpu) {
+/// How many times the tensor cores pass over a pair of tiles.
+double passes(const GemmSizes& sizes) {
+  return sizes.is_split() ? 3 : 1;
+}
+
+/// A warpgroup waits for each step of a split product, so only two that share a tile keep the
+/// tensor cores busy. Other products have more suitable tiles of such narrow widths.
+bool suits_streaming(const GemmSizes& sizes, const Tiling& tiling) {
+  const Tile& tile = tiling.tile;
+  if (sizes.has_partners && tile.columns % 64 != 0) {
+    return false;
+  }
+  const bool is_cooperative = tile.warpgroups == 2;
+  return count_held_registers(sizes, tiling) <= kMostStreamedRegisters &&
+         (sizes.is_split() ? is_cooperative : !is_cooperative || tile.columns >= 128);
+}
+
+void fit_stages(const GemmSizes& sizes, Tiling& tiling, std::int64_t most, const Gpu& gpu) {
   tiling.stages = most;
   while (tiling.stages > 3 &&
-         tiling.shared_bytes() > gpu.shared_bytes_each(tiling.resident_blocks)) {
+         shared_bytes(sizes, tiling) > gpu.shared_bytes_each(tiling.resident_blocks)) {
     --tiling.stages;
   }
 }
@@ -95,10 +122,11 @@ double estimate_tiled(const GemmSizes& sizes, const Tiling& tiling, const Gpu& g
       divide_up(count_blocks(sizes, tiling, gpu).value(), gpu.multiprocessors - idle);
   const double filled = std::min<double>(tile.rows, sizes.rows.value()) / tile.rows;
   const double merge = tiling.splits > 1 ? tiled::kMerge + tiled::kMergeUnit * units(tile) : 0;
-  const double unit =
-      tiled::kMultiplyUnit * tiling.steps + tiled::kStoreUnit * filled / tiling.splits;
-  const double stalls = tiled::kStep * tiling.steps * divide_up(waves, tiling.resident_blocks) +
-                        tiled::kLateStep * (tiling.steps - tiling.stages);
+  const double unit = tiled::kMultiplyUnit * passes(sizes) * tiling.steps +
+                      tiled::kStoreUnit * filled / tiling.splits;
+  const double stalls =
+      tiled::kStep * passes(sizes) * tiling.steps * divide_up(waves, tiling.resident_blocks) +
+      tiled::kLateStep * (tiling.steps - tiling.stages);
   return tiled::kLaunch + waves * (units(tile) * unit + merge) + stalls;
 }
 
@@ -106,8 +134,9 @@ double estimate_streamed(const GemmSizes& sizes, const Tiling& tiling, const Gpu
   const Tile& tile = tiling.tile;
   const std::int64_t tiles = divide_up(sizes.rows.value(), tile.rows) * tiles_in_row(sizes, tile);
   const double load = sizes.are_weights_cached() ? streamed::kLoadRow : streamed::kLoadUncachedRow;
-  const double multiply = tiling.steps * std::max(streamed::kMultiplyUnit * units(tile),
-                                                  load * (tile.rows + tile.columns));
+  const double multiply =
+      tiling.steps * std::max(streamed::kMultiplyUnit * passes(sizes) * units(tile),
+                              load * (tile.rows + tile.columns));
   const double epilogue = streamed::kStoreUnit * units(tile) / tile.warpgroups;
   const double period =
       tile.warpgroups == 1 ? std::max(multiply, (multiply + epilogue) / 2) : multiply + epilogue;
@@ -117,22 +146,24 @@ double estimate_streamed(const GemmSizes& sizes, const Tiling& tiling, const Gpu
 
 std::optional<Tiling> make_tiling(const GemmSizes& sizes, const Tile& tile, int splits,
                                   const Gpu& gpu) {
-  const std::int64_t depth_tiles = divide_up(sizes.depth, kTileDepth);
-  Tiling tiling{.tile = tile,
-                .splits = splits,
-                .steps = divide_up(depth_tiles, splits),
-                .resident_blocks = units(tile) <= 128 * tile.warpgroups ? 2 : 1};
+  const std::int64_t depth_tiles = divide_up(sizes.depth, sizes.tile_depth());
+  Tiling tiling{.tile = tile, .splits = splits, .steps = divide_up(depth_tiles, splits)};
+  const int registers = count_held_registers(sizes, tiling);
+  if (registers > kMostTiledRegisters) {
+    return std::nullopt;
+  }
+  tiling.resident_blocks = tile.warpgroups == 1 || registers <= kMostSharingRegisters ? 2 : 1;
   const bool is_one_wave = count_blocks(sizes, tiling, gpu).value() <= 2 * gpu.multiprocessors;
   if (splits > 1 && (!is_one_wave || (splits - 1) * tiling.steps >= depth_tiles)) {
     return std::nullopt;
   }
   // A single wave of blocks loads all that it can at once, and leaves half of the shared memory for
   // the next kernel to start in. Several waves hide each other's latency.
-  fit_stages(tiling, std::min<std::int64_t>(tiling.steps, is_one_wave ? 16 : 4), gpu);
-  if (tiling.shared_bytes() > gpu.shared_bytes_each(1)) {
+  fit_stages(sizes, tiling, std::min<std::int64_t>(tiling.steps, is_one_wave ? 16 : 4), gpu);
+  if (shared_bytes(sizes, tiling) > gpu.shared_bytes_each(1)) {
     return std::nullopt;
   }
-  if (tiling.shared_bytes() > gpu.shared_bytes_each(2)) {
+  if (shared_bytes(sizes, tiling) > gpu.shared_bytes_each(2)) {
     tiling.resident_blocks = 1;
   }
   return tiling;
@@ -148,10 +179,11 @@ std::vector<Tiling> rank_for_literal_rows(const GemmSizes& sizes, bool can_strea
     }
   }
   for (const Tile& tile : kStreamedTiles) {
-    if (can_stream && (!sizes.has_partners || tile.columns % 64 == 0)) {
-      tilings.push_back(
-          {.tile = tile, .streams = true, .steps = divide_up(sizes.depth, kTileDepth)});
-      fit_stages(tilings.back(), 6, gpu);
+    Tiling tiling{
+        .tile = tile, .streams = true, .steps = divide_up(sizes.depth, sizes.tile_depth())};
+    if (can_stream && suits_streaming(sizes, tiling)) {
+      fit_stages(sizes, tiling, 6, gpu);
+      tilings.push_back(tiling);
     }
   }
   std::ranges::stable_sort(
@@ -196,13 +228,36 @@ std::vector<Tiling> rank_for_symbolic_rows(GemmSizes sizes, bool can_stream, con
 
 }  // namespace
 
-std::int64_t Tiling::shared_bytes() const {
-  const std::int64_t tiles = stages * (tile.rows + tile.columns) * kTileDepth * 2;
+std::int64_t shared_bytes(const GemmSizes& sizes, const Tiling& tiling) {
+  constexpr std::int64_t kBarrierBytes = 24;
+  const Tile& tile = tiling.tile;
+  const std::int64_t rows = tile.rows + tile.columns * (sizes.is_split() ? 2 : 1);
+  const std::int64_t tiles = tiling.stages * rows * kRowBytes;
   const std::int64_t staged = tile.rows * (tile.columns + 8) * 4;
-  if (streams) {
-    return tiles + stages * 16;
+  if (tiling.streams) {
+    return tiles + tiling.stages * kBarrierBytes;
   }
-  return splits > 1 ? tiles + staged : std::max(tiles, staged);
+  return tiling.splits > 1 ? tiles + staged : std::max(tiles, staged);
+}
+
+std::int64_t count_run_steps(const GemmSizes& sizes, const Tiling& tiling) {
+  // They add FP8 products with 14 bits, which over so many steps loses about as much as rounding to
+  // bfloat16 does.
+  constexpr std::int64_t kLongestFloat8Run = 8;
+  const std::int64_t runs =
+      sizes.dtype == DType::UInt8 ? divide_up(tiling.steps, kLongestFloat8Run) : 1;
+  return divide_up(tiling.steps, runs);
+}
+
+int count_held_registers(const GemmSizes& sizes, const Tiling& tiling) {
+  // Two parts of a warp's 16 rows of 32 numbers.
+  constexpr int kSplitOperand = 32;
+  const Tile& tile = tiling.tile;
+  const int sums = tile.rows * tile.columns / (128 * tile.warpgroups);
+  if (sizes.is_split()) {
+    return sums + tile.columns / 2 + kSplitOperand;
+  }
+  return count_run_steps(sizes, tiling) < tiling.steps ? 2 * sums : sums;
 }
 
 ir::Size count_blocks(const GemmSizes& sizes, const Tiling& tiling, const Gpu& gpu) {

@@ -5,12 +5,14 @@
 #include <vector>
 
 #include "devices/cuda/gpu.h"
+#include "ir/dtype.h"
 #include "ir/size.h"
 
 /// The ways to cut a matmul or convolution into the tiles of the tensor-core kernels.
 namespace envoi::cuda {
 
-inline constexpr int kTileDepth = 64;
+/// Of each row of a tile, which is a step along the depth.
+inline constexpr int kRowBytes = 128;
 
 struct GemmSizes {
   ir::Size rows;
@@ -20,9 +22,20 @@ struct GemmSizes {
   std::int64_t sections = 1;
   /// A streamed tile must then have an even number of strips.
   bool has_partners = false;
+  /// Of the right operand in shared memory, as `write_wgmma` takes it.
+  DType dtype = DType::BFloat16;
+
+  [[nodiscard]] std::int64_t element_bytes() const {
+    return static_cast<std::int64_t>(dtype_size(dtype));
+  }
+  [[nodiscard]] std::int64_t tile_depth() const { return kRowBytes / element_bytes(); }
+  /// Whether each operand is the sum of two TF32 numbers.
+  [[nodiscard]] bool is_split() const { return dtype == DType::Float32; }
 
   /// Whether the weights stay in the L2 cache while all the rows pass.
-  [[nodiscard]] bool are_weights_cached() const { return columns * depth <= 4 << 20; }
+  [[nodiscard]] bool are_weights_cached() const {
+    return columns * depth * element_bytes() <= 8 << 20;
+  }
 };
 
 struct Tile {
@@ -41,9 +54,15 @@ struct Tiling {
   std::int64_t steps = 1;
   std::int64_t stages = 1;
   int resident_blocks = 1;
-
-  [[nodiscard]] std::int64_t shared_bytes() const;
 };
+
+std::int64_t shared_bytes(const GemmSizes& sizes, const Tiling& tiling);
+
+/// After so many steps the tensor cores start a new sum, which is then added in float32.
+std::int64_t count_run_steps(const GemmSizes& sizes, const Tiling& tiling);
+
+/// The registers that a thread's sums take, with those of a run and of split operands.
+int count_held_registers(const GemmSizes& sizes, const Tiling& tiling);
 
 ir::Size count_blocks(const GemmSizes& sizes, const Tiling& tiling, const Gpu& gpu);
 

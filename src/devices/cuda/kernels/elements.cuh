@@ -2,6 +2,22 @@
 
 #include "types.cuh"
 
+/// Two floats as E4M3 codes, from compute capability 8.9 on.
+INLINE uint16 encode_e4m3_pair(float low, float high) {
+  uint16 codes;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
+  return codes;
+}
+
+template <int kCount>
+INLINE void store_e4m3(uint8* target, const float (&values)[kCount]) {
+  uint16 pairs[kCount / 2];
+  UNROLL for (int pair = 0; pair < kCount / 2; ++pair) {
+    pairs[pair] = encode_e4m3_pair(values[2 * pair], values[2 * pair + 1]);
+  }
+  store_pack(reinterpret_cast<uint16*>(target), pairs);
+}
+
 // The elementwise primitives, under the names that the IR gives them.
 namespace op {
 
@@ -118,6 +134,16 @@ INLINE T pow(T x, T y) {
     power *= x;
   }
   return power;
+}
+
+INLINE uint8 to_e4m3(float x) {
+  return encode_e4m3_pair(x, 0);
+}
+
+INLINE float from_e4m3(uint8 code) {
+  uint32 halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(uint16(code)));
+  return decode<float16>(halves);
 }
 
 template <class T>

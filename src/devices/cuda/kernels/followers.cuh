@@ -52,8 +52,8 @@ struct AllFollowers : Each... {
 using Followers = AllFollowers<FOLLOWERS>;
 
 /// Fills the second half of the values from the lane so far away. The whole warp must call it.
-template <index_t kDistance = kPartnerDistance, int kCount>
-INLINE void meet_partner(float (&values)[kCount], int lanes) {
+template <index_t kDistance = kPartnerDistance, class Number, int kCount>
+INLINE void meet_partner(Number (&values)[kCount], int lanes) {
   if constexpr (kDistance > 0) {
     UNROLL for (int i = 0; i < kCount / 2; ++i) {
       values[kCount / 2 + i] = shuffle(values[i], threadIdx.x ^ lanes);

@@ -1,4 +1,4 @@
-// GEMM in a half type on the tensor cores, with a cp.async pipeline: [kRows, kDepth] by [kDepth,
+// GEMM on the tensor cores, with a cp.async pipeline: [kRows, kDepth] by [kDepth,
 // kColumns]. For a convolution it is an implicit GEMM, where a row on the left is a window of the
 // input. A block computes one tile of the result over kSteps tiles of depth, which pass through
 // kStages buffers. With split-K, a cluster of kSplits blocks shares the depth of a tile, and then
@@ -15,8 +15,8 @@ constexpr int kStagedPitch = kTileColumns + 8;
 /// A block's results take the place of its tiles, unless other blocks write them too.
 constexpr int kStagedOffset = kSplits > 1 ? kStages* kStageBytes : 0;
 
-INLINE float* staged_row(int split, int row) {
-  float* staged = reinterpret_cast<float*>(shared_memory + kStagedOffset);
+INLINE Sum* staged_row(int split, int row) {
+  Sum* staged = reinterpret_cast<Sum*>(shared_memory + kStagedOffset);
   return staged + (split * kOwnRows + row) * kStagedPitch;
 }
 
@@ -33,7 +33,7 @@ INLINE void stage_sums(const Sums& sums, int split) {
   const int lane = threadIdx.x % 32;
   UNROLL for (int part = 0; part < kSlabs * 2; ++part) {
     const int row = first_row_of_warp(part / 2) + part % 2 * 8 + lane / 4;
-    float* local = staged_row(split, row % kOwnRows);
+    Sum* local = staged_row(split, row % kOwnRows);
     uint32 remote = 0;
     if constexpr (kSplits > 1) {
       asm("mapa.shared::cluster.u32 %0, %1, %2;"
@@ -41,14 +41,15 @@ INLINE void stage_sums(const Sums& sums, int split) {
           : "r"(shared_address(local)), "r"(row / kOwnRows));
     }
     UNROLL for (int first = 0; first < kTileColumns; first += 8) {
-      const float* pair = &sums[part / 2][first / 2 + part % 2 * 2];
+      const Sum* own = &sums[part / 2][first / 2 + part % 2 * 2];
+      const uint2 pair = {encode<Sum>(own[0]), encode<Sum>(own[1])};
       const int column = first + (lane % 4 * 2 ^ staged_column(first) - first);
       if constexpr (kSplits > 1) {
-        asm volatile("st.shared::cluster.v2.f32 [%0], {%1, %2};" ::"r"(remote + column * 4),
-                     "f"(pair[0]), "f"(pair[1])
+        asm volatile("st.shared::cluster.v2.b32 [%0], {%1, %2};" ::"r"(remote + column * 4),
+                     "r"(pair.x), "r"(pair.y)
                      : "memory");
       } else {
-        *reinterpret_cast<float2*>(local + column) = {pair[0], pair[1]};
+        *reinterpret_cast<uint2*>(local + column) = pair;
       }
     }
   }
@@ -118,9 +119,9 @@ struct Epilogue {
     UNROLL for (int i = 0; i < kBatch; ++i) {
       const Place at = place(first + i);
       // The group's, and then its partner's.
-      float values[2 * kWidth];
-      UNROLL for (float& value : values) {
-        value = -0.0f;
+      Sum values[2 * kWidth];
+      UNROLL for (Sum& value : values) {
+        value = Sum(-0.0f);
       }
       if (at.exists) {
         UNROLL for (int split = 0; split < kSplits; ++split) {
@@ -188,21 +189,27 @@ INLINE void run(const Arguments& given) {
   }
 
   Sums sums = {};
-  pin(sums);
-  NO_UNROLL for (int step = 0; step < kSteps; ++step) {
+  sum_steps(sums, [&](Sums& run, int step) {
     await_copies<kAhead - 1>();
+#if IS_SPLIT
+    split_right_tile<kThreads>(stage_of(step), threadIdx.x);
+#endif
     publish_tile();
     __syncthreads();
-    start_multiplying(sums, stage_of(step));
+    start_multiplying(run, stage_of(step));
     if (kSteps > kAhead && step + kAhead < kSteps) {
       left.load(stage_of(step + kAhead), depth_of(step + kAhead));
       right.load(stage_of(step + kAhead), depth_of(step + kAhead));
     }
     commit_copies();
     await_products<kPendingProducts>();
-  }
-  await_products<0>();
-  pin(sums);
+  });
+#if IS_SPLIT
+  mend_sums(sums, [&](int row, int slot) {
+    const index_t column = column_of_slot<kWidth>(first_column + slot);
+    return plain_sum(arguments, section, rows.first + row, column, depth_of(0));
+  });
+#endif
 
   if constexpr (kSplits == 1) {
     __syncthreads();

@@ -15,10 +15,12 @@ constexpr int kRowsPerPass = kThreads / 8;
 template <class Find>
 INLINE void gather_chunk(uint32 target, Find find) {
   uint32 words[4] = {};
-  UNROLL for (int i = 0; i < 8; ++i) {
+  UNROLL for (int i = 0; i < kChunkDepth; ++i) {
     const Element* source;
-    const uint32 bits = find(i, source) ? source->bits : 0;
-    words[i / 2] |= bits << (i % 2 * 16);
+    const uint32 bits =
+        find(i, source) ? *reinterpret_cast<const Bits<sizeof(Element)>*>(source) : 0;
+    const int byte = i * sizeof(Element);
+    words[byte / 4] |= bits << (byte % 4 * 8);
   }
   store_chunk(target, {words[0], words[1], words[2], words[3]});
 }
@@ -50,7 +52,7 @@ struct LeftLoader {
   }
 
   INLINE void load(uint32 stage, index_t first_depth) const {
-    const count_t depth = first_depth + threadIdx.x % 8 * 8;
+    const count_t depth = first_depth + threadIdx.x % 8 * kChunkDepth;
     const uint32 first_target = stage + chunk_offset(threadIdx.x / 8, threadIdx.x % 8);
     UNROLL for (int pass = 0; pass < kPasses; ++pass) {
       const uint32 target = first_target + pass * kRowsPerPass * kRowBytes;
@@ -125,13 +127,13 @@ struct RightLoader {
   INLINE bool find(int row, index_t depth, const Element*& source) const {
     const index_t slot = first_column + row;
     const index_t column = column_of_slot<kWidth>(slot);
-    source = arguments.weights +
+    source = reinterpret_cast<const Element*>(arguments.weights) +
              ((section * kColumns + column) * kRightColumnPitch + depth * kRightDepthPitch);
     return (kColumns % kTileColumns == 0 || slot < kColumns) & (kWholeDepth || depth < kDepth);
   }
 
   INLINE void load(uint32 stage, index_t first_depth) const {
-    const index_t depth = first_depth + threadIdx.x % 8 * 8;
+    const index_t depth = first_depth + threadIdx.x % 8 * kChunkDepth;
     const uint32 first_target = stage + kLeftBytes + chunk_offset(threadIdx.x / 8, threadIdx.x % 8);
     UNROLL for (int first_row = 0; first_row < kTileColumns; first_row += kRowsPerPass) {
       const int row = first_row + threadIdx.x / 8;

@@ -2,7 +2,7 @@
 // multiprocessor and takes tile after tile. One thread has TMA fill a ring of kStages buffers, in
 // im2col mode for a convolution, and two warpgroups multiply with wgmma. They either share each
 // tile (cooperative), or take turns, so that one runs the body while the other multiplies
-// (ping-pong).
+// (ping-pong). For float32, three warps beside that thread split each right tile.
 
 #include "gemm_tiles.cuh"
 #include "geometry.cuh"
@@ -12,10 +12,11 @@ struct Maps {
   TensorMap right;
 };
 
+constexpr int kSplittingWarps = 3;
 constexpr int kTeams = 2 / kTeamWarpgroups;
 constexpr uint32 kColumnTiles = divide_up(kColumns, kTileColumns);
 
-/// A place in the ring. Each buffer has two barriers: one says that it is full, the other free.
+/// A place in the ring. Each buffer has barriers that say that it is full, free, and split.
 struct Slot {
   uint32 index;
   uint32 phase;
@@ -32,9 +33,10 @@ struct Slot {
 
   INLINE uint32 buffer() const { return shared_address(shared_memory) + index * kStageBytes; }
   INLINE uint32 full() const {
-    return shared_address(shared_memory) + kStages * kStageBytes + index * 16;
+    return shared_address(shared_memory) + kStages * kStageBytes + index * 24;
   }
   INLINE uint32 free() const { return full() + 8; }
+  INLINE uint32 split() const { return full() + 16; }
 };
 
 INLINE void copy_left(const Arguments& arguments, const Slot& slot, const TensorMap& map, int row,
@@ -89,23 +91,46 @@ INLINE void produce(const Arguments& arguments, const Maps& maps) {
     const Corner corner(arguments, tile);
     NO_UNROLL for (int step = 0; step < kSteps; ++step, slot.advance()) {
       await_barrier(slot.free(), slot.phase ^ 1);
-      expect_bytes(slot.full(), kStageBytes);
+      expect_bytes(slot.full(), kLeftBytes + kRightBytes);
       copy_left(arguments, slot, maps.left, corner.row, step);
       copy_right(slot, maps.right, corner.column, step);
     }
   }
 }
 
+#if IS_SPLIT
+INLINE void split_tiles(const Arguments& arguments, int worker) {
+  Slot slot(0);
+  NO_UNROLL for (uint32 tile = blockIdx.x; tile < kTiles; tile += gridDim.x) {
+    NO_UNROLL for (int step = 0; step < kSteps; ++step, slot.advance()) {
+      await_barrier(slot.full(), slot.phase);
+      split_right_tile<kSplittingWarps * 32>(slot.buffer(), worker);
+      publish_tile();
+      __syncwarp();
+      release(slot.split());
+    }
+  }
+}
+#endif
+
 /// Runs the body straight from the sums. Of every 32 columns, a strip, a thread has one group in
-/// each of kParts rows. The operands of kAhead strips are in flight at a time.
+/// each of kParts rows. The operands of kAhead strips are in flight at a time, and those of
+/// kEarly while the tiles are multiplied.
 struct Epilogue {
   static constexpr int kStrips = kTileColumns / 32;
   static constexpr int kParts = kSlabs * 2;
-  static constexpr int kSpareRegisters = 190 - kSlabs * kTileColumns / 2;
+  static constexpr int kSumRegisters = kSlabs * kTileColumns / 2;
+  static constexpr int kStripRegisters = kParts * (sizeof(Element) == 4 ? 8 : 4) + 12;
+  /// Those that addresses and the body's own work leave.
+  static constexpr int kRegisters = 190;
   /// A strip's partner is the one beside it.
   static constexpr int kTogether = kPartnerDistance > 0 ? 2 : 1;
-  static constexpr int kFitting = kSpareRegisters / (kParts * 4 + 12);
+  static constexpr int kFitting = (kRegisters - kSumRegisters) / kStripRegisters;
   static constexpr int kAhead = kFitting < kTogether ? kTogether : lesser(kStrips, kFitting);
+  static constexpr int kEarly =
+      kHeldRegisters == kSumRegisters
+          ? kAhead
+          : lesser(kAhead, (kRegisters - kHeldRegisters) / kStripRegisters);
 
   const Arguments& arguments;
   index_t first_row;
@@ -134,7 +159,7 @@ struct Epilogue {
   }
 
   INLINE void start() {
-    UNROLL for (int strip = 0; strip < kAhead; ++strip) {
+    UNROLL for (int strip = 0; strip < kEarly; ++strip) {
       fetch(strip);
     }
   }
@@ -144,7 +169,7 @@ struct Epilogue {
   }
 
   /// Runs the followers on the values of one of kTogether strips.
-  INLINE void follow(int strip, int part, const float (&own)[8], const float (&partner)[8]) const {
+  INLINE void follow(int strip, int part, const Sum (&own)[8], const Sum (&partner)[8]) const {
     float values[16];
     UNROLL for (int lane = 0; lane < 16; ++lane) {
       values[lane] = lane < 8 ? own[lane % 8] : partner[lane % 8];
@@ -155,9 +180,12 @@ struct Epilogue {
   }
 
   INLINE void finish(const Sums& sums) {
+    UNROLL for (int strip = kEarly; strip < kAhead; ++strip) {
+      fetch(strip);
+    }
     UNROLL for (int first = 0; first < kStrips; first += kTogether) {
       UNROLL for (int part = 0; part < kParts; ++part) {
-        float values[kTogether][8];
+        Sum values[kTogether][8];
         UNROLL for (int i = 0; i < kTogether; ++i) {
           const int strip = first + i;
           UNROLL for (int lane = 0; lane < 8; ++lane) {
@@ -188,29 +216,41 @@ INLINE void consume(const Arguments& arguments) {
     Epilogue epilogue{arguments, corner.row, corner.column};
     epilogue.start();
 
-    Sums sums = {};
-    pin(sums);
     // A barrier tells apart only two phases, so a team must not wait on one before its turn.
     if (kTeams > 1 && turn > 0) {
       asm volatile("bar.sync %0, 256;" ::"r"(1 + team) : "memory");
     }
     Slot slot(turn % (2 * kStages) * kSteps);
-    uint32 previous = 0;
+    Sums sums = {};
+#if IS_SPLIT
     NO_UNROLL for (int step = 0; step < kSteps; ++step, slot.advance()) {
       await_barrier(slot.full(), slot.phase);
+      await_barrier(slot.split(), slot.phase);
       start_multiplying(sums, slot.buffer());
+      release(slot.free());
+    }
+    mend_sums(sums, [&](int row, int place) {
+      const int column = place / 32 * 32 + place % 8 / 2 * 8 + place % 32 / 8 * 2 + place % 2;
+      return plain_sum(arguments, 0, corner.row + row, column_of_slot<32>(corner.column + column),
+                       0);
+    });
+#else
+    uint32 previous = 0;
+    sum_steps(sums, [&](Sums& run, int step) {
+      await_barrier(slot.full(), slot.phase);
+      start_multiplying(run, slot.buffer());
       await_products<1>();
       if (step > 0) {
         release(previous);
       }
       previous = slot.free();
-    }
-    if (kTeams > 1 && tile + gridDim.x < kTiles) {
-      asm volatile("bar.arrive %0, 256;" ::"r"(2 - team) : "memory");
-    }
-    await_products<0>();
-    pin(sums);
+      slot.advance();
+      if (kTeams > 1 && step == kSteps - 1 && tile + gridDim.x < kTiles) {
+        asm volatile("bar.arrive %0, 256;" ::"r"(2 - team) : "memory");
+      }
+    });
     release(previous);
+#endif
     epilogue.finish(sums);
   }
 }
@@ -219,6 +259,7 @@ INLINE void run(const Arguments& arguments, const Maps& maps) {
   if (threadIdx.x < kStages) {
     start_barrier(Slot(threadIdx.x).full(), 1);
     start_barrier(Slot(threadIdx.x).free(), 4 * kTeamWarpgroups);
+    start_barrier(Slot(threadIdx.x).split(), kSplittingWarps);
     publish_tile();
   }
   if (threadIdx.x == 256) {
@@ -232,6 +273,11 @@ INLINE void run(const Arguments& arguments, const Maps& maps) {
     if (threadIdx.x == 256) {
       produce(arguments, maps);
     }
+#if IS_SPLIT
+    if (const int worker = threadIdx.x - (kThreads - kSplittingWarps * 32); worker >= 0) {
+      split_tiles(arguments, worker);
+    }
+#endif
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     consume(arguments);

@@ -71,6 +71,10 @@ INLINE void pin(uint32& pair) {
   asm volatile("" : "+r"(pair)::"memory");
 }
 
+INLINE void pin(int32& sum) {
+  asm volatile("" : "+r"(sum)::"memory");
+}
+
 template <class T, int kCount>
 INLINE void pin(T (&all)[kCount]) {
   UNROLL for (int i = 0; i < kCount; ++i) {
