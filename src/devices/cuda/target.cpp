@@ -44,6 +44,16 @@ bool is_norm_of_heads(const fusion::Step& step) {
          std::has_single_bit(static_cast<std::uint64_t>(columns.value()));
 }
 
+bool is_norm(const fusion::Step& step) {
+  return has_anchor<ir::RmsNorm>(step) || has_anchor<ir::LayerNorm>(step);
+}
+
+/// As where a norm's result is both a residual and the input of a product of bytes.
+bool quantizes_whole_rows(const fusion::Follower& follower, const fusion::Step& leader) {
+  return dtype_size(follower.body.code.back().storage) == 1 && follower.partner_distance == 0 &&
+         follower.body.columns == leader.body.columns;
+}
+
 class CudaTarget final : public fusion::Target {
  public:
   CudaTarget(const Gpu& gpu, PackedWeights& weights, ir::Conditions& conditions)
@@ -136,7 +146,7 @@ class CudaTarget final : public fusion::Target {
            route == Route::ExpertGemm ||
            (route == Route::Gemm && !has_anchor<ir::Convolution>(step) &&
             ir::is_float(step.result.dtype)) ||
-           is_norm_of_heads(step);
+           is_norm(step);
   }
 
   [[nodiscard]] bool takes_in(const fusion::Step& leader,
@@ -150,7 +160,9 @@ class CudaTarget final : public fusion::Target {
              is_multiple(follower.body.columns, width) && is_multiple(leader.body.columns, width);
     };
     if (route == Route::Normalize) {
-      return is_in_groups(kFollowerWidth) && follower.partner_distance * 2 == leader.body.columns;
+      const bool rotates = is_norm_of_heads(leader) && is_in_groups(kFollowerWidth) &&
+                           follower.partner_distance * 2 == leader.body.columns;
+      return rotates || quantizes_whole_rows(follower, leader);
     }
     if (route == Route::ExpertGemm || surely_at_most(leader.body.rows, kMaxShortRows)) {
       return is_in_groups(kFollowerWidth);

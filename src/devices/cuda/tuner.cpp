@@ -49,6 +49,9 @@ std::optional<std::size_t> Tuner::recall(const Choices& choices) {
   }
   const std::string key = key_of(choices);
   if (!verdicts_.contains(key)) {
+    if (std::getenv("ENVOI_TRACE")) {
+      return std::nullopt;
+    }  // TEMPORARY
     const auto verdict = parse_number(session_.cache.find(key).value_or(""));
     if (!verdict || *verdict >= choices.size()) {
       return std::nullopt;
@@ -69,6 +72,10 @@ std::size_t Tuner::choose(const Choices& choices, Loader& loader, const AddressB
     KernelCall call(*loader.load(launch), launch, bindings);
     call.bind(book);
     times.push_back(time_trial(call));
+    if (std::getenv("ENVOI_TRACE")) {
+      fprintf(stderr, "TRIAL %s|%s|%.2f\n", launch.name.c_str(), launch.variant.c_str(),
+              times.back() * 1e3);
+    }  // TEMPORARY
   }
   const std::size_t fastest = std::ranges::min_element(times) - times.begin();
   verdicts_[key_of(choices)] = fastest;

@@ -67,4 +67,11 @@ void Followers::write(KernelWriter& writer, int width) const {
   writer.size("kPartnerDistance", partner_distance());
 }
 
+bool need_partners(std::span<const fusion::Step> followers, const fusion::Step& leader) {
+  return std::ranges::any_of(followers, [&](const fusion::Step& step) {
+    const std::optional<fusion::Follower> follower = as_follower(step, leader);
+    return follower && follower->partner_distance > 0;
+  });
+}
+
 }  // namespace envoi::cuda

@@ -28,4 +28,6 @@ class Followers {
   std::vector<fusion::Follower> followers_;
 };
 
+bool need_partners(std::span<const fusion::Step> followers, const fusion::Step& leader);
+
 }  // namespace envoi::cuda

@@ -86,7 +86,8 @@ void write_tiles(KernelWriter& writer, const StepContext& context, const GemmSiz
   writer.size("kColumns", sizes.columns);
   writer.size("kDepth", sizes.depth);
   writer.flag("kRaggedRows",
-              is_gathered(context.step) || !is_multiple(sizes.rows, tiling.tile.rows));
+              is_gathered(context.step) ||
+                  !is_multiple(sizes.rows, tiling.tile.rows * (tiling.multicasts ? 2 : 1)));
   writer.number("kTileRows", tiling.tile.rows);
   writer.number("kTileColumns", tiling.tile.columns);
   writer.number("kTeamWarpgroups", tiling.tile.warpgroups);
@@ -206,9 +207,9 @@ bool suits_streaming(const StepContext& context, const Followers& followers) {
 
 /// The streaming kernel takes so many rows of tiles at a time through all the columns. Their left
 /// operand stays in the L2 cache, and the weights are read once for them all.
-std::int64_t count_band_tiles(const GemmSizes& sizes, const Tile& tile) {
+std::int64_t count_band_tiles(const GemmSizes& sizes, const Tiling& tiling) {
   constexpr std::int64_t kBandRows = 2048;
-  return sizes.are_weights_cached() ? 1 : kBandRows / tile.rows;
+  return sizes.are_weights_cached() ? 1 : kBandRows / tiling.tile.rows / tiling.cluster_blocks();
 }
 
 bool can_stream(const StepContext& context, const GemmSizes& sizes) {
@@ -229,20 +230,23 @@ Launch stream_kernel(const StepContext& context, const GemmSizes& sizes, const T
   writer.map(left);
   const ir::Size pitch = write_weights(writer, context, sizes).strides[0];
   // Every 32 columns arrive in the order that leaves each thread with 8 neighbouring sums.
-  const int copied_strips = followers.partner_distance() > 0 ? 1 : tile.columns / kStripColumns;
+  const int copied_strips =
+      followers.partner_distance() > 0 ? 1 : tile.columns / kStripColumns / tiling.cluster_blocks();
   writer.map(dense_map(sizes.dtype, {sizes.depth, 2, 4, 4, sizes.columns / 32},
                        {pitch, 8 * pitch, 2 * pitch, 32 * pitch},
                        {2, 4, 4, static_cast<std::uint32_t>(copied_strips)}));
   write_tiles(writer, context, sizes, tiling, followers, 8);
   writer.number("kHeldRegisters", count_held_registers(sizes, tiling));
   writer.number("kCopiedStrips", copied_strips);
-  writer.number("kBandTiles", count_band_tiles(sizes, tile));
-  writer.size("kTiles", divide_up(sizes.rows, tile.rows) * divide_up(sizes.columns, tile.columns));
+  writer.number("kBandTiles", count_band_tiles(sizes, tiling));
+  writer.number("kClusterBlocks", tiling.cluster_blocks());
+  writer.size("kTiles", count_tiles(sizes, tiling));
   writer.flag("kFetchesWindows", !left.lower.empty());
   return writer.finish(ir::op_name(context.anchor()), "gemm_stream.cuh",
                        {.blocks = count_blocks(sizes, tiling, context.gpu),
                         .threads = 384,
-                        .shared_bytes = shared_bytes(sizes, tiling)});
+                        .shared_bytes = shared_bytes(sizes, tiling),
+                        .cluster_blocks = tiling.cluster_blocks()});
 }
 
 std::string_view arithmetic_note(const GemmSizes& sizes) {

@@ -105,8 +105,9 @@ void write_normalization(KernelWriter& writer, const fusion::Step& step, int tea
 void write_normalized_row(KernelWriter& writer, const StepContext& context, int team,
                           std::int64_t held_items);
 
-/// How many groups a row of a norm has, as a kernel takes it with or without followers.
-ir::Size count_row_groups(const fusion::Step& norm, bool has_followers);
+/// How many groups a row of a norm has, as a kernel takes it with or without followers that need
+/// partners.
+ir::Size count_row_groups(const fusion::Step& norm, bool has_partners);
 
 /// How many groups of a row each of a team holds. 0 if that is too many, or depends on the sizes.
 std::int64_t held_items(const fusion::Step& step, int team);

@@ -252,19 +252,20 @@ void write_normalized_row(KernelWriter& writer, const StepContext& context, int 
   const Followers followers(context);
   fusion::Step norm = context.step;
   norm.body = followers.body();
-  const int width = followers.empty() ? row_width(norm) : kFollowerWidth;
+  const int width = followers.partner_distance() > 0 ? kFollowerWidth : row_width(context.step);
   write_normalization(writer, norm, team, held_items, width);
   followers.write(writer, width);
 }
 
-ir::Size count_row_groups(const fusion::Step& norm, bool has_followers) {
-  return floor_divide(norm.body.columns, has_followers ? kFollowerWidth : row_width(norm));
+ir::Size count_row_groups(const fusion::Step& norm, bool has_partners) {
+  return floor_divide(norm.body.columns, has_partners ? kFollowerWidth : row_width(norm));
 }
 
 Choices normalize_kernels(const StepContext& context) {
   const fusion::Step& step = context.step;
-  const ir::Size groups = count_row_groups(step, !context.followers.empty());
-  if (!context.followers.empty()) {
+  const bool has_partners = need_partners(context.followers, step);
+  const ir::Size groups = count_row_groups(step, has_partners);
+  if (has_partners) {
     return {normalize_kernel(context, static_cast<int>(groups.value()), 1)};
   }
   if (groups.is_literal()) {

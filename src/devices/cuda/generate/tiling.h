@@ -54,6 +54,11 @@ struct Tiling {
   std::int64_t steps = 1;
   std::int64_t stages = 1;
   int resident_blocks = 1;
+  /// Whether a cluster of two streaming blocks takes tiles one above the other, and TMA multicasts
+  /// the right operand to both.
+  bool multicasts = false;
+
+  [[nodiscard]] int cluster_blocks() const { return multicasts ? 2 : splits; }
 };
 
 std::int64_t shared_bytes(const GemmSizes& sizes, const Tiling& tiling);
@@ -63,6 +68,9 @@ std::int64_t count_run_steps(const GemmSizes& sizes, const Tiling& tiling);
 
 /// The registers that a thread's sums take, with those of a run and of split operands.
 int count_held_registers(const GemmSizes& sizes, const Tiling& tiling);
+
+/// For a streaming kernel, in whole clusters.
+ir::Size count_tiles(const GemmSizes& sizes, const Tiling& tiling);
 
 ir::Size count_blocks(const GemmSizes& sizes, const Tiling& tiling, const Gpu& gpu);
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <vector>
 
+#include "devices/cuda/generate/followers.h"
+
 namespace envoi::cuda {
 namespace {
 
@@ -13,7 +15,7 @@ constexpr std::int64_t kMaxHeldGroups = 5;
 struct Trailer {
   explicit Trailer(std::span<const fusion::Step> steps)
       : norm(steps[0]), followers(steps.subspan(1)) {
-    const std::int64_t groups = count_row_groups(norm, !followers.empty()).value();
+    const std::int64_t groups = count_row_groups(norm, need_partners(followers, norm)).value();
     team = power_of_two(groups, 1, kGemvThreads);
     held = divide_up(groups, team);
     passes = divide_up(norm.body.rows.value(), kGemvThreads / team);

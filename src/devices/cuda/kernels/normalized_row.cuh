@@ -1,5 +1,6 @@
-// A thread's part in one row of a norm with followers, in the phases of a body. With any follower,
-// a thread has one group. A kernel includes this once for each such norm, after followers.cuh.
+// A thread's part in one row of a norm with followers, in the phases of a body. If they need
+// partners, a thread has one group. A kernel includes this once for each such norm, after
+// followers.cuh.
 
 #include "normalization.cuh"
 
@@ -21,18 +22,28 @@ struct NormalizedRow {
   INLINE void prefetch() {
     const Share& share = normalization.share;
     normalization.prefetch();
-    followers.prefetch(share.arguments, share.row, share.member);
+    if constexpr (kPartnerDistance > 0) {
+      followers.prefetch(share.arguments, share.row, share.member);
+    }
   }
 
   INLINE void fetch() {
     const Share& share = normalization.share;
     normalization.fetch();
-    followers.fetch(share.arguments, share.row, share.member);
+    if constexpr (kPartnerDistance > 0) {
+      followers.fetch(share.arguments, share.row, share.member);
+    }
   }
 
   /// The whole block must call it.
   INLINE void finish() {
     const Share& share = normalization.share;
+    if constexpr (kPartnerDistance == 0) {
+      normalization.finish(exists, [&](index_t group, auto& values) {
+        evaluate<AllFollowers<FOLLOWERS>>(share.arguments, share.row, group, values);
+      });
+      return;
+    }
     float values[2 * kWidth] = {};
     normalization.finish(exists, [&](index_t, const auto& group) {
       UNROLL for (int lane = 0; lane < kWidth; ++lane) {
