@@ -107,7 +107,9 @@ class Grouper {
     }
     if (node.is<ir::Cast, ir::Bitcast>()) {
       const ir::Node& source = graph_[skip_plain_views(graph_, node.inputs[0])];
-      if (source.is<ir::Input, ir::Constant>()) {
+      // What is widened is half as much to store.
+      const bool widens = ir::is_half(source.type.dtype) && node.type.dtype == DType::Float32;
+      if (widens || source.is<ir::Input, ir::Constant>()) {
         return true;
       }
     }

@@ -60,54 +60,55 @@ Value by_column(Value scale, std::int64_t rank) {
   return reshape(scale, shape);
 }
 
-class Multiplier {
- public:
-  /// With `folds`, constants are still to be folded, so two scales can become one.
-  explicit Multiplier(bool folds) : folds_(folds) {}
-
-  std::optional<Value> multiply(const ir::Op& op, Value input, const Affine& weights) {
-    const std::optional<Affine> x = as_affine(input);
-    if (!x || !x->is_float8 || !weights.is_float8 || !are_separable(op, *x, weights)) {
-      return std::nullopt;
-    }
-    // Sums of codes may lie beyond the range of float16.
-    const DType dtype = input.dtype() == DType::Float16 ? DType::Float32 : input.dtype();
-    const auto operand = [&](Value codes) { return cast(decode(codes, DType::BFloat16), dtype); };
-    Value result = emit(op, {operand(x->codes), operand(weights.codes)});
-    for (const Value scale : scales_of(*x, weights)) {
-      const Value each = broadcast(scale, result.shape());
-      result = apply(ElementOp::ScaleShift, {result, each, full_like(each, -0.0)});
-    }
-    return cast(result, input.dtype());
+/// The product of the codes times the scales, if none of those varies along the axes that it sums
+/// over. `input` is the value that `x` describes.
+std::optional<Value> multiply_codes(const ir::Op& op, Value input, const Affine& x,
+                                    const Affine& weights) {
+  const std::int64_t rank = input.rank();
+  const bool are_separable =
+      std::holds_alternative<ir::Convolution>(op)
+          ? repeats_along(x.scale, 1, rank) && repeats_along(weights.scale, 1, rank)
+          : repeats_along(x.scale, rank - 1, rank) && repeats_along(weights.scale, 0, 1);
+  if (!are_separable) {
+    return std::nullopt;
   }
-
- private:
-  static bool are_separable(const ir::Op& op, const Affine& x, const Affine& weights) {
-    const std::int64_t rank = x.codes.rank();
-    if (std::holds_alternative<ir::Convolution>(op)) {
-      return repeats_along(x.scale, 1, rank) && repeats_along(weights.scale, 1, rank);
-    }
-    return repeats_along(x.scale, rank - 1, rank) && repeats_along(weights.scale, 0, 1);
+  // Sums of codes may lie beyond the range of float16.
+  const DType dtype = input.dtype() == DType::Float16 ? DType::Float32 : input.dtype();
+  const auto operand = [&](Value codes) { return cast(decode(codes, DType::BFloat16), dtype); };
+  Value result = emit(op, {operand(x.codes), operand(weights.codes)});
+  const auto scale_by = [&](Value scale) {
+    const Value each = broadcast(scale, result.shape());
+    result = apply(ElementOp::ScaleShift, {result, each, full_like(each, -0.0)});
+  };
+  if (x.scale) {
+    scale_by(*x.scale);
   }
-
-  Values scales_of(const Affine& x, const Affine& weights) {
-    if (!weights.scale) {
-      return x.scale ? Values{*x.scale} : Values{};
-    }
-    const Value columns = by_column(*weights.scale, x.codes.rank());
-    if (!x.scale) {
-      return {columns};
-    }
-    Constness& constness = constness_ ? *constness_ : constness_.emplace(x.codes.graph());
-    if (folds_ && constness.holds(x.scale->id())) {
-      return {multiply_parameters(*x.scale, columns)};
-    }
-    return {*x.scale, columns};
+  if (weights.scale) {
+    scale_by(by_column(*weights.scale, rank));
   }
+  return cast(result, input.dtype());
+}
 
-  bool folds_;
-  std::optional<Constness> constness_;
-};
+std::optional<Affine> as_float8(Value value) {
+  const std::optional<Affine> affine = as_affine(value);
+  return affine && affine->is_float8 ? affine : std::nullopt;
+}
+
+/// Those of a QuantizedMatmul, as rows.
+std::optional<Affine> quantized_weights(const ir::Node& node, const Values& inputs) {
+  const auto* op = node.as<ir::QuantizedMatmul>();
+  return op != nullptr ? scaled_rows(op->format, std::span(inputs).subspan(1)) : std::nullopt;
+}
+
+/// A fixed scale of the input joins that of the weights, where it costs nothing.
+void move_fixed_scale(Affine& x, Affine& weights, Constness& constness) {
+  if (!x.scale || !weights.scale || ir::product(x.scale->shape()) != 1 ||
+      !constness.holds(x.scale->id())) {
+    return;
+  }
+  weights.scale = *weights.scale * broadcast(reshape(*x.scale, {}), weights.scale->shape());
+  x.scale.reset();
+}
 
 }  // namespace
 
@@ -159,14 +160,27 @@ ir::Graph recognize_float8_products(const ir::Graph& graph) {
     return graph;
   }
   const std::vector<bool> is_half = find_halves(graph);
-  Multiplier multiplier(true);
-  const auto rule = [&](ir::Graph& /*result*/, ir::ValueId old,
+  std::optional<Constness> constness;
+  const auto rule = [&](ir::Graph& result, ir::ValueId old,
                         const Values& inputs) -> std::optional<Value> {
-    if (!is_half[old] || !is_one_gemm(graph, graph[old])) {
+    const ir::Node& node = graph[old];
+    if (!is_half[old] || !node.traits().is_product) {
       return std::nullopt;
     }
-    const std::optional<Affine> weights = as_affine(inputs[1]);
-    return weights ? multiplier.multiply(graph[old].op, inputs[0], *weights) : std::nullopt;
+    const bool is_plain = is_one_gemm(graph, node);
+    std::optional<Affine> x = as_float8(inputs[0]);
+    std::optional<Affine> weights = is_plain ? as_float8(inputs[1]) : quantized_weights(node, inputs);
+    if (!x || !weights) {
+      return std::nullopt;
+    }
+    move_fixed_scale(*x, *weights, constness ? *constness : constness.emplace(result));
+    if (is_plain) {
+      return multiply_codes(node.op, inputs[0], *x, *weights);
+    }
+    if (x->scale || !weights->scale) {
+      return std::nullopt;
+    }
+    return emit(node.op, {decode(x->codes, node.type.dtype), weights->codes, *weights->scale});
   };
   return rewrite(graph, rule);
 }
@@ -176,23 +190,20 @@ ir::Graph recognize_float8_matmuls(const ir::Graph& graph, std::int64_t few_rows
     return graph;
   }
   const std::vector<bool> is_half = find_halves(graph);
-  Multiplier multiplier(false);
   const auto rule = [&](ir::Graph& /*result*/, ir::ValueId old,
                         const Values& inputs) -> std::optional<Value> {
-    const auto* op = graph[old].as<ir::QuantizedMatmul>();
-    if (op == nullptr || !is_half[old]) {
+    std::optional<Affine> weights = quantized_weights(graph[old], inputs);
+    if (!weights || !weights->scale || !is_half[old]) {
       return std::nullopt;
     }
     const std::span shape(inputs[0].shape());
-    const std::optional<Affine> rows = scaled_rows(op->format, std::span(inputs).subspan(1));
-    if (!rows || !rows->scale ||
-        surely_at_most(ir::product(shape.first(shape.size() - 1)), few_rows)) {
+    const std::optional<Affine> x = as_float8(inputs[0]);
+    if (!x || surely_at_most(ir::product(shape.first(shape.size() - 1)), few_rows)) {
       return std::nullopt;
     }
-    const Affine columns{.codes = permute(rows->codes, {1, 0}),
-                         .scale = reshape(*rows->scale, {1, rows->codes.shape()[0]}),
-                         .is_float8 = true};
-    return multiplier.multiply(ir::Matmul{}, inputs[0], columns);
+    weights->codes = permute(weights->codes, {1, 0});
+    weights->scale = by_column(*weights->scale, 2);
+    return multiply_codes(ir::Matmul{}, inputs[0], *x, *weights);
   };
   return rewrite(graph, rule);
 }

@@ -4,7 +4,6 @@
 #include "ir/literal.h"
 #include "ir/rewrite.h"
 #include "passes/constness.h"
-#include "passes/float8_products.h"
 #include "passes/optimize.h"
 
 namespace envoi::passes {
@@ -40,8 +39,7 @@ bool is_projection(const ir::Graph& graph, ValueId id, Constness& constness) {
   const ir::Node& node = graph[id];
   const auto is_constant = [&](ValueId input) { return constness.holds(input); };
   return node.is<ir::Matmul, ir::QuantizedMatmul>() && ir::is_float(node.type.dtype) &&
-         !as_float8_product(graph, node) && !is_constant(id) &&
-         graph[node.inputs[1]].type.rank() == 2 &&
+         !is_constant(id) && graph[node.inputs[1]].type.rank() == 2 &&
          std::all_of(node.inputs.begin() + 1, node.inputs.end(), is_constant);
 }
 

@@ -13,9 +13,9 @@ ir::Graph optimize(const ir::Graph& graph, const Evaluator& evaluate, Bytes byte
   result = simplify(sink_permutes(result));
   result = split_phases(fold_scales(hoist_slices(result), evaluate));
   if (bytes != Bytes::Dequantized) {
-    result = recognize_float8_products(recognize_integer_products(result, bytes));
+    result = recognize_integer_products(result, bytes);
   }
-  result = simplify(merge_projections(result));
+  result = simplify(recognize_float8_products(merge_projections(result)));
   return simplify(fold_constants(result, evaluate));
 }
 

@@ -17,8 +17,8 @@ LAYERS = {
     "small": (lambda: nn.Linear(45, 7), (3, 45)),
     "deep": (lambda: nn.Linear(9000, 96), (40, 9000)),
     "large": (lambda: nn.Linear(1000, 416), (9001, 1000)),
-    "stem": (lambda: nn.Conv2d(3, 20, 7, 2, 3), (2, 3, 31, 30)),
-    "grouped": (lambda: nn.Conv2d(64, 48, 3, 1, 1, groups=2), (2, 64, 9, 10)),
+    "stem": (lambda: nn.Conv2d(3, 20, 7, 2, 3), (3, 3, 31, 30)),
+    "grouped": (lambda: nn.Conv2d(64, 48, 3, 1, 1, groups=2), (3, 64, 9, 10)),
     "picture": (lambda: nn.Conv2d(64, 128, 3, 1, 1), (20, 64, 40, 41)),
 }
 

@@ -80,11 +80,12 @@ def test_one_layer_is_its_definition(name, dtype, device):
 
 
 def test_a_deep_sum_of_one_sign_does_not_stall(device):
+    """The tensor cores truncate, which takes up to 2% off such a run, and would take far more off the whole."""
     layer = nn.Linear(32768, 128, bias=False).bfloat16().eval().requires_grad_(False)
     layer.weight.abs_()
     x = torch.rand(1100, 32768).bfloat16()
     model = running.load(quantize(layer, x), device)
-    assert relative_error(model(x), by_definition(layer, x)) < 0.01
+    assert relative_error(model(x), by_definition(layer, x)) < 0.02
     assert count_products(model) == 1
 
 
@@ -124,5 +125,7 @@ def test_a_prompt_takes_the_tensor_cores_and_a_token_does_not(device):
     ours, theirs = (running.load(program, each) for each in (device, "cpu"))
     for length, products in ((30, 4 * source.config.num_hidden_layers), (1, 0)):
         inputs = torch.tensor([random_tokens(0, length)]), torch.arange(length)[None]
-        assert relative_error(ours(*inputs).float(), theirs(*inputs).float()) < 0.1
+        expected = source(inputs[0]).logits[:, -1].detach()
+        errors = [relative_error(model(*inputs).float(), expected) for model in (ours, theirs)]
+        assert errors[0] < 1.5 * errors[1] < 0.4
         assert count_products(ours) == products

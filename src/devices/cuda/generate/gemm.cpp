@@ -318,6 +318,7 @@ Choices gemm_kernels(const StepContext& context) {
   Choices choices;
   const bool streams = suits_streaming(context, followers) && can_stream(context, sizes);
   for (const Tiling& tiling : ranked_tilings(sizes, streams, context.gpu)) {
+    if (const char* pick = std::getenv("ENVOI_PICK"); pick && to_string(tiling).find(pick) == std::string::npos) { continue; }  // TEMPORARY
     choices.push_back(
         (tiling.streams ? stream_kernel : tile_kernel)(context, sizes, tiling, followers));
     choices.back().variant =

@@ -1,7 +1,7 @@
 #pragma once
 
 // float32 on the tensor cores as three TF32 products (3xTF32). Each number is a high part of 11
-// bits plus a rest, and only the product of two rests is left out. The left operand is split in
+// bits plus a rest, and the product of two rests is left out of deep sums. The left operand is split in
 // registers. The right tile serves as its own high part, since the tensor cores ignore the 13 bits
 // that TF32 lacks, and its rests are written to a tile after it.
 
@@ -11,6 +11,10 @@
 constexpr uint32 kTf32Bits = 0xffffe000;
 /// Adding it before bits are dropped rounds to the nearest.
 constexpr uint32 kHalfTf32Unit = 0x1000;
+
+/// A plain float32 sum of few terms is so accurate that the product of the rests would be missed.
+/// The time of such a step is mostly that of moving memory.
+constexpr bool kMultipliesRests = kDepth <= 256;
 
 INLINE uint32 rest_of(uint32 number, uint32 high) {
   return __float_as_uint(__uint_as_float(number) - __uint_as_float(high));
@@ -60,6 +64,9 @@ INLINE void start_multiplying(Sums& sums, uint32 stage) {
     }
     UNROLL for (int slice = 0; slice < kSlices; ++slice) {
       wgmma(step, highs[slice], right_rests + slice * 32 / 16);
+      if constexpr (kMultipliesRests) {
+        wgmma(step, rests[slice], right_rests + slice * 32 / 16);
+      }
     }
     UNROLL for (int slice = 0; slice < kSlices; ++slice) {
       wgmma(step, highs[slice], right + slice * 32 / 16);
