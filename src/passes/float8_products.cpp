@@ -169,7 +169,8 @@ ir::Graph recognize_float8_products(const ir::Graph& graph) {
     }
     const bool is_plain = is_one_gemm(graph, node);
     std::optional<Affine> x = as_float8(inputs[0]);
-    std::optional<Affine> weights = is_plain ? as_float8(inputs[1]) : quantized_weights(node, inputs);
+    std::optional<Affine> weights =
+        is_plain ? as_float8(inputs[1]) : quantized_weights(node, inputs);
     if (!x || !weights) {
       return std::nullopt;
     }

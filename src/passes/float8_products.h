@@ -25,8 +25,8 @@ std::optional<Float8Product> as_float8_product(const ir::Graph& graph, const ir:
 ir::Graph expose_float8_codes(const ir::Graph& graph);
 
 /// Turns each Convolution or Matmul of scaled codes into an FP8 product that is scaled afterwards,
-/// if no scale varies along the axes that it sums over. A QuantizedMatmul only takes a fixed scale of its input
-/// into its own.
+/// if no scale varies along the axes that it sums over. A QuantizedMatmul only takes a fixed scale
+/// of its input into its own.
 ir::Graph recognize_float8_products(const ir::Graph& graph);
 
 /// The same for a QuantizedMatmul, unless it surely has at most `few_rows`. The time of that is in

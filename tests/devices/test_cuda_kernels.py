@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import re
 
 import pytest
 import torch
@@ -183,6 +184,32 @@ def test_convolutions_and_pools(dtype, device):
         (nn.MaxPool2d(3, 2, 1), (2, 64, 23, 23)),
     ]
     check_layers(rows, dtype, device)
+
+
+@each_dtype
+def test_first_layers_take_rows_of_their_windows_as_channels(dtype, device):
+    rows = [
+        (nn.Conv2d(3, 24, 7, 2, 3), (9, 3, 181, 170)),
+        (nn.Conv2d(3, 40, 8, 8), (2, 3, 32, 48)),
+        (nn.Conv2d(1, 16, (2, 5), (1, 3), (0, 4)), (2, 1, 300, 401)),
+        (nn.Conv1d(2, 8, 10, 5), (3, 2, 120_000)),
+    ]
+    kernels = check_layers(rows, dtype, device)
+    depths = {2: [168, 192, 16, 24], 4: [168, 192, 16, 20], 8: []}[dtype.itemsize]
+    if dtype != torch.float32 or has_wgmma():
+        assert [int(x) for x in re.findall(r"depth (\d+)", kernels)] == depths
+
+
+def test_a_first_layer_of_any_size_keeps_a_nan_in_its_windows(device):
+    layer = nn.Conv2d(3, 16, 7, 2, 3).half().requires_grad_(False)
+    dynamic = ({axis: torch.export.Dim.DYNAMIC for axis in (0, 2, 3)},)
+    model = load(export(layer, torch.randn(2, 3, 30, 40).half(), dynamic=dynamic), device)
+    for shape in [(3, 3, 200, 301), (2, 3, 9, 8), (1, 3, 17, 30)]:
+        x = torch.randn(shape).half()
+        x[0, 1, 4, 6] = torch.nan
+        expected = F.conv2d(x.double(), layer.weight.double(), layer.bias.double(), 2, 3)
+        assert_close(model(x), expected.half(), rtol=2e-3, atol=1e-3, equal_nan=True)
+        assert "depth 168" in model._core.describe_last_run()
 
 
 @each_dtype

@@ -123,7 +123,8 @@ def test_a_prompt_takes_the_tensor_cores_and_a_token_does_not(device):
     source = language_model("llama")
     program = language.export(source, cache_length=48, dtype="bfloat16", quantize="fp8")
     ours, theirs = (running.load(program, each) for each in (device, "cpu"))
-    for length, products in ((30, 4 * source.config.num_hidden_layers), (1, 0)):
+    # The last layer's last product is of one token.
+    for length, products in ((30, 4 * source.config.num_hidden_layers - 1), (1, 0)):
         inputs = torch.tensor([random_tokens(0, length)]), torch.arange(length)[None]
         expected = source(inputs[0]).logits[:, -1].detach()
         errors = [relative_error(model(*inputs).float(), expected) for model in (ours, theirs)]

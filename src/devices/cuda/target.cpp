@@ -8,6 +8,7 @@
 #include "devices/cuda/libraries/matrix_layout.h"
 #include "devices/cuda/recurrence_operands.h"
 #include "devices/cuda/route.h"
+#include "devices/cuda/window_rows.h"
 #include "fusion/target.h"
 #include "passes/float8_products.h"
 #include "recipes/composites.h"
@@ -198,8 +199,12 @@ class CudaTarget final : public fusion::Target {
 }  // namespace
 
 ir::Graph optimize(const ir::Graph& graph, const passes::Evaluator& evaluate) {
-  return absorb_recurrence_operands(passes::split_scans(
-      passes::optimize(passes::widen_scatters(graph), evaluate, passes::Bytes::OnTensorCores)));
+  ir::Graph result =
+      passes::optimize(passes::widen_scatters(graph), evaluate, passes::Bytes::OnTensorCores);
+  if (const std::optional<ir::Graph> merged = merge_window_rows(result)) {
+    result = passes::simplify(passes::fold_constants(*merged, evaluate));
+  }
+  return absorb_recurrence_operands(passes::split_scans(result));
 }
 
 fusion::Schedule make_schedule(const ir::Graph& graph, std::span<const fusion::Reuse> reuses,

@@ -148,6 +148,12 @@ TEST_F(ChoicesTest, ConvolutionOfWholeTilesOfChannels) {
   expect_every_choice_agrees(ir::emit(op, {computed({9, 18, 13, 128}), constant({96, 3, 2, 128})}));
 }
 
+TEST_F(ChoicesTest, ConvolutionWithRaggedTapsAndStrips) {
+  const ir::Convolution op{{1, 2}, {1, 0}, {1, 1}, {1, 1}, {1, 1}};
+  const Value result = ir::emit(op, {computed({3, 18, 13, 88}), constant({168, 3, 2, 88})});
+  expect_every_choice_agrees(result + constant(result.shape()));
+}
+
 TEST_F(ChoicesTest, ConvolutionOfThreeChannels) {
   const ir::Convolution op{{2, 2}, {3, 3}, {3, 3}, {1, 1}, {1, 1}};
   expect_every_choice_agrees(ir::emit(op, {computed({2, 38, 38, 3}), constant({64, 7, 7, 3})}));

@@ -86,14 +86,14 @@ void write_tiles(KernelWriter& writer, const StepContext& context, const GemmSiz
   writer.size("kColumns", sizes.columns);
   writer.size("kDepth", sizes.depth);
   writer.flag("kRaggedRows",
-              is_gathered(context.step) ||
-                  !is_multiple(sizes.rows, tiling.tile.rows * (tiling.multicasts ? 2 : 1)));
+              is_gathered(context.step) || !is_multiple(sizes.rows, tiling.tile.rows));
   writer.number("kTileRows", tiling.tile.rows);
   writer.number("kTileColumns", tiling.tile.columns);
   writer.number("kTeamWarpgroups", tiling.tile.warpgroups);
   writer.number("kSteps", tiling.steps);
   writer.number("kStages", tiling.stages);
   writer.number("kWidth", width);
+  writer.size("kUnbrokenDepth", tiling.streams ? sizes.depth / sizes.taps : sizes.depth);
   writer.size("kSectionInputs", count_section_inputs(context.step, sizes));
   write_arithmetic(writer, sizes, tiling);
   write_code(writer, "Body", followers.body(), width);
@@ -174,7 +174,7 @@ std::optional<TensorMap> left_map(const StepContext& context, std::uint32_t rows
   if (const auto pitch = row_pitch(context)) {
     return dense_map(input.dtype, {channels, context.step.body.rows}, {*pitch}, {rows});
   }
-  if (input.dims.size() != 4 || channels * dtype_size(input.dtype) % kRowBytes != 0) {
+  if (input.dims.size() != 4) {
     return std::nullopt;
   }
   TensorMap map = dense_map(input.dtype, {channels, input.dims[2], input.dims[1], input.dims[0]},
@@ -207,15 +207,15 @@ bool suits_streaming(const StepContext& context, const Followers& followers) {
 
 /// The streaming kernel takes so many rows of tiles at a time through all the columns. Their left
 /// operand stays in the L2 cache, and the weights are read once for them all.
-std::int64_t count_band_tiles(const GemmSizes& sizes, const Tiling& tiling) {
+std::int64_t count_band_tiles(const GemmSizes& sizes, const Tile& tile) {
   constexpr std::int64_t kBandRows = 2048;
-  return sizes.are_weights_cached() ? 1 : kBandRows / tiling.tile.rows / tiling.cluster_blocks();
+  return sizes.are_weights_cached() ? 1 : kBandRows / tile.rows;
 }
 
 bool can_stream(const StepContext& context, const GemmSizes& sizes) {
   const fusion::View weights = weight_matrix(context, sizes);
   return context.gpu.has_wgmma() && !is_quantized(context.step) && sizes.sections == 1 &&
-         sizes.columns % 32 == 0 && context.step.body.code.size() <= kMaxShortBody &&
+         sizes.columns % 8 == 0 && context.step.body.code.size() <= kMaxShortBody &&
          is_in_chunks(weights) && surely_at_most(sizes.depth, weights.strides[0]) &&
          left_map(context, 1) && context.conditions.assume_at_most(sizes.rows, kMaxStreamedRows);
 }
@@ -229,24 +229,25 @@ Launch stream_kernel(const StepContext& context, const GemmSizes& sizes, const T
   writer.operand("left", context.step.operands[0]);
   writer.map(left);
   const ir::Size pitch = write_weights(writer, context, sizes).strides[0];
-  // Every 32 columns arrive in the order that leaves each thread with 8 neighbouring sums.
+  // Every 32 columns arrive in the order that leaves each thread with 8 neighbouring sums. If the
+  // last strip is ragged, all the groups of 8 are one axis, beyond which TMA gives zeros.
+  const bool is_ragged = sizes.columns % kStripColumns != 0;
+  const std::int64_t groups = is_ragged ? sizes.columns / 8 : 4;
   const int copied_strips =
-      followers.partner_distance() > 0 ? 1 : tile.columns / kStripColumns / tiling.cluster_blocks();
-  writer.map(dense_map(sizes.dtype, {sizes.depth, 2, 4, 4, sizes.columns / 32},
-                       {pitch, 8 * pitch, 2 * pitch, 32 * pitch},
+      is_ragged || followers.partner_distance() > 0 ? 1 : tile.columns / kStripColumns;
+  writer.map(dense_map(sizes.dtype, {sizes.depth, 2, groups, 4, sizes.columns / 8 / groups},
+                       {pitch, 8 * pitch, 2 * pitch, kStripColumns * pitch},
                        {2, 4, 4, static_cast<std::uint32_t>(copied_strips)}));
   write_tiles(writer, context, sizes, tiling, followers, 8);
   writer.number("kHeldRegisters", count_held_registers(sizes, tiling));
   writer.number("kCopiedStrips", copied_strips);
-  writer.number("kBandTiles", count_band_tiles(sizes, tiling));
-  writer.number("kClusterBlocks", tiling.cluster_blocks());
-  writer.size("kTiles", count_tiles(sizes, tiling));
+  writer.number("kBandTiles", count_band_tiles(sizes, tile));
+  writer.size("kTiles", divide_up(sizes.rows, tile.rows) * divide_up(sizes.columns, tile.columns));
   writer.flag("kFetchesWindows", !left.lower.empty());
   return writer.finish(ir::op_name(context.anchor()), "gemm_stream.cuh",
                        {.blocks = count_blocks(sizes, tiling, context.gpu),
                         .threads = 384,
-                        .shared_bytes = shared_bytes(sizes, tiling),
-                        .cluster_blocks = tiling.cluster_blocks()});
+                        .shared_bytes = shared_bytes(sizes, tiling)});
 }
 
 std::string_view arithmetic_note(const GemmSizes& sizes) {
@@ -304,13 +305,15 @@ Choices gemm_kernels(const StepContext& context) {
   const fusion::Step& step = context.step;
   const std::int64_t groups = count_groups(context);
   const std::int64_t columns = step.body.columns.value();
+  const std::int64_t depth = is_quantized(step)
+                                 ? step.operands[0].dims.back().value()
+                                 : ir::product(step.operands[1].dims).value() / columns;
   const Followers followers(context);
   const GemmSizes sizes{.rows = step.body.rows,
                         .columns = columns / groups,
-                        .depth = is_quantized(step)
-                                     ? step.operands[0].dims.back().value()
-                                     : ir::product(step.operands[1].dims).value() / columns,
+                        .depth = depth,
                         .sections = groups,
+                        .taps = depth * groups / step.operands[0].dims.back().value(),
                         .has_partners = followers.partner_distance() > 0,
                         .dtype = step.operands[is_quantized(step) ? 0 : 1].dtype};
   const bool is_trivial =
@@ -318,7 +321,6 @@ Choices gemm_kernels(const StepContext& context) {
   Choices choices;
   const bool streams = suits_streaming(context, followers) && can_stream(context, sizes);
   for (const Tiling& tiling : ranked_tilings(sizes, streams, context.gpu)) {
-    if (const char* pick = std::getenv("ENVOI_PICK"); pick && to_string(tiling).find(pick) == std::string::npos) { continue; }  // TEMPORARY
     choices.push_back(
         (tiling.streams ? stream_kernel : tile_kernel)(context, sizes, tiling, followers));
     choices.back().variant =

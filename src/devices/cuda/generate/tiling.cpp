@@ -67,8 +67,6 @@ constexpr double kMultiplyUnit = 1.2;
 constexpr double kLoadRow = 1.1;
 /// The same while the weights flow through that cache, and the GPU is at its limit of power.
 constexpr double kLoadUncachedRow = 1.45;
-/// What is left of that for a row that two blocks share.
-constexpr double kMulticast = 0.85;
 /// A step of a split product waits for its left operand.
 constexpr double kSplitRow = 1;
 constexpr double kStoreUnit = 10;
@@ -100,7 +98,7 @@ double passes(const GemmSizes& sizes) {
 }
 
 /// A warpgroup waits for each step of a split product, so only two that share a tile keep the
-/// tensor cores busy. Other products have more suitable tiles of such narrow widths.
+/// tensor cores busy. In other products, two that take turns are better at narrow tiles.
 bool suits_streaming(const GemmSizes& sizes, const Tiling& tiling) {
   const Tile& tile = tiling.tile;
   if (sizes.has_partners && tile.columns % 64 != 0) {
@@ -136,12 +134,12 @@ double estimate_tiled(const GemmSizes& sizes, const Tiling& tiling, const Gpu& g
 
 double estimate_streamed(const GemmSizes& sizes, const Tiling& tiling, const Gpu& gpu) {
   const Tile& tile = tiling.tile;
-  const std::int64_t tiles = count_tiles(sizes, tiling).value();
+  const std::int64_t tiles = divide_up(sizes.rows.value(), tile.rows) * tiles_in_row(sizes, tile);
   const double load = sizes.are_weights_cached() ? streamed::kLoadRow : streamed::kLoadUncachedRow;
-  const double loaded = tile.rows + tile.columns * (tiling.multicasts ? streamed::kMulticast : 1);
-  const double split = sizes.is_split() ? streamed::kSplitRow * tile.rows : 0;
-  const double step = std::max(streamed::kMultiplyUnit * passes(sizes) * units(tile), load * loaded);
-  const double multiply = tiling.steps * (step + split);
+  const double step = std::max(streamed::kMultiplyUnit * passes(sizes) * units(tile),
+                               load * (tile.rows + tile.columns));
+  const double wait = sizes.is_split() ? streamed::kSplitRow * tile.rows : 0;
+  const double multiply = tiling.steps * (step + wait);
   const double epilogue = streamed::kStoreUnit * units(tile) / tile.warpgroups;
   const double period =
       tile.warpgroups == 1 ? std::max(multiply, (multiply + epilogue) / 2) : multiply + epilogue;
@@ -184,16 +182,11 @@ std::vector<Tiling> rank_for_literal_rows(const GemmSizes& sizes, bool can_strea
     }
   }
   for (const Tile& tile : kStreamedTiles) {
-    Tiling tiling{
-        .tile = tile, .streams = true, .steps = divide_up(sizes.depth, sizes.tile_depth())};
+    const std::int64_t steps_per_tap = divide_up(sizes.depth / sizes.taps, sizes.tile_depth());
+    Tiling tiling{.tile = tile, .streams = true, .steps = sizes.taps * steps_per_tap};
     if (can_stream && suits_streaming(sizes, tiling)) {
       fit_stages(sizes, tiling, 6, gpu);
       tilings.push_back(tiling);
-      // Each block fetches half of the strips.
-      if (tile.columns % 64 == 0 && !std::getenv("ENVOI_NO_MULTICAST")) {  // TEMPORARY
-        tiling.multicasts = true;
-        tilings.push_back(tiling);
-      }
     }
   }
   std::ranges::stable_sort(
@@ -270,15 +263,9 @@ int count_held_registers(const GemmSizes& sizes, const Tiling& tiling) {
   return count_run_steps(sizes, tiling) < tiling.steps ? 2 * sums : sums;
 }
 
-ir::Size count_tiles(const GemmSizes& sizes, const Tiling& tiling) {
-  const std::int64_t stacked = tiling.multicasts ? 2 : 1;
-  return divide_up(sizes.rows, tiling.tile.rows * stacked) * stacked *
-         tiles_in_row(sizes, tiling.tile);
-}
-
 ir::Size count_blocks(const GemmSizes& sizes, const Tiling& tiling, const Gpu& gpu) {
-  const ir::Size tiles = count_tiles(sizes, tiling);
-  return tiling.streams ? minimum(tiles, gpu.multiprocessors / 2 * 2) : tiles * tiling.splits;
+  const ir::Size tiles = divide_up(sizes.rows, tiling.tile.rows) * tiles_in_row(sizes, tiling.tile);
+  return tiling.streams ? minimum(tiles, gpu.multiprocessors) : tiles * tiling.splits;
 }
 
 double estimate_nanoseconds(const GemmSizes& sizes, const Tiling& tiling, const Gpu& gpu) {
@@ -292,8 +279,7 @@ std::vector<Tiling> ranked_tilings(const GemmSizes& sizes, bool can_stream, cons
 
 std::string to_string(const Tiling& tiling) {
   const Tile& tile = tiling.tile;
-  const std::string manner = tiling.streams ? ir::text("streamed by ", tile.warpgroups,
-                                                       tiling.multicasts ? ", multicast" : "")
+  const std::string manner = tiling.streams ? ir::text("streamed by ", tile.warpgroups)
                                             : ir::text("split ", tiling.splits);
   return ir::text("tile ", tile.rows, "x", tile.columns, ", ", manner, ", stages ", tiling.stages);
 }

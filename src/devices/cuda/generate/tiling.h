@@ -20,6 +20,8 @@ struct GemmSizes {
   std::int64_t depth;
   /// A grouped convolution is so many such products, side by side.
   std::int64_t sections = 1;
+  /// The depth is so many runs of a pixel's channels, and TMA starts a step with each.
+  std::int64_t taps = 1;
   /// A streamed tile must then have an even number of strips.
   bool has_partners = false;
   /// Of the right operand in shared memory, as `write_wgmma` takes it.
@@ -54,11 +56,6 @@ struct Tiling {
   std::int64_t steps = 1;
   std::int64_t stages = 1;
   int resident_blocks = 1;
-  /// Whether a cluster of two streaming blocks takes tiles one above the other, and TMA multicasts
-  /// the right operand to both.
-  bool multicasts = false;
-
-  [[nodiscard]] int cluster_blocks() const { return multicasts ? 2 : splits; }
 };
 
 std::int64_t shared_bytes(const GemmSizes& sizes, const Tiling& tiling);
@@ -68,9 +65,6 @@ std::int64_t count_run_steps(const GemmSizes& sizes, const Tiling& tiling);
 
 /// The registers that a thread's sums take, with those of a run and of split operands.
 int count_held_registers(const GemmSizes& sizes, const Tiling& tiling);
-
-/// For a streaming kernel, in whole clusters.
-ir::Size count_tiles(const GemmSizes& sizes, const Tiling& tiling);
 
 ir::Size count_blocks(const GemmSizes& sizes, const Tiling& tiling, const Gpu& gpu);
 

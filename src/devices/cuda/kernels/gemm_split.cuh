@@ -1,9 +1,9 @@
 #pragma once
 
 // float32 on the tensor cores as three TF32 products (3xTF32). Each number is a high part of 11
-// bits plus a rest, and the product of two rests is left out of deep sums. The left operand is split in
-// registers. The right tile serves as its own high part, since the tensor cores ignore the 13 bits
-// that TF32 lacks, and its rests are written to a tile after it.
+// bits plus a rest, and the product of two rests is left out of deep sums. The left operand is
+// split in registers. The right tile serves as its own high part, since the tensor cores ignore the
+// 13 bits that TF32 lacks, and its rests are written to a tile after it.
 
 #include "geometry.cuh"
 #include "hopper.cuh"

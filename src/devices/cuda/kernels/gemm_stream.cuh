@@ -3,9 +3,6 @@
 // im2col mode for a convolution, and two warpgroups multiply with wgmma. They either share each
 // tile (cooperative), or take turns, so that one runs the body while the other multiplies
 // (ping-pong). For float32, three warps beside that thread split each right tile.
-//
-// In a cluster, the blocks take tiles one above the other. Each fetches a part of the right tile
-// and multicasts it, so a buffer is free only once all of them are done with it.
 
 #include "gemm_tiles.cuh"
 #include "geometry.cuh"
@@ -17,6 +14,8 @@ struct Maps {
 
 constexpr int kSplittingWarps = 3;
 constexpr int kTeams = 2 / kTeamWarpgroups;
+/// Zeros fill the last step of a tap on the left, and hide the next tap's weights on the right.
+constexpr uint32 kStepsPerTap = divide_up(kChannels, kTileDepth);
 constexpr uint32 kColumnTiles = divide_up(kColumns, kTileColumns);
 
 /// A place in the ring. Each buffer has barriers that say that it is full, free, and split.
@@ -45,7 +44,6 @@ struct Slot {
 INLINE void copy_left(const Arguments& arguments, const Slot& slot, const TensorMap& map, int row,
                       int step) {
   if constexpr (kFetchesWindows) {
-    constexpr uint32 kStepsPerTap = divide_up(kChannels, kTileDepth);
     const Point origin = window_origin(arguments, row);
     const Point tap = tap_distance(arguments, step / kStepsPerTap);
     const int image = count_t(row) / WidthAxis::outputs(arguments) / HeightAxis::outputs(arguments);
@@ -63,59 +61,30 @@ INLINE void copy_left(const Arguments& arguments, const Slot& slot, const Tensor
 }
 
 INLINE void copy_right(const Slot& slot, const TensorMap& map, int first_slot, int step) {
-  constexpr int kOwnColumns = kTileColumns / kClusterBlocks;
-  UNROLL for (int done = 0; done < kOwnColumns; done += kCopiedStrips * 32) {
-    const int first = blockIdx.x % kClusterBlocks * kOwnColumns + done;
-    const uint32 target = slot.buffer() + kLeftBytes + first * kRowBytes;
+  constexpr bool kIsRagged = kColumns % 32 != 0;
+  const int depth = step / kStepsPerTap * kChannels + step % kStepsPerTap * kTileDepth;
+  UNROLL for (int first = 0; first < kTileColumns; first += kCopiedStrips * 32) {
     const int strip = column_of_slot<32>(first_slot + first) / 32;
-    if constexpr (kClusterBlocks == 1) {
-      asm volatile(
-          COPY_TENSOR("5d.shared::cluster.global") "{%3, 0, 0, 0, %4}], [%2];" ::"r"(target),
-          "l"(&map), "r"(slot.full()), "r"(step * kTileDepth), "r"(strip)
-          : "memory");
-    } else {
-      asm volatile(
-          "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-          ".multicast::cluster [%0], [%1, {%3, 0, 0, 0, %4}], [%2], %5;" ::"r"(target),
-          "l"(&map), "r"(slot.full()), "r"(step * kTileDepth), "r"(strip),
-          "h"(uint16((1 << kClusterBlocks) - 1))
-          : "memory");
-    }
+    asm volatile(COPY_TENSOR("5d.shared::cluster.global") "{%3, 0, %4, 0, %5}], [%2];" ::"r"(
+                     slot.buffer() + kLeftBytes + first * kRowBytes),
+                 "l"(&map), "r"(slot.full()), "r"(depth), "r"(kIsRagged ? strip * 4 : 0),
+                 "r"(kIsRagged ? 0 : strip)
+                 : "memory");
   }
 }
 
-/// The warp is done with the buffer whose barrier this is.
-INLINE void release_buffer(uint32 barrier) {
-  if constexpr (kClusterBlocks == 1) {
-    release(barrier);
-  } else if (threadIdx.x % 32 < kClusterBlocks) {
-    asm volatile(
-        "{\n .reg .b32 remote;\n mapa.shared::cluster.u32 remote, %0, %1;\n"
-        " mbarrier.arrive.shared::cluster.b64 _, [remote];\n}" ::"r"(barrier),
-        "r"(threadIdx.x % 32)
-        : "memory");
-  }
-}
-
-INLINE void sync_cluster() {
-  asm volatile("barrier.cluster.arrive;\n barrier.cluster.wait;" ::: "memory");
-}
-
-/// A cluster's stacks of tiles are numbered down each column of a band of kBandTiles, so that those
-/// in progress share their operands in the L2 cache (rasterization).
+/// Tiles are numbered down each column of a band of kBandTiles rows, so that those in progress
+/// share their operands in the L2 cache (rasterization).
 struct Corner {
   index_t row;
   index_t column;
 
   INLINE Corner(const Arguments& arguments, uint32 tile) {
-    const uint32 stack = tile / kClusterBlocks;
-    const uint32 first = stack / (kBandTiles * kColumnTiles) * kBandTiles;
-    const uint32 place = stack % (kBandTiles * kColumnTiles);
+    const uint32 first = tile / (kBandTiles * kColumnTiles) * kBandTiles;
+    const uint32 place = tile % (kBandTiles * kColumnTiles);
     const uint32 rows =
-        kBandTiles == 1
-            ? 1
-            : lesser<uint32>(kBandTiles, kTiles / (kClusterBlocks * kColumnTiles) - first);
-    row = index_t((first + place % rows) * kClusterBlocks + tile % kClusterBlocks) * kTileRows;
+        kBandTiles == 1 ? 1 : lesser<uint32>(kBandTiles, kTiles / kColumnTiles - first);
+    row = index_t(first + place % rows) * kTileRows;
     column = index_t(place / rows) * kTileColumns;
   }
 };
@@ -176,13 +145,17 @@ struct Epilogue {
     return first_row + first_row_of_warp(part / 2) + part % 2 * 8 + threadIdx.x % 32 / 4;
   }
 
-  INLINE bool has_strip(int strip) const {
-    return kColumns % kTileColumns == 0 || first_column + strip * 32 < kColumns;
+  INLINE index_t slot(int strip) const { return first_column + strip * 32 + threadIdx.x % 4 * 8; }
+
+  INLINE bool has_group(int strip) const {
+    return kColumns % kTileColumns == 0 || slot(strip) < kColumns;
   }
 
   INLINE index_t group(int strip) const {
-    const index_t slot = first_column + (has_strip(strip) ? strip * 32 : 0);
-    return column_of_slot<32>(slot) / 8 + threadIdx.x % 4;
+    if (!has_group(strip)) {
+      return 0;
+    }
+    return column_of_slot<32>(first_column + strip * 32) / 8 + threadIdx.x % 4;
   }
 
   INLINE void fetch(int strip) {
@@ -200,7 +173,7 @@ struct Epilogue {
   }
 
   INLINE bool exists(int strip, int part) const {
-    return has_strip(strip) && (!kRaggedRows || row(part) < kRows);
+    return has_group(strip) && (!kRaggedRows || row(part) < kRows);
   }
 
   /// Runs the followers on the values of one of kTogether strips.
@@ -262,7 +235,7 @@ INLINE void consume(const Arguments& arguments) {
       await_barrier(slot.full(), slot.phase);
       await_barrier(slot.split(), slot.phase);
       start_multiplying(sums, slot.buffer());
-      release_buffer(slot.free());
+      release(slot.free());
     }
     mend_sums(sums, [&](int row, int place) {
       const int column = place / 32 * 32 + place % 8 / 2 * 8 + place % 32 / 8 * 2 + place % 2;
@@ -276,7 +249,7 @@ INLINE void consume(const Arguments& arguments) {
       start_multiplying(run, slot.buffer());
       await_products<1>();
       if (step > 0) {
-        release_buffer(previous);
+        release(previous);
       }
       previous = slot.free();
       slot.advance();
@@ -284,7 +257,7 @@ INLINE void consume(const Arguments& arguments) {
         asm volatile("bar.arrive %0, 256;" ::"r"(2 - team) : "memory");
       }
     });
-    release_buffer(previous);
+    release(previous);
 #endif
     epilogue.finish(sums);
   }
@@ -293,7 +266,7 @@ INLINE void consume(const Arguments& arguments) {
 INLINE void run(const Arguments& arguments, const Maps& maps) {
   if (threadIdx.x < kStages) {
     start_barrier(Slot(threadIdx.x).full(), 1);
-    start_barrier(Slot(threadIdx.x).free(), 4 * kTeamWarpgroups * kClusterBlocks);
+    start_barrier(Slot(threadIdx.x).free(), 4 * kTeamWarpgroups);
     start_barrier(Slot(threadIdx.x).split(), kSplittingWarps);
     publish_tile();
   }
@@ -301,12 +274,7 @@ INLINE void run(const Arguments& arguments, const Maps& maps) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(&maps.left));
     asm volatile("prefetch.tensormap [%0];" ::"l"(&maps.right));
   }
-  if constexpr (kClusterBlocks == 1) {
-    __syncthreads();
-  } else {
-    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-    sync_cluster();
-  }
+  __syncthreads();
   await_inputs();
   if (threadIdx.x >= 256) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
@@ -321,10 +289,5 @@ INLINE void run(const Arguments& arguments, const Maps& maps) {
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     consume(arguments);
-  }
-  // A block's barriers must last while another may arrive at them.
-  if constexpr (kClusterBlocks > 1) {
-    __syncwarp();
-    sync_cluster();
   }
 }

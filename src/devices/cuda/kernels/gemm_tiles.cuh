@@ -32,8 +32,8 @@ INLINE int first_row_of_warp(int slab) {
   return first_row_of_warpgroup() + slab * 64 + threadIdx.x / 32 % 4 * 16;
 }
 
-/// One instruction takes a slice of two chunks.
-constexpr int kSlices = lesser<int64>(divide_up(kDepth, 2 * kChunkDepth), 4);
+/// One instruction takes a slice of two chunks. A step holds no more than kUnbrokenDepth.
+constexpr int kSlices = lesser<int64>(divide_up(kUnbrokenDepth, 2 * kChunkDepth), 4);
 
 /// A warp's 16 rows of a slab, as an instruction takes them from registers.
 INLINE void load_left_slice(uint32 (&left)[4], uint32 stage, int slab, int slice) {
