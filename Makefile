@@ -75,8 +75,8 @@ test-slow: build
 	GTEST_ALSO_RUN_DISABLED_TESTS=1 GTEST_FILTER='*.DISABLED_*' \
 	  $(BIN)/ctest --test-dir $(BUILD) --output-on-failure
 
-# Each is another mix of features and shared memory. 8.9 has the same as 8.6.
-PLAN_FOR ?= 8.0 8.6 10.0 12.0
+# Each is another mix of features and shared memory.
+PLAN_FOR ?= 8.0 8.6 8.9 10.0 12.0
 
 test-other-gpus: build
 	scripts/test-other-gpus.sh $(BUILD) '$(PLAN_FOR)' -n $(JOBS) $(ARGS)

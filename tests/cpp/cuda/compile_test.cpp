@@ -412,7 +412,7 @@ TEST_P(CompileTest, ATableStaysWholeIfItsProductNeedsFloat32) {
   const Value table = weight(DType::Float32, {301, 516}, kBFloat16Value);
   const Value rows = ir::emit(ir::Gather{}, {table, tokens});
   output(ir::emit(ir::Matmul{}, {rows, ir::permute(table, {1, 0})}));
-  expect_compiles({Route::Pointwise, Route::Cublas});
+  expect_compiles({Route::Pointwise, GetParam() == 90 ? Route::Gemm : Route::Cublas});
   EXPECT_EQ(uploaded_, std::multiset({DType::Float32}));
 }
 
@@ -449,6 +449,24 @@ TEST_P(CompileTest, AGemvDoesNotOverwriteItsOwnVector) {
   output(ir::slice(both, 1, 0, 256) * ir::slice(both, 1, 256, 256));
   reuses_ = {{0, 0}};
   EXPECT_EQ(expect_compiles({Route::Gemv, Route::Pointwise}), 2);
+}
+
+TEST_P(CompileTest, ProductsOfBytes) {
+  const Value codes = input(DType::UInt8, {kRows, 2048});
+  const Value steps = ir::cast(codes, DType::Int32);
+  const Value integers = ir::permute(weight(DType::Int8, {256, 2048}), {1, 0});
+  output(
+      ir::emit(ir::Matmul{}, {steps - ir::full_like(steps, 0), ir::cast(integers, DType::Int32)}));
+  if (Gpu{.capability = GetParam()}.has_float8()) {
+    const auto decoded = [](Value bytes) {
+      return ir::cast(ir::apply(ElementOp::FromE4M3, {bytes}), DType::BFloat16);
+    };
+    const Value numbers = ir::permute(weight(DType::UInt8, {256, 2048}), {1, 0});
+    const Value product = ir::emit(ir::Matmul{}, {decoded(codes), decoded(numbers)});
+    output(ir::apply(ElementOp::ToE4M3, {ir::cast(product, DType::Float32)}));
+  }
+  effort_.choices = 2;
+  expect_compiles({Route::Gemm});
 }
 
 TEST_P(CompileTest, ALibrarysEpilogueIsAKernel) {
