@@ -202,7 +202,7 @@ def test_first_layers_take_rows_of_their_windows_as_channels(dtype, device):
 
 def test_a_first_layer_of_any_size_keeps_a_nan_in_its_windows(device):
     layer = nn.Conv2d(3, 16, 7, 2, 3).half().requires_grad_(False)
-    dynamic = ({axis: torch.export.Dim.DYNAMIC for axis in (0, 2, 3)},)
+    dynamic = (dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC),)
     model = load(export(layer, torch.randn(2, 3, 30, 40).half(), dynamic=dynamic), device)
     for shape in [(3, 3, 200, 301), (2, 3, 9, 8), (1, 3, 17, 30)]:
         x = torch.randn(shape).half()

@@ -80,7 +80,7 @@ def test_one_layer_is_its_definition(name, dtype, device):
 
 
 def test_a_deep_sum_of_one_sign_does_not_stall(device):
-    """The tensor cores truncate, which takes up to 2% off such a run, and would take far more off the whole."""
+    """Truncation takes up to 2% off a run of such terms, and would take more off the whole."""
     layer = nn.Linear(32768, 128, bias=False).bfloat16().eval().requires_grad_(False)
     layer.weight.abs_()
     x = torch.rand(1100, 32768).bfloat16()
