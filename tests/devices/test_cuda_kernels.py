@@ -191,11 +191,11 @@ def test_first_layers_take_rows_of_their_windows_as_channels(dtype, device):
     rows = [
         (nn.Conv2d(3, 24, 7, 2, 3), (9, 3, 181, 170)),
         (nn.Conv2d(3, 40, 8, 8), (2, 3, 32, 48)),
-        (nn.Conv2d(1, 16, (2, 5), (1, 3), (0, 4)), (2, 1, 300, 401)),
+        (nn.Conv2d(1, 16, (2, 17), (1, 3), (0, 4)), (2, 1, 300, 401)),
         (nn.Conv1d(2, 8, 10, 5), (3, 2, 120_000)),
     ]
     kernels = check_layers(rows, dtype, device)
-    depths = {2: [168, 192, 16, 24], 4: [168, 192, 16, 20], 8: []}[dtype.itemsize]
+    depths = {2: [168, 192, 48, 24], 4: [147, 192, 34, 20], 8: []}[dtype.itemsize]
     if dtype != torch.float32 or has_wgmma():
         assert [int(x) for x in re.findall(r"depth (\d+)", kernels)] == depths
 

@@ -14,8 +14,10 @@ using ir::Shape;
 using ir::Size;
 using ir::Value;
 
-/// With fewer pixels in the result, the copy's own launch takes longer than it saves.
+/// A copy of the input pays only in a half type, for so many pixels of result and elements in a
+/// row.
 constexpr std::int64_t kFewestCopiedPixels = 1 << 16;
+constexpr std::int64_t kShortestCopiedRow = 16;
 
 /// The last spatial axis of a convolution.
 class WindowRows {
@@ -33,8 +35,11 @@ class WindowRows {
     if (channels_ >= chunk_ || taps_ == 1 || op_.dilations.back() != 1) {
       return false;
     }
-    const bool needs_copy = !are_patches() || channels_ * taps_ % chunk_ != 0;
-    return !needs_copy || !surely_less(result_.elements(), filter_[0] * kFewestCopiedPixels);
+    if (are_patches() && channels_ * taps_ % chunk_ == 0) {
+      return true;
+    }
+    return ir::is_half(result_.dtype) && channels_ * taps_ >= kShortestCopiedRow &&
+           !surely_less(result_.elements(), filter_[0] * kFewestCopiedPixels);
   }
 
   [[nodiscard]] Value convolve(Value x, Value weights) const {

@@ -67,6 +67,8 @@ constexpr double kMultiplyUnit = 1.2;
 constexpr double kLoadRow = 1.1;
 /// The same while the weights flow through that cache, and the GPU is at its limit of power.
 constexpr double kLoadUncachedRow = 1.45;
+/// A row that TMA has to fill with zeros.
+constexpr double kLoadRaggedRow = 4.5;
 /// A step of a split product waits for its left operand.
 constexpr double kSplitRow = 1;
 constexpr double kStoreUnit = 10;
@@ -136,10 +138,14 @@ double estimate_streamed(const GemmSizes& sizes, const Tiling& tiling, const Gpu
   const Tile& tile = tiling.tile;
   const std::int64_t tiles = divide_up(sizes.rows.value(), tile.rows) * tiles_in_row(sizes, tile);
   const double load = sizes.are_weights_cached() ? streamed::kLoadRow : streamed::kLoadUncachedRow;
-  const double step = std::max(streamed::kMultiplyUnit * passes(sizes) * units(tile),
-                               load * (tile.rows + tile.columns));
-  const double wait = sizes.is_split() ? streamed::kSplitRow * tile.rows : 0;
-  const double multiply = tiling.steps * (step + wait);
+  const auto step = [&](double row) {
+    const double wait = sizes.is_split() ? streamed::kSplitRow * tile.rows : 0;
+    return wait + std::max(streamed::kMultiplyUnit * passes(sizes) * units(tile),
+                           row * (tile.rows + tile.columns));
+  };
+  const std::int64_t ragged = sizes.depth / sizes.taps % sizes.tile_depth() == 0 ? 0 : sizes.taps;
+  const double multiply =
+      (tiling.steps - ragged) * step(load) + ragged * step(streamed::kLoadRaggedRow);
   const double epilogue = streamed::kStoreUnit * units(tile) / tile.warpgroups;
   const double period =
       tile.warpgroups == 1 ? std::max(multiply, (multiply + epilogue) / 2) : multiply + epilogue;
