@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "fusion/group_norm.h"
 #include "fusion/views.h"
 #include "ir/bounds.h"
 
@@ -132,11 +133,15 @@ class Grouper {
     return target_.epilogue(graph_, anchor) != Epilogue::None;
   }
 
-  /// Whether only `id` uses the result of a matmul or convolution, through elementwise nodes.
+  /// Whether only `id` uses the result of a matmul, convolution or group norm, through elementwise
+  /// nodes.
   [[nodiscard]] bool continues_product(ValueId id, int depth = 0) const {
     const ir::Node& node = graph_[id];
     if (node.traits().is_product) {
       return has_epilogue(node);
+    }
+    if (ends_group_norm(graph_, node)) {
+      return target_.runs_as_group_norm(graph_, graph_[skip_reshapes(graph_, node.inputs[0])]);
     }
     const bool takes_sums =
         node.is<ir::Cast>() && graph_[node.inputs[0]].type.dtype == DType::Int32;
@@ -339,6 +344,12 @@ class Grouper {
     group.route = target_.route(graph_, node);
     if (epilogue) {
       group.shuffles = paths_[paths_to_[id][0]].shuffles;
+    }
+    if (target_.runs_as_group_norm(graph_, node)) {
+      if (group.grouping_view = find_grouping_view(graph_, node); group.grouping_view) {
+        reach(graph_[*group.grouping_view].inputs[0], open_kernel(std::nullopt));
+        return;
+      }
     }
     for (std::size_t position = 0; position < node.inputs.size(); ++position) {
       if (position == 0 && has_prologue(node)) {

@@ -25,6 +25,8 @@ struct Group {
   std::vector<ir::ValueId> shuffles;
   std::vector<Operand> operands;
   int route = 0;
+  /// For an anchor that runs as a group norm, what `find_grouping_view` gives.
+  std::optional<ir::ValueId> grouping_view;
 };
 
 struct Grouping {

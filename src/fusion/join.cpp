@@ -20,8 +20,9 @@ bool reads(const Step& step, BufferId buffer) {
   return std::ranges::count(step.sources(), buffer) > 0;
 }
 
+/// Of rows. A group norm has no operands.
 bool is_norm(const Step& step) {
-  return step.anchor && step.result.dtype != DType::Float64 &&
+  return step.anchor && !step.operands.empty() && step.result.dtype != DType::Float64 &&
          (std::holds_alternative<ir::RmsNorm>(*step.anchor) ||
           std::holds_alternative<ir::LayerNorm>(*step.anchor));
 }

@@ -4,6 +4,7 @@
 #include <functional>
 #include <utility>
 
+#include "fusion/group_norm.h"
 #include "fusion/views.h"
 #include "ir/division.h"
 #include "ir/value.h"
@@ -71,7 +72,13 @@ Kernel write_body(const ir::Graph& graph, const Group& group, KernelBuilder buil
   if (group.anchor) {
     builder.set_anchor(*group.anchor);
   }
-  for (const ValueId shuffle : group.shuffles) {
+  std::span shuffles(group.shuffles);
+  if (group.grouping_view && !shuffles.empty() && ends_group_norm(graph, graph[shuffles[0]])) {
+    shuffles = shuffles.subspan(1);
+  } else if (group.grouping_view) {
+    position = target_position(graph, graph[*group.grouping_view], position);
+  }
+  for (const ValueId shuffle : shuffles) {
     position = target_position(graph, graph[shuffle], position);
   }
   if (!group.part) {
@@ -157,6 +164,18 @@ Grid build_reduction(const KernelContext& context, const ir::Node& node, Step& s
   return inner == 1 ? Grid{1, outer} : Grid{outer, inner};
 }
 
+/// The same for a group norm, which takes its operand as it is before `view`.
+Grid build_group_norm(const KernelContext& context, ValueId view, Step& step) {
+  const ValueId grouped = context.graph[view].inputs[0];
+  const ir::Type& type = context.graph[grouped].type;
+  step.extents = {type.shape[0], type.shape[1], type.shape[2]};
+  const Grid grid = rows_of(type, 2);
+  KernelBuilder builder(context, grid.rows, grid.columns);
+  const int value = builder.element(grouped, builder.position());
+  step.prologue = std::move(builder).finish_with_value(value);
+  return grid;
+}
+
 /// Sets the step's prologue, if it has one. Returns the grid of its body.
 Grid build_anchor(const KernelContext& context, const ir::Node& node, Step& step) {
   if (node.is<ir::Reduce>()) {
@@ -211,7 +230,7 @@ Step build_step(const KernelContext& context, const Group& group) {
     step.operands.push_back(operand.view);
     step.operands.back().buffer = context.buffers[operand.base];
   }
-  const Grid grid = build_anchor(context, anchor, step);
+  const Grid grid = group.grouping_view ? build_group_norm(context, *group.grouping_view, step) : build_anchor(context, anchor, step);
   step.body = write(KernelBuilder(context, grid.rows, grid.columns));
   return step;
 }

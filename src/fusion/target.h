@@ -50,6 +50,13 @@ class Target {
   /// Whether a Gather of short slices can compute its data, where strides do not describe that.
   [[nodiscard]] virtual bool gathers_from_formulas() const = 0;
 
+  /// Whether the anchor is a norm that group_norm.h describes, and runs with its channels last. Its
+  /// step then has no operands, the extents [pictures, pixels, groups], and a row for each pixel.
+  [[nodiscard]] virtual bool runs_as_group_norm(const ir::Graph& /*graph*/,
+                                                const ir::Node& /*anchor*/) const {
+    return false;
+  }
+
   /// Whether the step is a GEMV whose kernel can also run norms, as join.h says.
   [[nodiscard]] virtual bool takes_in_norm(const Step& /*step*/) const { return false; }
 

@@ -109,6 +109,20 @@ std::optional<double> number_in(Value value) {
   return ir::is_float(value.dtype()) ? number_within(value, kMaxSkipped) : std::nullopt;
 }
 
+bool is_filled_with(Value value, const ir::Size& size) {
+  if (size.is_literal()) {
+    return number_in(value) == static_cast<double>(size.value());
+  }
+  // A half type would round the size.
+  const Value converted = beneath<ir::Broadcast, ir::Reshape>(value);
+  if (!converted.node().is<ir::Cast>() || ir::is_half(converted.dtype())) {
+    return false;
+  }
+  const Value source = beneath<ir::Broadcast, ir::Reshape>(converted.input(0));
+  const auto* found = source.node().as<ir::SizeValue>();
+  return found != nullptr && found->size == size;
+}
+
 std::optional<Scaled> split_scale(Value value) {
   if (value.node().is<ir::Cast>()) {
     return split_half_quotient(value);

@@ -40,6 +40,9 @@ bool is_same(ir::Value left, ir::Value right);
 /// The number that fills a float value.
 std::optional<double> number_in(ir::Value value);
 
+/// Whether that number is the size, in every call.
+bool is_filled_with(ir::Value value, const ir::Size& size);
+
 struct Scaled {
   ir::Value value;
   double factor;

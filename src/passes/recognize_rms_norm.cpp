@@ -12,20 +12,6 @@ namespace {
 using ir::ElementOp;
 using ir::Value;
 
-bool is_filled_with(Value value, const ir::Size& size) {
-  if (size.is_literal()) {
-    return number_in(value) == static_cast<double>(size.value());
-  }
-  // A half type would round the size.
-  const Value converted = beneath<ir::Broadcast, ir::Reshape>(value);
-  if (!converted.node().is<ir::Cast>() || ir::is_half(converted.dtype())) {
-    return false;
-  }
-  const Value source = beneath<ir::Broadcast, ir::Reshape>(converted.input(0));
-  const auto* found = source.node().as<ir::SizeValue>();
-  return found != nullptr && found->size == size;
-}
-
 bool is_square_of(Value value, Value x) {
   if (value.node().is(ElementOp::Pow)) {
     return is_same(value.input(0), x) && number_in(value.input(1)) == 2;

@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 
+#include "devices/cuda/generate/group_norm.h"
 #include "devices/cuda/generate/kernels.h"
 #include "devices/cuda/generate/weights.h"
 #include "devices/cuda/narrow.h"
@@ -31,6 +32,8 @@ std::vector<Choices> write_kernels(Route route, const StepContext& context) {
       return {{pointwise_kernel(context)}};
     case Route::Normalize:
       return {normalize_kernels(context)};
+    case Route::GroupNorm:
+      return one_after_another(group_norm_kernels(context));
     case Route::Reduce:
       return {reduce_kernels(context)};
     case Route::Scan:

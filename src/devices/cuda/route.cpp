@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <limits>
 
+#include "devices/cuda/generate/group_norm.h"
 #include "devices/cuda/generate/kernels.h"
 #include "devices/cuda/generate/weights.h"
+#include "fusion/group_norm.h"
 #include "fusion/views.h"
 
 namespace envoi::cuda {
@@ -49,7 +51,6 @@ class Router {
   OptionalRoute operator()(const ir::ArgSort& /*op*/) const { return Route::Sort; }
   OptionalRoute operator()(const ir::TopK& /*op*/) const { return Route::Sort; }
   OptionalRoute operator()(const ir::Softmax& /*op*/) const { return Route::Normalize; }
-  OptionalRoute operator()(const ir::LayerNorm& /*op*/) const { return Route::Normalize; }
   OptionalRoute operator()(const ir::RmsNorm& /*op*/) const { return Route::Normalize; }
   OptionalRoute operator()(const ir::Eliminate& /*op*/) const { return Route::Eliminate; }
   OptionalRoute operator()(const ir::Attention& /*op*/) const { return attention(false); }
@@ -61,6 +62,12 @@ class Router {
   OptionalRoute operator()(const ir::PagedAttention& op) const {
     const bool has_whole_tiles = operand(op.kKeys)[2].value() % 16 == 0;
     return if_true(has_heads_in_packs() && has_whole_tiles, Route::PagedAttention);
+  }
+
+  OptionalRoute operator()(const ir::LayerNorm& /*op*/) const {
+    const std::optional<ir::ValueId> view = fusion::find_grouping_view(graph_, node_);
+    return view && suits_group_norm(graph_[graph_[*view].inputs[0]].type) ? Route::GroupNorm
+                                                                         : Route::Normalize;
   }
 
   OptionalRoute operator()(const ir::Distance& /*op*/) const {

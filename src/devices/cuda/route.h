@@ -14,6 +14,7 @@ enum class Route : std::uint8_t {
   /// That of a step with no anchor.
   Pointwise,
   Normalize,
+  GroupNorm,
   Reduce,
   Scan,
   Sort,

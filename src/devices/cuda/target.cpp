@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <bit>
 
+#include "devices/cuda/generate/group_norm.h"
 #include "devices/cuda/generate/kernels.h"
 #include "devices/cuda/generate/trailers.h"
 #include "devices/cuda/libraries/matrix_layout.h"
 #include "devices/cuda/recurrence_operands.h"
 #include "devices/cuda/route.h"
+#include "fusion/group_norm.h"
 #include "fusion/target.h"
 #include "recipes/composites.h"
 #include "recipes/fourier.h"
@@ -101,6 +103,7 @@ class CudaTarget final : public fusion::Target {
         return view.is_dense() && is_multiple(view.offset, chunk_width(view));
       case Route::Pointwise:
       case Route::Normalize:
+      case Route::GroupNorm:
       case Route::Reduce:
       case Route::Scan:
       case Route::Sort:
@@ -117,6 +120,11 @@ class CudaTarget final : public fusion::Target {
   }
 
   [[nodiscard]] bool gathers_from_formulas() const override { return true; }
+
+  [[nodiscard]] bool runs_as_group_norm(const ir::Graph& graph,
+                                        const ir::Node& anchor) const override {
+    return route_for(graph, anchor) == Route::GroupNorm;
+  }
 
   /// With more rows, every block would normalize them all, which takes longer than a kernel does.
   [[nodiscard]] bool takes_in_norm(const fusion::Step& step) const override {
@@ -187,7 +195,7 @@ fusion::Schedule make_schedule(const ir::Graph& graph, std::span<const fusion::R
   };
   const ir::Graph expanded =
       recipes::symmetrize_spectra(recipes::expand_composites(graph, has_kernel));
-  return fusion::make_schedule(expanded, CudaTarget(weights, conditions), reuses);
+  return fusion::make_schedule(fusion::recognize_group_norms(expanded, suits_group_norm), CudaTarget(weights, conditions), reuses);
 }
 
 }  // namespace envoi::cuda

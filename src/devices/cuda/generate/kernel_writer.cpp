@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstdlib>
 #include <limits>
 
 #include "ir/literal.h"
@@ -36,9 +37,15 @@ void KernelWriter::number(std::string_view name, std::int64_t value) {
   line("static constexpr int ", name, " = ", value, ";");
 }
 
+bool KernelWriter::is_passed(std::int64_t literal) const {
+  // Up to the width of a pack, a number is part of the kernel's structure.
+  constexpr std::int64_t kMaxStructural = 8;
+  return passes_sizes_ && std::abs(literal) > kMaxStructural;
+}
+
 std::string KernelWriter::size_text(const ir::Size& value) {
   if (value.is_literal()) {
-    return std::to_string(value.value());
+    return is_passed(value.value()) ? passed(value) : std::to_string(value.value());
   }
   const auto [entry, is_new] = size_texts_.try_emplace(value);
   if (is_new) {
@@ -50,16 +57,21 @@ std::string KernelWriter::size_text(const ir::Size& value) {
 std::string KernelWriter::divisor_text(const ir::Size& value) {
   reach(value);
   if (value.is_literal()) {
-    return ir::text("count_t(", value, ")");
+    return is_passed(value.value()) ? passed_divisor(value) : ir::text("count_t(", value, ")");
   }
-  const std::string name = ir::text("divisor", addresses_.size());
-  const auto [entry, is_new] = divisor_texts_.try_emplace(value, "arguments." + name);
+  const auto [entry, is_new] = divisor_texts_.try_emplace(value);
   if (is_new) {
-    members_ << "  Divisor<count_t> " << name << ";\n";
-    addresses_.push_back({.kind = Address::Kind::Size, .offset = value});
-    addresses_.push_back({.kind = Address::Kind::Reciprocal, .offset = value});
+    entry->second = passed_divisor(value);
   }
   return entry->second;
+}
+
+std::string KernelWriter::passed_divisor(const ir::Size& value) {
+  const std::string name = ir::text("divisor", addresses_.size());
+  members_ << "  Divisor<count_t> " << name << ";\n";
+  addresses_.push_back({.kind = Address::Kind::Size, .offset = value});
+  addresses_.push_back({.kind = Address::Kind::Reciprocal, .offset = value});
+  return "arguments." + name;
 }
 
 std::string KernelWriter::passed(const ir::Size& value) {
@@ -71,7 +83,7 @@ std::string KernelWriter::passed(const ir::Size& value) {
 
 void KernelWriter::size(std::string_view name, const ir::Size& value) {
   reach(value);
-  if (value.is_literal()) {
+  if (value.is_literal() && !is_passed(value.value())) {
     line("static constexpr index_t ", name, " = ", value, ";");
   } else {
     line("#define ", name, " ", size_text(value));

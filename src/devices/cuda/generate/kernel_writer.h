@@ -57,6 +57,10 @@ class KernelWriter {
   std::string divisor_text(const ir::Size& value);
   /// An expression that reads even a literal from an argument, so that it is no part of the source.
   std::string passed(const ir::Size& value);
+  std::string passed_divisor(const ir::Size& value);
+  /// From here on, literal sizes are passed too, so that steps which differ only in them have one
+  /// source, and are compiled once.
+  void pass_sizes() { passes_sizes_ = true; }
 
   /// These name such expressions at namespace scope.
   void size(std::string_view name, const ir::Size& value);
@@ -85,6 +89,7 @@ class KernelWriter {
   [[nodiscard]] Launch finish(std::string_view name, std::string_view file, const Grid& grid) const;
 
  private:
+  [[nodiscard]] bool is_passed(std::int64_t literal) const;
   void argument(std::string_view type, std::string_view name, const Address& address);
 
   const fusion::Schedule& schedule_;
@@ -95,6 +100,7 @@ class KernelWriter {
   std::vector<Address> addresses_;
   std::vector<TensorMap> maps_;
   std::map<fusion::BufferId, std::string> buffer_names_;
+  bool passes_sizes_ = false;
   bool has_faults_ = false;
   bool has_failed_ = false;
   std::unordered_map<ir::Size, std::string, ir::SizeHash> size_texts_;
