@@ -73,7 +73,8 @@ class Grouper {
     } else if (node.is<ir::Scatter>()) {
       place_scatter(id);
     } else if (node.is<ir::Concat, ir::Pad>() &&
-               target_.writes_in_parts(node, result_.stored[id])) {
+               (target_.writes_in_parts(node, result_.stored[id]) ||
+ target_.holds_operands(graph_, node))) {
       place_parts(id);
     } else {
       // A Check has a step of its own, which sees every element and ends before any is used.
@@ -140,6 +141,9 @@ class Grouper {
     if (node.traits().is_product) {
       return has_epilogue(node);
     }
+    if (crops_convolution(id)) {
+      return true;
+    }
     if (ends_group_norm(graph_, node)) {
       return target_.runs_as_group_norm(graph_, graph_[skip_reshapes(graph_, node.inputs[0])]);
     }
@@ -151,6 +155,32 @@ class Grouper {
                [&](ValueId input) {
                  return uses_[input] == 1 && continues_product(input, depth + 1);
                });
+  }
+
+  /// Whether the node is a Slice that keeps most of its operand's rows.
+  [[nodiscard]] bool is_crop(const ir::Node& node) const {
+    const auto* slice = node.as<ir::Slice>();
+    return slice != nullptr && slice->step == 1 && slice->axis + 1 < std::ssize(node.type.shape) &&
+           2 * count_of(node) >= count_of(graph_[node.inputs[0]]);
+  }
+
+  /// Whether the value is all that is used of a convolution, whose kernel can then store just that.
+  /// The phases of a transposed convolution are interleaved and cropped so.
+  [[nodiscard]] bool crops_convolution(ValueId id) const {
+    if (!target_.crops() || !is_crop(graph_[id])) {
+      return false;
+    }
+    for (int depth = 0; depth < 2 * kMaxViewDepth; ++depth) {
+      id = graph_[id].inputs[0];
+      const ir::Node& node = graph_[id];
+      if (uses_[id] != 1 || result_.stored[id]) {
+        return false;
+      }
+      if (!node.is<ir::Elementwise, ir::Reshape>() && !keeps_rows(node) && !is_crop(node)) {
+        return node.is<ir::Convolution>() && has_epilogue(node);
+      }
+    }
+    return false;
   }
 
   /// Under autocast, a product is widened before it meets a residual in float32.
@@ -181,7 +211,10 @@ class Grouper {
     if (node.is<ir::Cast>() && node.type.dtype == DType::UInt8 && uses_[node.inputs[0]] == 1) {
       return continues_product(node.inputs[0], -kMaxViewDepth / 2);
     }
-    return node.is<ir::Elementwise>() && (continues_product(id) || adds_widened_product(id));
+    if (node.is<ir::Elementwise>()) {
+      return continues_product(id) || adds_widened_product(id);
+    }
+    return crops_convolution(id);
   }
 
   std::size_t open_kernel(std::optional<std::size_t> group) {
@@ -216,6 +249,12 @@ class Grouper {
     return node.is<ir::Roll>() && node.as<ir::Roll>()->axis != last;
   }
 
+  /// A Check must not see the elements that a crop leaves out.
+  [[nodiscard]] bool checks(std::size_t path) const {
+    const std::optional<std::size_t> group = paths_[path].group;
+    return group && graph_[result_.groups[*group].owner].is<ir::Check>();
+  }
+
   void reach_operands(ValueId id, std::size_t path) {
     const ir::Node& node = graph_[id];
     ++node_counts_[paths_[path].kernel];
@@ -226,7 +265,7 @@ class Grouper {
       for (const ValueId input : node.inputs) {
         reach(input, path);
       }
-    } else if (keeps_rows(node)) {
+    } else if (keeps_rows(node) || (crops_convolution(id) && !checks(path))) {
       const std::size_t next = bend(path, false);
       paths_[next].group = paths_[path].group;
       paths_[next].shuffles = paths_[path].shuffles;

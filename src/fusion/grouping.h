@@ -21,7 +21,7 @@ struct Group {
   /// itself.
   std::optional<std::size_t> part;
   std::optional<ir::ValueId> anchor;
-  /// The Permute and Roll nodes between the anchor and what the step writes, in order.
+  /// The Permute, Roll and Slice nodes between the anchor and what the step writes, in order.
   std::vector<ir::ValueId> shuffles;
   std::vector<Operand> operands;
   int route = 0;

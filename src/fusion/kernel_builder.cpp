@@ -37,6 +37,22 @@ Index KernelBuilder::position() const {
   return kernel_.position();
 }
 
+Index KernelBuilder::follow(ValueId view, const Index& position) {
+  const ir::Node& node = graph_[view];
+  Index result;
+  if (const auto* slice = node.as<ir::Slice>()) {
+    const AxisPosition at(position, graph_[node.inputs[0]].type.shape, slice->axis);
+    const Index shifted = at.coordinate + (0 - slice->start);
+    const int test = in_range(shifted, slice->length);
+    is_kept_ = is_kept_ ? apply(ElementOp::BitAnd, DType::Bool, {*is_kept_, test}) : test;
+    result = at.moved_to(clamp(shifted, 0, slice->length - 1), slice->length);
+  } else {
+    result = target_position(graph_, node, position);
+  }
+  followed_.emplace(view, std::pair(position, result));
+  return result;
+}
+
 int KernelBuilder::element(ValueId value, const Index& position) {
   const ir::Literal* uniform = uniform_literal(graph_, value);
   if (uniform != nullptr) {
@@ -55,7 +71,7 @@ int KernelBuilder::element(ValueId value, const Index& position) {
                                                                 .dtype = ir::compute_type(dtype),
                                                                 .storage = dtype,
                                                                 .buffer = buffer,
-                                                                .index = position});
+                                                                .index = context_.placements.locate(value, position)});
   built_[value].emplace_back(key, result);
   return result;
 }
@@ -73,6 +89,9 @@ int KernelBuilder::compute(ValueId value, const Index& position) {
   }
   if (const auto* op = node.as<ir::SizeValue>()) {
     return append({.kind = Kind::Position, .dtype = DType::Int64, .index = op->size});
+  }
+  if (const auto way = followed_.find(value); way != followed_.end() && way->second.second == position) {
+    return element(node.inputs[0], way->second.first);
   }
   if (is_plain_view(node)) {
     return element(node.inputs[0], source_position(graph_, node, position));
@@ -134,10 +153,10 @@ Kernel KernelBuilder::finish_with_store(int value, ValueId target, const Index& 
   const DType dtype = graph_[target].type.dtype;
   append({.kind = Kind::Store,
           .dtype = ir::compute_type(dtype),
-          .operands = {value},
+          .operands = is_kept_ ? std::vector{value, *is_kept_} : std::vector{value},
           .storage = dtype,
           .buffer = context_.buffers[target],
-          .index = position,
+          .index = context_.placements.locate(target, position),
           .combine = combine});
   return std::move(kernel_);
 }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "fusion/kernel.h"
+#include "fusion/placement.h"
 #include "ir/graph.h"
 
 namespace envoi::fusion {
@@ -16,6 +17,7 @@ struct KernelContext {
   const ir::Graph& graph;
   /// For each value, its buffer, or -1 if it has none and must be computed.
   const std::vector<BufferId>& buffers;
+  const Placements& placements;
   std::vector<std::string>& messages;
 };
 
@@ -30,6 +32,10 @@ class KernelBuilder {
 
   /// Every use of `value` then means the element that the step's anchor gives.
   void set_anchor(ir::ValueId value) { anchor_ = value; }
+
+  /// Where a Permute, a Roll or a Slice after the anchor puts its operand's element at `position`.
+  /// If a Slice leaves that out, the kernel stores nothing for it.
+  Index follow(ir::ValueId view, const Index& position);
 
   /// Loads the value if it has a buffer, else computes it.
   int element(ir::ValueId value, const Index& position);
@@ -63,6 +69,10 @@ class KernelBuilder {
   const ir::Graph& graph_;
   Kernel kernel_;
   std::optional<ir::ValueId> anchor_;
+  /// For each view that was followed, the positions in its operand and in its result.
+  std::unordered_map<ir::ValueId, std::pair<Index, Index>> followed_;
+  /// The instruction that tells whether every such Slice keeps the element.
+  std::optional<int> is_kept_;
   std::unordered_map<ir::ValueId, std::vector<std::pair<Index, int>>> built_;
 };
 

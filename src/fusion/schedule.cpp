@@ -22,7 +22,7 @@ BufferId add_buffer(Schedule& schedule, Buffer::Kind kind, const ir::Type& type)
 
 /// The buffer of each value. Those of the inputs come first, so their ids are the inputs' own.
 std::vector<BufferId> add_buffers(Schedule& schedule, const ir::Graph& graph,
-                                  const std::vector<bool>& stored) {
+                                  const std::vector<bool>& stored, const Placements& placements) {
   std::vector<BufferId> buffers(graph.size(), -1);
   for (ir::ValueId id = 0; id < graph.size(); ++id) {
     const ir::Node& node = graph[id];
@@ -32,9 +32,12 @@ std::vector<BufferId> add_buffers(Schedule& schedule, const ir::Graph& graph,
     } else if (stored[id] && node.is<ir::Constant>()) {
       buffers[id] = add_buffer(schedule, Buffer::Kind::Constant, node.type);
       schedule.buffers.back().weight = node.as<ir::Constant>()->weight;
-    } else if (stored[id]) {
+    } else if (stored[id] && placements.holder(id) == id) {
       buffers[id] = add_buffer(schedule, Buffer::Kind::Temporary, node.type);
     }
+  }
+  for (ir::ValueId id = 0; id < graph.size(); ++id) {
+    buffers[id] = buffers[placements.holder(id)];
   }
   return buffers;
 }
@@ -217,10 +220,11 @@ template struct BasicStep<std::int64_t>;
 
 Schedule make_schedule(const ir::Graph& graph, const Target& target,
                        std::span<const Reuse> reuses) {
-  const Grouping grouping = group_nodes(graph, target);
+  Grouping grouping = group_nodes(graph, target);
+  const Placements placements(graph, target, grouping);
   Schedule schedule;
-  const std::vector<BufferId> buffers = add_buffers(schedule, graph, grouping.stored);
-  const KernelContext context{graph, buffers, schedule.messages};
+  const std::vector<BufferId> buffers = add_buffers(schedule, graph, grouping.stored, placements);
+  const KernelContext context{graph, buffers, placements, schedule.messages};
   schedule.steps.reserve(grouping.groups.size());
   const bool has_origins = ir::has_origins(graph);
   for (const Group& group : grouping.groups) {

@@ -79,7 +79,7 @@ Kernel write_body(const ir::Graph& graph, const Group& group, KernelBuilder buil
     position = target_position(graph, graph[*group.grouping_view], position);
   }
   for (const ValueId shuffle : shuffles) {
-    position = target_position(graph, graph[shuffle], position);
+    position = builder.follow(shuffle, position);
   }
   if (!group.part) {
     const int value = builder.compute(group.owner, position);
@@ -92,13 +92,8 @@ Kernel write_body(const ir::Graph& graph, const Group& group, KernelBuilder buil
   }
   const int value = builder.element(owner.inputs[*group.part], position);
   ir::Combine combine = ir::Combine::Replace;
-  if (const auto* concat = owner.as<ir::Concat>()) {
-    ir::Size start = 0;
-    for (const ValueId earlier : std::span(owner.inputs).first(*group.part)) {
-      start = start + graph[earlier].type.shape[concat->axis];
-    }
-    const AxisPosition at(position, graph[owner.inputs[*group.part]].type.shape, concat->axis);
-    position = at.moved_to(at.coordinate + start, owner.type.shape[concat->axis]);
+  if (owner.is<ir::Concat>()) {
+    position = position_in_concat(graph, owner, *group.part, position);
   } else if (group.part == 1) {
     position = builder.indexed_position(owner, 2, position);
     combine = owner.as<ir::Scatter>()->combine;
@@ -227,7 +222,7 @@ Step build_step(const KernelContext& context, const Group& group) {
   step.result = anchor.type;
   step.route = group.route;
   for (const Operand& operand : group.operands) {
-    step.operands.push_back(operand.view);
+    step.operands.push_back(context.placements.locate(operand.base, operand.view).value_or(operand.view));
     step.operands.back().buffer = context.buffers[operand.base];
   }
   const Grid grid = group.grouping_view ? build_group_norm(context, *group.grouping_view, step) : build_anchor(context, anchor, step);

@@ -47,6 +47,17 @@ class Target {
   /// memory anyway.
   [[nodiscard]] virtual bool writes_in_parts(const ir::Node& node, bool is_stored) const = 0;
 
+  /// Whether the node is a Concat that is written in parts, and inside which its operands may lie, as
+  /// placement.h says. A step may then load other elements of the buffer that it stores to.
+  [[nodiscard]] virtual bool holds_operands(const ir::Graph& /*graph*/,
+                                            const ir::Node& /*node*/) const {
+    return false;
+  }
+
+  /// Whether an epilogue can leave out some of its anchor's result. Its Store then has a second
+  /// operand, and happens only where that is true.
+  [[nodiscard]] virtual bool crops() const { return false; }
+
   /// Whether a Gather of short slices can compute its data, where strides do not describe that.
   [[nodiscard]] virtual bool gathers_from_formulas() const = 0;
 

@@ -99,6 +99,42 @@ Index target_position(const ir::Graph& graph, const ir::Node& view, const Index&
                view.type.shape);
 }
 
+Index position_in_concat(const ir::Graph& graph, const ir::Node& concat, std::size_t part,
+                         const Index& position) {
+  const std::int64_t axis = concat.as<ir::Concat>()->axis;
+  ir::Size start = 0;
+  for (const ir::ValueId earlier : std::span(concat.inputs).first(part)) {
+    start = start + graph[earlier].type.shape[axis];
+  }
+  const AxisPosition at(position, graph[concat.inputs[part]].type.shape, axis);
+  return at.moved_to(at.coordinate + start, concat.type.shape[axis]);
+}
+
+Index position_in(const View& view) {
+  Index position = view.offset;
+  for (int axis = 0; axis < std::ssize(view.dims); ++axis) {
+    position = position + variable(axis, view.dims[axis]) * view.strides[axis];
+  }
+  return position;
+}
+
+std::optional<View> view_at(const Index& position, DType dtype, const ir::Shape& dims) {
+  if (!position.is_affine()) {
+    return std::nullopt;
+  }
+  View view = dense_view(dtype, dims);
+  view.offset = position.constant();
+  ir::Size dense = 1;
+  for (int axis = static_cast<int>(dims.size()) - 1; axis >= 0; --axis) {
+    view.strides[axis] = dims[axis] == 1 ? dense : position.stride(axis).value_or(0);
+    if (!surely_at_most(0, view.strides[axis])) {
+      return std::nullopt;
+    }
+    dense = view.strides[axis] * dims[axis];
+  }
+  return view;
+}
+
 ir::ValueId skip_reshapes(const ir::Graph& graph, ir::ValueId value) {
   while (graph[value].is<ir::Reshape>()) {
     value = graph[value].inputs[0];
@@ -114,16 +150,12 @@ ir::ValueId skip_plain_views(const ir::Graph& graph, ir::ValueId value) {
 }
 
 std::optional<View> strided_view(const ir::Graph& graph, ir::ValueId value, const ir::Shape& dims) {
-  View view = dense_view(graph[value].type.dtype, dims);
+  const View view = dense_view(graph[value].type.dtype, dims);
   value = skip_reshapes(graph, value);
   if (!is_plain_view(graph[value])) {
     return view;
   }
-  const int rank = static_cast<int>(dims.size());
-  Index position;
-  for (int axis = 0; axis < rank; ++axis) {
-    position = position + variable(axis, dims[axis]) * view.strides[axis];
-  }
+  Index position = position_in(view);
   for (int count = 0; is_plain_view(graph[value]); ++count) {
     if (count == kMaxStridedViews) {
       return std::nullopt;
@@ -131,19 +163,7 @@ std::optional<View> strided_view(const ir::Graph& graph, ir::ValueId value, cons
     position = source_position(graph, graph[value], position);
     value = skip_reshapes(graph, graph[value].inputs[0]);
   }
-  if (!position.is_affine()) {
-    return std::nullopt;
-  }
-  view.offset = position.constant();
-  ir::Size dense = 1;
-  for (int axis = rank - 1; axis >= 0; --axis) {
-    view.strides[axis] = dims[axis] == 1 ? dense : position.stride(axis).value_or(0);
-    if (!surely_at_most(0, view.strides[axis])) {
-      return std::nullopt;
-    }
-    dense = view.strides[axis] * dims[axis];
-  }
-  return view;
+  return view_at(position, view.dtype, dims);
 }
 
 ir::Shape operand_shape(const ir::Graph& graph, const ir::Node& anchor, std::size_t position) {

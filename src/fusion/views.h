@@ -33,6 +33,15 @@ Index source_position(const ir::Graph& graph, const ir::Node& view, const Index&
 /// Where a Permute or Roll puts its operand's element at `position`.
 Index target_position(const ir::Graph& graph, const ir::Node& view, const Index& position);
 
+/// Where a Concat puts the element at `position` of its operand `part`.
+Index position_in_concat(const ir::Graph& graph, const ir::Node& concat, std::size_t part,
+                         const Index& position);
+
+/// The position of a view's element, whose coordinate along each axis is the variable of that id.
+Index position_in(const View& view);
+/// The reverse. Nothing if no strides give the position. The view's buffer is not set.
+std::optional<View> view_at(const Index& position, DType dtype, const ir::Shape& dims);
+
 ir::ValueId skip_reshapes(const ir::Graph& graph, ir::ValueId value);
 ir::ValueId skip_plain_views(const ir::Graph& graph, ir::ValueId value);
 

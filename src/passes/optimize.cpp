@@ -9,7 +9,7 @@ ir::Graph optimize(const ir::Graph& graph, const Evaluator& evaluate, Bytes byte
   ir::Graph result = recognize_rope(recognize_rms_norm(graph));
   result = stack_grouped_queries(recognize_attention(recognize_softmax(result)));
   // Permutes sink first, since simplifying turns those that only move axes of size 1 into reshapes.
-  result = simplify(sink_permutes(result));
+  result = drop_scales(simplify(sink_permutes(result)));
   result = split_phases(fold_scales(hoist_slices(result), evaluate));
   if (bytes == Bytes::Multiplied) {
     result = recognize_integer_products(result);

@@ -42,6 +42,31 @@ std::optional<Value> merge_before_permute(Value x) {
                  ir::inverse_axes(order));
 }
 
+/// Permute{axes} of x. If x only splits axes of a permute, as when a sequence becomes an image
+/// again, and `axes` undoes that permute, a reshape is all that is left.
+Value permute_back(Value x, const ir::Dims& axes) {
+  if (!x.node().is<ir::Reshape>() || !x.input(0).node().is<ir::Permute>()) {
+    return permute_once(x, axes);
+  }
+  // For each axis of x, the one beneath the permute that it is a part of.
+  ir::Dims sources;
+  const Value source = x.input(0).input(0);
+  for (const std::int64_t axis : x.input(0).node().as<ir::Permute>()->axes) {
+    ir::Size covered = 1;
+    do {
+      if (std::ssize(sources) == x.rank()) {
+        return permute_once(x, axes);
+      }
+      covered = covered * x.shape()[sources.size()];
+      sources.push_back(axis);
+    } while (covered != source.shape()[axis]);
+  }
+  const auto place = [&](std::int64_t axis) { return std::pair(sources[axis], axis); };
+  return std::ssize(sources) == x.rank() && std::ranges::is_sorted(axes, {}, place)
+             ? reshape(source, ir::permuted(x.shape(), axes))
+             : permute_once(x, axes);
+}
+
 /// The operator that does before Permute{axes} what `node` does after it.
 std::optional<ir::Op> before_permute(const ir::Node& node, const ir::Dims& axes) {
   if (node.is<ir::Elementwise, ir::Cast, ir::Bitcast, ir::Check>()) {
@@ -87,7 +112,7 @@ Value gather_before_permute(Values inputs) {
 
 std::optional<Value> sink(const ir::Node& node, Values inputs) {
   if (const auto* permute = node.as<ir::Permute>()) {
-    return permute_once(merge_before_permute(inputs[0]).value_or(inputs[0]), permute->axes);
+    return permute_back(merge_before_permute(inputs[0]).value_or(inputs[0]), permute->axes);
   }
   if (node.is<ir::Gather>() && inputs[0].node().is<ir::Permute>()) {
     return gather_before_permute(std::move(inputs));
@@ -104,7 +129,7 @@ std::optional<Value> sink(const ir::Node& node, Values inputs) {
   }
   for (Value& input : inputs) {
     const bool is_fill = input.rank() == 0;
-    input = is_fill ? input : permute_once(input, ir::inverse_axes(axes));
+    input = is_fill ? input : permute_back(input, ir::inverse_axes(axes));
   }
   return permute(emit(*op, inputs), axes);
 }

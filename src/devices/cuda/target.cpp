@@ -9,7 +9,9 @@
 #include "devices/cuda/libraries/matrix_layout.h"
 #include "devices/cuda/recurrence_operands.h"
 #include "devices/cuda/route.h"
+#include "devices/cuda/upsampling.h"
 #include "fusion/group_norm.h"
+#include "fusion/placement.h"
 #include "fusion/target.h"
 #include "recipes/composites.h"
 #include "recipes/fourier.h"
@@ -119,6 +121,12 @@ class CudaTarget final : public fusion::Target {
     return node.inputs.size() > kMaxInlinedParts;
   }
 
+  [[nodiscard]] bool holds_operands(const ir::Graph& graph, const ir::Node& node) const override {
+    return fusion::joins_channels(graph, node);
+  }
+
+  [[nodiscard]] bool crops() const override { return true; }
+
   [[nodiscard]] bool gathers_from_formulas() const override { return true; }
 
   [[nodiscard]] bool runs_as_group_norm(const ir::Graph& graph,
@@ -184,8 +192,12 @@ class CudaTarget final : public fusion::Target {
 }  // namespace
 
 ir::Graph optimize(const ir::Graph& graph, const passes::Evaluator& evaluate) {
-  return absorb_recurrence_operands(
-      passes::split_scans(passes::optimize(passes::widen_scatters(graph), evaluate)));
+  ir::Graph result = passes::optimize(passes::widen_scatters(graph), evaluate);
+  if (const std::optional<ir::Graph> transposed = absorb_upsampling(result)) {
+    result = passes::simplify(passes::split_phases(*transposed));
+    result = passes::simplify(passes::fold_constants(result, evaluate));
+  }
+  return absorb_recurrence_operands(passes::split_scans(fusion::nest_concats(result)));
 }
 
 fusion::Schedule make_schedule(const ir::Graph& graph, std::span<const fusion::Reuse> reuses,

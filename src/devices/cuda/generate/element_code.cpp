@@ -20,6 +20,8 @@ using Kind = Instruction::Kind;
 /// The loop variable that runs over the columns of a group. kColumn then counts groups.
 constexpr int kLane = 2;
 constexpr int kMaxWidth = 8;
+/// A smaller offset more often belongs to the formula than to a slice.
+constexpr std::int64_t kMinPassedOffset = 32;
 
 Index split_columns(const Index& index, const ir::Size& columns, int width) {
   return fusion::substitute(index, [&](const fusion::AtomPtr& atom) {
@@ -143,7 +145,7 @@ bool is_half_activation(const std::vector<Instruction>& code, ir::ElementOp op) 
 class CodeWriter {
  public:
   CodeWriter(KernelWriter& writer, const fusion::Kernel& kernel, int width)
-      : writer_(writer), code_(kernel.code), width_(width), lanes_(kernel, width) {
+      : writer_(writer), code_(kernel.code), rows_(kernel.rows), width_(width), lanes_(kernel, width) {
     writer.reach(kernel.rows * kernel.columns);
     assign_phases();
   }
@@ -239,7 +241,24 @@ class CodeWriter {
   }
 
   std::string pointer(std::size_t id, const std::string& lane = "lane") {
-    return text(writer_.buffer(code_[id].buffer), " + ", index_text(lanes_.index(id), lane));
+    // Layers that take different parts of a buffer then have one source.
+    Index index = lanes_.index(id);
+    const bool is_constant =
+        writer_.schedule().buffers[code_[id].buffer].kind == fusion::Buffer::Kind::Constant;
+    const bool passes_pitch = writer_.passes_pitches() && !is_constant;
+    const ir::Size offset = index.constant();
+    std::string passed;
+    if (offset.is_literal() && (offset.value() >= kMinPassedOffset || passes_pitch)) {
+      writer_.reach(index.max());
+      passed = writer_.passed(offset) + " + ";
+      index = index + (0 - offset);
+    }
+    if (const ir::Size pitch = index.stride(fusion::kRow).value_or(0); passes_pitch && index.is_affine() && pitch != 0) {
+      writer_.reach(index.max());
+      passed += text("row * ", writer_.passed(pitch), " + ");
+      index = index + fusion::variable(fusion::kRow, rows_) * (0 - pitch);
+    }
+    return text(writer_.buffer(code_[id].buffer), " + (", passed, index_text(index, lane), ")");
   }
 
   /// The lowest address of a Forward or Backward access.
@@ -285,6 +304,14 @@ class CodeWriter {
     }
     const std::string& value = values_[store.operands[0]];
     const Access access = lanes_.access(id);
+    const bool is_cropped = store.operands.size() > 1;
+    const bool is_pack = (access == Access::Forward || access == Access::Backward) &&
+                         !(is_cropped && lanes_.varies(store.operands[1]));
+    const std::string_view guard = is_cropped ? "if (is_kept) " : "";
+    if (is_cropped) {
+      before_lanes_ += "    bool is_kept;\n";
+      add(Phase::Finish, "is_kept = ", values_[store.operands[1]], ";");
+    }
     const bool adds_words = store.combine == ir::Combine::Add && dtype_size(store.storage) >= 4;
     if (adds_words && ir::is_float(store.storage)) {
       add(Phase::Finish, "atomicAdd(", pointer(id), ", ", value, ");");
@@ -296,12 +323,12 @@ class CodeWriter {
     } else if (store.combine != ir::Combine::Replace) {
       add(Phase::Finish, "update(", pointer(id), ", ", value, ", [](auto a, auto b) { return op::",
           names(store.combine)[static_cast<std::size_t>(store.combine)], "(a, b); });");
-    } else if (access == Access::Forward || access == Access::Backward) {
+    } else if (is_pack) {
       before_lanes_ += text("    Value<", store.storage, "> results[", width_, "];\n");
       add(Phase::Finish, "results", place_in_pack(id), " = ", value, ";");
-      after_lanes_ = text("    store_pack(", pack_pointer(id), ", results);\n");
+      after_lanes_ = text("    ", guard, "store_pack(", pack_pointer(id), ", results);\n");
     } else {
-      add(Phase::Finish, "store(", pointer(id), ", ", value, ");");
+      add(Phase::Finish, guard, "store(", pointer(id), ", ", value, ");");
     }
   }
 
@@ -368,6 +395,7 @@ class CodeWriter {
 
   KernelWriter& writer_;
   const std::vector<Instruction>& code_;
+  ir::Size rows_;
   int width_;
   Lanes lanes_;
   std::vector<Phase> phases_;

@@ -61,6 +61,9 @@ class KernelWriter {
   /// From here on, literal sizes are passed too, so that steps which differ only in them have one
   /// source, and are compiled once.
   void pass_sizes() { passes_sizes_ = true; }
+  /// The same for only where a prologue or body finds its rows: in a Concat, or by themselves.
+  void pass_pitches() { passes_pitches_ = true; }
+  [[nodiscard]] bool passes_pitches() const { return passes_pitches_; }
 
   /// These name such expressions at namespace scope.
   void size(std::string_view name, const ir::Size& value);
@@ -101,6 +104,7 @@ class KernelWriter {
   std::vector<TensorMap> maps_;
   std::map<fusion::BufferId, std::string> buffer_names_;
   bool passes_sizes_ = false;
+  bool passes_pitches_ = false;
   bool has_faults_ = false;
   bool has_failed_ = false;
   std::unordered_map<ir::Size, std::string, ir::SizeHash> size_texts_;

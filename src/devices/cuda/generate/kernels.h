@@ -32,7 +32,7 @@ struct StepContext {
   std::span<const fusion::Step> followers = {};
   std::span<const fusion::Step> trailers = {};
 
-  [[nodiscard]] KernelWriter writer() const { return {schedule, gpu, conditions}; }
+  [[nodiscard]] KernelWriter writer() const;
 
   /// These throw if the step has none.
   [[nodiscard]] const ir::Op& anchor() const;

@@ -3,6 +3,7 @@
 #include "devices/cuda/generate/element_code.h"
 #include "devices/cuda/generate/followers.h"
 #include "devices/cuda/generate/kernels.h"
+#include "devices/cuda/route.h"
 
 namespace envoi::cuda {
 namespace {
@@ -190,6 +191,15 @@ class ReductionWriter {
 
 }  // namespace
 
+KernelWriter StepContext::writer() const {
+  KernelWriter result(schedule, gpu, conditions);
+  if (route_of(step) == Route::GroupNorm ||
+      (step.anchor && std::holds_alternative<ir::Convolution>(*step.anchor))) {
+    result.pass_pitches();
+  }
+  return result;
+}
+
 const ir::Op& StepContext::anchor() const {
   return anchor_of(step);
 }
@@ -208,8 +218,14 @@ Launch pointwise_kernel(const StepContext& context) {
   const int threads = threads_for(total, context.gpu);
 
   KernelWriter writer = context.writer();
+  // Strides cost no more as arguments, but divisors would.
+  const bool has_strides = std::ranges::all_of(
+      body.code, [](const fusion::Instruction& instruction) { return instruction.index.is_affine(); });
+  if (has_strides) {
+    writer.pass_sizes();
+  }
   writer.flag("kOneRow", body.rows == 1);
-  writer.flag("kRagged", !is_multiple(total, threads * items));
+  writer.flag("kRagged", has_strides || !is_multiple(total, threads * items));
   writer.size("kTotal", total);
   writer.divisor("kGroups", groups);
   writer.number("kItems", items);
