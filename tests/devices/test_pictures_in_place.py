@@ -71,7 +71,7 @@ def test_upsampling_of_sizes_that_change(device):
     inputs = [torch.randn(*sizes, 16).half() for sizes in [(2, 5, 6), (1, 2, 2), (3, 40, 9)]]
     dynamic = (dict.fromkeys(range(3), torch.export.Dim.DYNAMIC),)
     (kernel,) = check(module, inputs, device, dynamic)
-    assert "[3, 41, 10, 32]" in kernel
+    assert ", 32] + " in kernel
 
 
 def test_an_upsampled_nan_reaches_only_its_neighbours(device):

@@ -1,47 +1,58 @@
 #include "devices/cuda/upsampling.h"
 
 #include <algorithm>
+#include <span>
 
 #include "fusion/views.h"
 #include "ir/division.h"
 #include "ir/literal.h"
 #include "ir/rewrite.h"
+#include "passes/matching.h"
 
 namespace envoi::cuda {
 namespace {
 
 using ir::Value;
 
+/// A larger factor would multiply the weights for little.
 constexpr std::int64_t kMaxFactor = 8;
 
-/// A convolution's input, without the repetitions along each spatial axis.
+/// A convolution's input without the repetitions along its spatial axes: `source`, in `shape`.
 struct SmallPicture {
+  Value source;
+  ir::Shape shape;
   ir::Dims factors;
-  /// Over the value beneath the input's views.
-  fusion::View view;
 };
 
-/// The input as strides, with each spatial axis split in two, if the second of each only repeats.
-std::optional<fusion::View> without_repeats(const ir::Graph& graph, ir::ValueId input,
-                                            const ir::Dims& factors) {
-  const ir::Shape& shape = graph[input].type.shape;
-  ir::Shape split = {shape.front()};
-  for (std::size_t axis = 0; axis < factors.size(); ++axis) {
-    if (!is_multiple(shape[axis + 1], factors[axis])) {
+/// Takes out a repetition of each run of `run` elements, if those are one step along a spatial axis.
+bool drop_repeats(SmallPicture& small, const ir::Size& run, const ir::Size& factor) {
+  for (std::size_t axis = 1; factor.is_literal() && axis + 1 < small.shape.size(); ++axis) {
+    const std::int64_t whole = small.factors[axis - 1] * factor.value();
+    if (whole > 0 && whole <= kMaxFactor && is_multiple(small.shape[axis], factor.value()) &&
+        ir::product(std::span(small.shape).subspan(axis + 1)) == run) {
+      small.shape[axis] = floor_divide(small.shape[axis], factor);
+      small.factors[axis - 1] = whole;
+      return true;
+    }
+  }
+  return false;
+}
+
+/// Takes out the Broadcast that the picture is a reshape of.
+std::optional<SmallPicture> shrink(SmallPicture small) {
+  const Value repeated = passes::beneath<ir::Reshape>(small.source);
+  if (!repeated.node().is<ir::Broadcast>()) {
+    return std::nullopt;
+  }
+  small.source = repeated.input(0);
+  const std::span<const ir::Size> once = small.source.shape();
+  for (std::size_t axis = once.size(); axis-- > 0;) {
+    const ir::Size& factor = repeated.shape()[axis];
+    if (once[axis] != factor && !drop_repeats(small, ir::product(once.subspan(axis + 1)), factor)) {
       return std::nullopt;
     }
-    split.insert(split.end(), {floor_divide(shape[axis + 1], factors[axis]), factors[axis]});
   }
-  split.push_back(shape.back());
-  std::optional<fusion::View> view = fusion::strided_view(graph, input, split);
-  for (auto axis = std::ssize(factors); view && axis > 0; --axis) {
-    if (factors[axis - 1] > 1 && view->strides[2 * axis] != 0) {
-      return std::nullopt;
-    }
-    view->dims.erase(view->dims.begin() + 2 * axis);
-    view->strides.erase(view->strides.begin() + 2 * axis);
-  }
-  return view;
+  return small;
 }
 
 bool is_plain(const ir::Convolution& op, const ir::Shape& weight) {
@@ -54,28 +65,15 @@ bool is_plain(const ir::Convolution& op, const ir::Shape& weight) {
   return op.groups == 1;
 }
 
-std::optional<SmallPicture> find_small_picture(const ir::Graph& graph, const ir::Node& node) {
+bool may_be_upsampled(const ir::Graph& graph, const ir::Node& node) {
   // An infinity that meets taps of both signs gives NaN, but not if it meets their sum. float32
   // promises that NaN.
   const auto* op = node.as<ir::Convolution>();
-  if (op == nullptr || !ir::is_half(node.type.dtype) ||
-      !graph[fusion::skip_plain_views(graph, node.inputs[1])].is<ir::Constant>() ||
-      !is_literal(graph[node.inputs[1]].type.shape) ||
-      !is_plain(*op, graph[node.inputs[1]].type.shape) ||
-      !fusion::is_plain_view(graph[fusion::skip_reshapes(graph, node.inputs[0])])) {
-    return std::nullopt;
-  }
-  // The last so many axes have one factor. A video's frames may stay as they are.
-  for (std::size_t kept = 0; kept < op->strides.size(); ++kept) {
-    for (std::int64_t factor = kMaxFactor; factor > 1; --factor) {
-      ir::Dims factors(kept, 1);
-      factors.resize(op->strides.size(), factor);
-      if (std::optional<fusion::View> view = without_repeats(graph, node.inputs[0], factors)) {
-        return SmallPicture{std::move(factors), *std::move(view)};
-      }
-    }
-  }
-  return std::nullopt;
+  return op != nullptr && ir::is_half(node.type.dtype) &&
+         graph[fusion::skip_reshapes(graph, node.inputs[0])].is<ir::Broadcast>() &&
+         graph[fusion::skip_plain_views(graph, node.inputs[1])].is<ir::Constant>() &&
+         is_literal(graph[node.inputs[1]].type.shape) &&
+         is_plain(*op, graph[node.inputs[1]].type.shape);
 }
 
 /// Each tap is the sum of the `factor` old ones that meet the copies of one pixel.
@@ -94,13 +92,14 @@ Value sum_taps(Value weight, std::int64_t axis, std::int64_t factor) {
   return sum;
 }
 
-Value convolve_small(ir::Convolution op, const SmallPicture& small, Value x, Value weight) {
-  const Value source(x.graph(), fusion::skip_plain_views(x.graph(), x.id()));
-  const fusion::View& view = small.view;
-  const bool is_whole = view.is_dense() && view.offset == 0 &&
-                        ir::product(view.dims) == ir::product(source.shape());
-  x = is_whole ? reshape(source, view.dims)
-               : emit(ir::Strided{view.dims, view.strides, view.offset}, {source});
+std::optional<Value> convolve_small(ir::Convolution op, Value x, Value weight) {
+  SmallPicture small{x, x.shape(), ir::Dims(op.strides.size(), 1)};
+  while (std::optional<SmallPicture> smaller = shrink(small)) {
+    small = *std::move(smaller);
+  }
+  if (small.shape == x.shape()) {
+    return std::nullopt;
+  }
   weight = cast(weight, DType::Float32);
   for (std::size_t axis = 0; axis < small.factors.size(); ++axis) {
     const std::int64_t factor = small.factors[axis];
@@ -109,25 +108,20 @@ Value convolve_small(ir::Convolution op, const SmallPicture& small, Value x, Val
     op.before[axis] = op.before[axis] + (factor - 1);
     op.after[axis] = op.after[axis] + (factor - 1);
   }
-  return emit(op, {x, cast(weight, x.dtype())});
+  return emit(op, {reshape(small.source, small.shape), cast(weight, x.dtype())});
 }
 
 }  // namespace
 
 std::optional<ir::Graph> absorb_upsampling(const ir::Graph& graph) {
-  const auto is_upsampled = [&](const ir::Node& node) {
-    return find_small_picture(graph, node).has_value();
-  };
-  if (std::ranges::none_of(graph, is_upsampled)) {
+  const auto is_candidate = [&](const ir::Node& node) { return may_be_upsampled(graph, node); };
+  if (std::ranges::none_of(graph, is_candidate)) {
     return std::nullopt;
   }
-  const auto rule = [&](ir::Graph& /*result*/, ir::ValueId old,
-                        const ir::Values& inputs) -> std::optional<Value> {
-    const std::optional<SmallPicture> small = find_small_picture(graph, graph[old]);
-    if (!small) {
-      return std::nullopt;
-    }
-    return convolve_small(*graph[old].as<ir::Convolution>(), *small, inputs[0], inputs[1]);
+  const auto rule = [&](ir::Graph& /*result*/, ir::ValueId old, const ir::Values& inputs) {
+    const ir::Node& node = graph[old];
+    return is_candidate(node) ? convolve_small(*node.as<ir::Convolution>(), inputs[0], inputs[1])
+                              : std::nullopt;
   };
   return rewrite(graph, rule);
 }
