@@ -19,8 +19,7 @@ int knob(const char* name, int usual) {
 #define kResidentBlocks knob("GN_RESIDENT", 2)
 #define kWarps (kThreads / 32)
 /// Packs that a thread has in flight.
-#define kHeld knob("GN_HELD", 6)
-constexpr int kMaxCluster = 8;
+#define kHeld knob("GN_HELD", 3)
 /// Bounds the moments that a block keeps in shared memory.
 constexpr std::int64_t kMaxSlabSets = 64;
 /// What a block takes of each pixel: two sectors where the cache holds the tensor, else a line.
@@ -28,8 +27,7 @@ constexpr std::int64_t kMaxSlabSets = 64;
 #define kStreamedSlabBytes knob("GN_STREAMED", 128)
 /// Beyond so many packs for each thread, a second kernel costs less than the narrow slabs or the
 /// idle multiprocessors do.
-#define kMaxWholeItems knob("GN_ITEMS", 24)
-#define kItemsBeforeSplitting knob("GN_SPLIT", 3)
+#define kMaxWholeItems knob("GN_ITEMS", 8)
 constexpr std::int64_t kMomentsBytes = 16;
 
 int pack_width_of(DType dtype, std::int64_t channels) {
@@ -58,19 +56,18 @@ class GroupNormWriter {
         width_(pack_width_of(context.step.result.dtype, sets_ * set_channels_)) {}
 
   [[nodiscard]] std::vector<Launch> write() const {
-    if (pixels_.is_literal()) {
-      const Slab slab = slab_of(kCachedSlabBytes);
-      const std::int64_t items = divide_up(pixels_.value(), slab.block_pixels());
-      const int cluster = cluster_for(slab, items);
-      if (divide_up(items, cluster) <= kMaxWholeItems) {
-        return {launch(Pass::Whole, slab, cluster)};
-      }
+    const Slab narrow = slab_of(kCachedSlabBytes);
+    if (surely_at_most(pixels_, narrow.block_pixels() * kMaxWholeItems)) {
+      return {launch(Pass::Whole, narrow, 1)};
     }
     const Slab slab = slab_of(kStreamedSlabBytes);
     const ir::Size room =
         floor_divide(context_.gpu.multiprocessors * kResidentBlocks, count_slabs(slab));
     const ir::Size splits =
         maximum(minimum(room, divide_up(pixels_, slab.block_pixels() * kHeld)), 1);
+    if (splits == 1) {
+      return {launch(Pass::Whole, slab, 1)};
+    }
     return {launch(Pass::Measure, slab, splits), launch(Pass::Apply, slab, splits)};
   }
 
@@ -92,20 +89,7 @@ class GroupNormWriter {
     return pictures_ * (sets_ / slab.sets);
   }
 
-  /// `items` is what each thread of a single block would take.
-  [[nodiscard]] int cluster_for(const Slab& slab, std::int64_t items) const {
-    if (!context_.gpu.has_clusters()) {
-      return 1;
-    }
-    const std::int64_t slabs = typical(count_slabs(slab));
-    const std::int64_t room = context_.gpu.multiprocessors * knob("GN_ROOM", 1) / slabs;
-    const int spread = std::min<int>(static_cast<int>(std::bit_floor<std::uint64_t>(room)),
-                                     power_of_two(divide_up(items, kItemsBeforeSplitting), 1, kMaxCluster));
-    return std::max(spread, power_of_two(divide_up(items, knob("GN_FIT", 12)), 1, kMaxCluster));
-  }
-
   [[nodiscard]] Launch launch(Pass pass, const Slab& slab, const ir::Size& splits) const {
-    const int cluster = pass == Pass::Whole ? static_cast<int>(splits.value()) : 1;
     // Longer runs would save little, and make more distinct kernels.
     const std::int64_t run = std::gcd(set_channels_, std::min(width_, 2));
     const double epsilon = std::get<ir::LayerNorm>(context_.anchor()).epsilon;
@@ -115,7 +99,6 @@ class GroupNormWriter {
     writer.condition("IS_WHOLE", pass == Pass::Whole);
     writer.flag("kMeasures", pass != Pass::Apply);
     writer.flag("kApplies", pass != Pass::Measure);
-    writer.number("kCluster", cluster);
     writer.number("kWidth", width_);
     writer.number("kRun", run);
     writer.number("kHeld", kHeld);
@@ -148,10 +131,9 @@ class GroupNormWriter {
     Launch result = writer.finish("group_norm", "group_norm.cuh",
                                   {.blocks = count_slabs(slab) * splits,
                                    .threads = kThreads,
-                                   .resident_blocks = kResidentBlocks,
-                                   .cluster_blocks = cluster});
-    result.prefers_l1 = knob("GN_L1", 0) == 1 || (knob("GN_L1", 0) == 0 && pass != Pass::Whole);
-    result.variant = pass == Pass::Whole ? ir::text("by groups, cluster ", cluster)
+                                   .resident_blocks = kResidentBlocks});
+    result.prefers_l1 = knob("GN_L1", 0) == 1;
+    result.variant = pass == Pass::Whole ? "by groups"
                                          : (pass == Pass::Measure ? "by groups, moments" : "by groups, scaling");
     return result;
   }

@@ -60,6 +60,55 @@ Launch window_kernel(const StepContext& context, int width) {
   return launch;
 }
 
+/// The number of outputs, up to `most`, that divides a line with the least waste.
+int strip_positions(const ir::Size& outputs, int most) {
+  const std::int64_t length = typical(outputs);
+  return static_cast<int>(divide_up(length, divide_up(length, most)));
+}
+
+Launch strip_kernel(const StepContext& context, int width, int most_positions) {
+  const fusion::Step& step = context.step;
+  const std::array axes = axes_of(context);
+  const ir::Size& outputs = axes[2].output;
+  const int positions = strip_positions(outputs, most_positions);
+  const ir::Size strips = divide_up(outputs, positions);
+  const ir::Size total = step.result.shape.front() * axes[0].output * axes[1].output * strips *
+                         (step.body.columns.value() / width);
+  const fusion::View& filter = step.operands[1];
+
+  KernelWriter writer = context.writer();
+  writer.operand("input", step.operands[0]);
+  write_geometry(writer, context);
+  writer.alias("Number", ir::compute_type(step.result.dtype));
+  writer.number("kWidth", width);
+  writer.number("kPositions", positions);
+  writer.number("kLinesTogether", axes[0].window * axes[1].window <= 3 ? 3 : 1);
+  writer.flag("kRagged", !is_multiple(outputs, positions));
+  writer.size("kLineOutputs", outputs);
+  writer.divisor("kStrips", strips);
+  writer.size("kTotal", total);
+  write_code(writer, "Filter", view_reader(channels_last(filter), filter.dims.size() - 1), width);
+  write_code(writer, "Body", step.body, width);
+  Launch launch = writer.finish(
+      "depthwise", "depthwise.cuh",
+      {.blocks = divide_up(total, kThreads), .threads = kThreads, .resident_blocks = 4});
+  launch.variant = ir::text("width ", width, ", positions ", positions);
+  launch.prefers_l1 = true;
+  return launch;
+}
+
+/// Whether neighbours in a line share inputs, and there are enough to fill the GPU in strips.
+bool suits_strips(const StepContext& context) {
+  constexpr std::int64_t kMaxLineTaps = 9;
+  constexpr std::int64_t kFewestElementsEach = 8192;
+  const Axis axis = axes_of(context)[2];
+  const ir::Type& result = context.step.result;
+  return std::holds_alternative<ir::Convolution>(context.anchor()) &&
+         result.dtype != DType::Float64 && axis.dilation == 1 && axis.stride <= 2 &&
+         axis.stride < axis.window && axis.window <= kMaxLineTaps && result.elements().is_literal() &&
+         result.count() >= context.gpu.multiprocessors * kFewestElementsEach;
+}
+
 Launch narrow_group_kernel(const StepContext& context, int width, int positions) {
   const fusion::Step& step = context.step;
   const fusion::View& filter = step.operands[1];
@@ -153,6 +202,12 @@ Choices window_kernels(const StepContext& context) {
   const fusion::View& input = context.step.operands[0];
   const int widest = std::min(8, static_cast<int>(16 / dtype_size(input.dtype)));
   int width = pack_width(input, widest);
+  if (suits_strips(context)) {
+    if (const char* text = std::getenv("DW")) {
+      return {text[1] == '0' ? window_kernel(context, width) : strip_kernel(context, std::min(width, text[0] - '0'), text[1] - '0')};
+    }
+    return {strip_kernel(context, std::min(width, 4), 8 / static_cast<int>(axes_of(context)[2].stride))};
+  }
   // A small step is quickest with many short threads.
   const std::int64_t elements = typical(context.step.result.elements());
   while (width > 2 && elements / width < context.gpu.multiprocessors * 256) {

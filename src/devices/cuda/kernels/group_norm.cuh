@@ -2,14 +2,12 @@
 // channels, which make kSlabSets whole sets of channels that are normalized together. kSplits blocks
 // share the pixels of a slab, and a thread keeps to one pack.
 //
-// A kernel that both kMeasures and kApplies has those blocks as a cluster. Otherwise one kernel
-// leaves its moments in the workspace for the next.
+// With one block for a slab, one kernel both kMeasures and kApplies. Otherwise the first leaves its
+// moments in the workspace for the second.
 
-#include "cluster.cuh"
 #include "team.cuh"
 
 constexpr int kWarps = kThreads / 32;
-constexpr bool kIsWhole = kMeasures && kApplies;
 /// A thread has moments for each kRun neighbouring channels, which are always of one set.
 constexpr int kRuns = kWidth / kRun;
 
@@ -102,9 +100,9 @@ INLINE constexpr int skewed(count_t position) {
   return position + position / 32;
 }
 
-/// Calls `publish(set, part, moments)` in one warp for each of the kParts parts of each set.
-template <class Publish>
-INLINE void merge_threads(const Arguments& arguments, const RunningMoments& own, Publish publish) {
+/// Stores kParts moments for each set, which a warp each merges. Those of one set lie before those
+/// that other blocks have for it.
+INLINE void merge_threads(const Arguments& arguments, const RunningMoments& own, Moments* partials) {
   __shared__ float counts[kThreads];
   __shared__ float means[skewed(kThreads * kRuns)];
   __shared__ float squares[skewed(kThreads * kRuns)];
@@ -114,9 +112,6 @@ INLINE void merge_threads(const Arguments& arguments, const RunningMoments& own,
     squares[skewed(threadIdx.x * kRuns + run)] = own.squares[run];
   }
   __syncthreads();
-  if constexpr (kCluster > 1) {
-    await_cluster();
-  }
   NO_UNROLL for (count_t task = threadIdx.x / 32; task < kSlabSets * kParts; task += kWarps) {
     const int set = task / kPartsDivisor;
     const int part = task % kPartsDivisor;
@@ -126,7 +121,10 @@ INLINE void merge_threads(const Arguments& arguments, const RunningMoments& own,
       return Moments{counts[run / kRuns], means[skewed(run)], squares[skewed(run)]};
     };
     const int first = part * 32 + threadIdx.x % 32;
-    publish(set, part, merge_in_warp(first, kBlockPixels * kSetRuns, kParts * 32, of_run));
+    const Moments merged = merge_in_warp(first, kBlockPixels * kSetRuns, kParts * 32, of_run);
+    if (threadIdx.x % 32 == 0) {
+      partials[set * kSplits * kParts + part] = merged;
+    }
   }
 }
 
@@ -168,14 +166,11 @@ INLINE void run(const Arguments& arguments) {
       index_t(slab % kSlabsDivisor) * kSlabPacks + pack_in_slab};
 
 #if IS_WHOLE
-  __shared__ Moments partials[(kMaxSlabSets > kWarps ? kMaxSlabSets : kWarps) * kCluster];
+  __shared__ Moments partials[kMaxSlabSets > kWarps ? kMaxSlabSets : kWarps];
 #else
   Moments* partials =
       reinterpret_cast<Moments*>(arguments.workspace) + slab * (kSlabSets * kSplits * kParts);
 #endif
-  if constexpr (kCluster > 1) {
-    arrive_in_cluster();
-  }
   Prologue prologues[kHeld];
   Body bodies[kHeld];
   share.prefetch(bodies, 0);
@@ -199,20 +194,9 @@ INLINE void run(const Arguments& arguments) {
     share.fetch(bodies, 0);
   }
   if constexpr (kMeasures) {
-    merge_threads(arguments, own, [&](int set, int part, const Moments& moments) {
-      Moments* place = partials + (set * kSplits + split) * kParts + part;
-      if (const int lane = threadIdx.x % 32; lane < kCluster) {
-        if constexpr (kCluster > 1) {
-          place = in_block(place, lane);
-        }
-        *place = moments;
-      }
-    });
+    merge_threads(arguments, own, partials + split * kParts);
   }
-  if constexpr (kCluster > 1) {
-    arrive_in_cluster();
-    await_cluster();
-  } else if constexpr (kIsWhole) {
+  if constexpr (kMeasures && kApplies) {
     __syncthreads();
   }
 
