@@ -1,10 +1,10 @@
 #include "fusion/group_norm.h"
 
 #include <algorithm>
-#include <cmath>
-#include <span>
 
 #include "fusion/views.h"
+#include "ir/bounds.h"
+#include "ir/division.h"
 #include "ir/literal.h"
 #include "ir/rewrite.h"
 #include "passes/matching.h"
@@ -37,6 +37,13 @@ struct Element {
   [[nodiscard]] bool is(ElementOp op) const { return value.node().is(op); }
   [[nodiscard]] Element operand(std::size_t which) const { return {value.input(which), position}; }
 
+  /// Beneath the cast that widens a half type.
+  [[nodiscard]] Element unwidened() const {
+    const bool widens = value.node().is<ir::Cast>() && value.dtype() == DType::Float32 &&
+                        ir::is_half(value.input(0).dtype());
+    return widens ? operand(0) : *this;
+  }
+
   bool operator==(const Element& other) const {
     return value.id() == other.value.id() && position == other.position;
   }
@@ -45,16 +52,7 @@ struct Element {
   Index position;
 };
 
-/// Beneath reshapes, and the cast that widens a half type.
-Value source_of(Value x) {
-  x = passes::beneath<ir::Reshape>(x);
-  const bool widens = x.node().is<ir::Cast>() && x.dtype() == DType::Float32 &&
-                      ir::is_half(x.input(0).dtype());
-  return widens ? passes::beneath<ir::Reshape>(x.input(0)) : x;
-}
-
-/// The operand of a sum as [kept, summed, kept, summed], if it has those and only those runs of axes.
-/// The first and the last may be empty.
+/// The operand of a sum as [kept, summed, kept, summed], if it has no more runs of axes than those.
 std::optional<ir::Shape> grouped_shape(Value sum) {
   const auto* op = sum.node().as<ir::Reduce>();
   if (op == nullptr || op->kind != ir::Reduction::Sum) {
@@ -69,25 +67,26 @@ std::optional<ir::Shape> grouped_shape(Value sum) {
     }
     shape[run] = shape[run] * sum.input(0).shape()[axis];
   }
-  return run >= 2 ? std::optional(shape) : std::nullopt;
+  return run > 0 ? std::optional(shape) : std::nullopt;
 }
 
 /// The statistics of x, as they meet its element at (picture, pixel, group, channel).
 class Statistics {
  public:
-  Statistics(Value x, ir::Shape shape) : x_(source_of(x)), shape_(std::move(shape)) {
+  /// `order` is that in which x has those four axes.
+  Statistics(Value x, ir::Shape shape, const ir::Dims& order) : x_(x), shape_(std::move(shape)) {
     for (int axis = 0; axis < std::ssize(shape_); ++axis) {
       coordinates_.push_back(variable(axis, shape_[axis]));
     }
+    position_ = ravel(ir::permuted(coordinates_, order), ir::permuted(shape_, order));
   }
 
-  [[nodiscard]] Element element_of(Value value) const {
-    return {value, ravel(coordinates_, shape_)};
-  }
+  /// Of a value in the shape of x.
+  [[nodiscard]] Element element_of(Value value) const { return {value, position_}; }
 
   [[nodiscard]] bool is_mean(const Element& element) const {
-    const std::optional<Value> terms = averaged(element);
-    return terms && source_of(*terms).id() == x_.id();
+    const std::optional<Element> term = averaged(element);
+    return term && is_x(*term);
   }
 
   /// If the element is 1 / sqrt(variance + epsilon).
@@ -99,23 +98,27 @@ class Statistics {
     return is_variance(sum.operand(0)) ? passes::number_in(sum.operand(1).value) : std::nullopt;
   }
 
-  /// The element's value in the shape [pictures, pixels, groups, channels], if it has one for each
-  /// channel or one for all.
-  [[nodiscard]] std::optional<Value> along_channels(const Element& element) const {
+  /// The element's value in the shape of x, if it varies along one axis of that at most.
+  [[nodiscard]] std::optional<Value> spread(const Element& element) const {
     const ir::Size count = element.value.node().type.elements();
-    if (count == 1) {
-      return broadcast(reshape(element.value, {1}), shape_);
+    const std::vector<Index> coordinates = unravel(position_, x_.shape());
+    for (std::size_t axis = 0; axis < coordinates.size(); ++axis) {
+      if (count == 1 || (count == x_.shape()[axis] && element.position == coordinates[axis])) {
+        ir::Shape along(coordinates.size(), 1);
+        along[axis] = count;
+        return broadcast(reshape(element.value, along), x_.shape());
+      }
     }
-    if (count != shape_[2] * shape_[3] ||
-        element.position != coordinates_[2] * shape_[3] + coordinates_[3]) {
-      return std::nullopt;
-    }
-    return broadcast(reshape(element.value, {shape_[2], shape_[3]}), shape_);
+    return std::nullopt;
   }
 
  private:
+  [[nodiscard]] bool is_x(const Element& element) const {
+    return element.unwidened() == element_of(x_).unwidened();
+  }
+
   /// What the element is the mean of, over the group.
-  [[nodiscard]] std::optional<Value> averaged(const Element& element) const {
+  [[nodiscard]] std::optional<Element> averaged(const Element& element) const {
     if (!element.is(ElementOp::Divide)) {
       return std::nullopt;
     }
@@ -123,24 +126,24 @@ class Statistics {
     const bool is_own = grouped_shape(sum.value) == shape_ &&
                         sum.position == coordinates_[0] * shape_[2] + coordinates_[2];
     return is_own && passes::is_filled_with(element.operand(1).value, shape_[1] * shape_[3])
-               ? std::optional(sum.value.input(0))
+               ? std::optional(Element(sum.value.input(0), ravel(coordinates_, shape_)))
                : std::nullopt;
   }
 
   [[nodiscard]] bool is_variance(const Element& element) const {
-    const std::optional<Value> squares = averaged(element);
-    if (!squares || !squares->node().is(ElementOp::Multiply) ||
-        squares->input(0).id() != squares->input(1).id()) {
+    const std::optional<Element> square = averaged(element);
+    if (!square || !square->is(ElementOp::Multiply) || square->operand(0) != square->operand(1)) {
       return false;
     }
-    const Value distance = squares->input(0);
-    return distance.node().is(ElementOp::Subtract) &&
-           source_of(distance.input(0)).id() == x_.id() && is_mean(element_of(distance.input(1)));
+    const Element distance = square->operand(0);
+    return distance.is(ElementOp::Subtract) && is_x(distance.operand(0)) &&
+           is_mean(distance.operand(1));
   }
 
   Value x_;
   ir::Shape shape_;
   std::vector<Index> coordinates_;
+  Index position_;
 };
 
 /// The shape of the sum that a scale comes from, through first operands.
@@ -154,25 +157,11 @@ std::optional<ir::Shape> find_grouped_shape(Value scale) {
   return grouped_shape(scale);
 }
 
-Value normalize_groups(Value x, const ir::Shape& shape, double epsilon) {
-  const ir::Size length = shape[1] * shape[3];
-  const Value apart = emit(ir::Permute{swapping_axes()}, {reshape(x, shape)});
-  const auto filled = [&](double number) {
-    return full(x.graph(), ir::make_literal(x.dtype(), number), {length});
-  };
-  const Value rows = reshape(apart, {shape[0], shape[2], length});
-  const Value norm = emit(ir::LayerNorm{epsilon}, {rows, filled(1), filled(-0.0)});
-  return emit(ir::Permute{swapping_axes()}, {reshape(norm, apart.shape())});
-}
-
-/// x * scale + (bias - mean * scale), where scale is weight / sqrt(variance + epsilon).
-std::optional<Value> match_group_norm(const ir::Values& operands, const TakesGroupNorm& takes) {
+/// x * scale + (bias - mean * scale), where scale is weight / sqrt(variance + epsilon). `shape` is x
+/// as the kernel is to take it.
+std::optional<Value> match_standardizing(const ir::Values& operands, const Statistics& statistics,
+                                         const ir::Shape& shape) {
   const Value x = operands[0];
-  const std::optional<ir::Shape> shape = find_grouped_shape(operands[1]);
-  if (!shape || ir::product(*shape) != ir::product(x.shape()) || !takes({x.dtype(), *shape})) {
-    return std::nullopt;
-  }
-  const Statistics statistics(x, *shape);
   const Element scale = statistics.element_of(operands[1]);
   const Element shift = statistics.element_of(operands[2]);
   const bool has_weight = scale.is(ElementOp::Multiply);
@@ -185,19 +174,59 @@ std::optional<Value> match_group_norm(const ir::Values& operands, const TakesGro
   const std::optional<double> epsilon =
       statistics.epsilon_in(has_weight ? scale.operand(0) : scale);
   const auto filled = [&](double number) {
-    return full(x.graph(), ir::make_literal(operands[1].dtype(), number), *shape);
+    return full(x.graph(), ir::make_literal(operands[1].dtype(), number), x.shape());
   };
-  const auto weight = has_weight ? statistics.along_channels(scale.operand(1)) : filled(1);
-  const auto bias = has_bias ? statistics.along_channels(shift.operand(1)) : filled(-0.0);
+  const auto weight = has_weight ? statistics.spread(scale.operand(1)) : filled(1);
+  const auto bias = has_bias ? statistics.spread(shift.operand(1)) : filled(-0.0);
   if (!epsilon || !weight || !bias || !statistics.is_mean(scaled_mean.operand(0)) ||
       scaled_mean.operand(1) != scale) {
     return std::nullopt;
   }
-  const Value norm = normalize_groups(x, *shape, *epsilon);
-  return reshape(apply(ElementOp::ScaleShift, {norm, *weight, *bias}), x.shape());
+  const Value norm = reshape(normalize_groups(reshape(x, shape), *epsilon), x.shape());
+  return apply(ElementOp::ScaleShift, {norm, *weight, *bias});
+}
+
+/// With the channels first, a group lies in one piece, and serves as a picture of its own.
+std::optional<ir::Shape> as_pictures(const ir::Shape& shape) {
+  constexpr std::int64_t kPixelChannels = 8;
+  // A shorter group would leave most of a block idle.
+  constexpr std::int64_t kShortestGroup = 4096;
+  const ir::Size length = shape[1] * shape[3];
+  if (!is_multiple(length, kPixelChannels) || surely_less(length, kShortestGroup)) {
+    return std::nullopt;
+  }
+  return ir::Shape{shape[0] * shape[2], floor_divide(length, kPixelChannels), 1, kPixelChannels};
+}
+
+std::optional<Value> match_group_norm(const ir::Values& operands, const TakesGroupNorm& takes) {
+  const Value x = operands[0];
+  const std::optional<ir::Shape> summed = find_grouped_shape(operands[1]);
+  if (!summed || ir::product(*summed) != ir::product(x.shape())) {
+    return std::nullopt;
+  }
+  const auto match = [&](const ir::Dims& order, const std::optional<ir::Shape>& shape) {
+    return shape && takes({x.dtype(), *shape})
+               ? match_standardizing(operands, Statistics(x, *summed, order), *shape)
+               : std::nullopt;
+  };
+  const bool has_channels_last = (*summed)[2] * (*summed)[3] != 1;
+  const std::optional<Value> norm = has_channels_last ? match({0, 1, 2, 3}, summed) : std::nullopt;
+  return norm ? norm : match({0, 2, 3, 1}, as_pictures(*summed));
 }
 
 }  // namespace
+
+Value normalize_groups(Value x, double epsilon) {
+  const ir::Shape& shape = x.shape();
+  const ir::Size length = shape[1] * shape[3];
+  const Value apart = emit(ir::Permute{swapping_axes()}, {x});
+  const auto filled = [&](double number) {
+    return full(x.graph(), ir::make_literal(x.dtype(), number), {length});
+  };
+  const Value rows = reshape(apart, {shape[0], shape[2], length});
+  const Value norm = emit(ir::LayerNorm{epsilon}, {rows, filled(1), filled(-0.0)});
+  return emit(ir::Permute{swapping_axes()}, {reshape(norm, apart.shape())});
+}
 
 ir::Graph recognize_group_norms(const ir::Graph& graph, const TakesGroupNorm& takes) {
   const auto scales = [](const ir::Node& node) { return node.is(ElementOp::ScaleShift); };

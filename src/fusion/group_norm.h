@@ -3,16 +3,19 @@
 #include <functional>
 #include <optional>
 
-#include "ir/graph.h"
+#include "ir/value.h"
 
 /// A group norm has no operator. For fusion it is a LayerNorm, with no weights, of a view that makes
 /// a row of each group. A target may run that where the channels lie, last.
 namespace envoi::fusion {
 
-/// Whether a target runs the norm of a value [pictures, pixels, groups, channels of a group].
+/// That form, for x [pictures, pixels, groups, channels of a group].
+ir::Value normalize_groups(ir::Value x, double epsilon);
+
+/// Whether a target runs the norm of such an x.
 using TakesGroupNorm = std::function<bool(const ir::Type& grouped)>;
 
-/// Gives that form to what scales and shifts a channels-last value by its own mean and variance, as
+/// Gives that form to what scales and shifts a value by its own mean and variance, as
 /// group and instance norms do. No pass may follow, since it would merge the views.
 ir::Graph recognize_group_norms(const ir::Graph& graph, const TakesGroupNorm& takes);
 

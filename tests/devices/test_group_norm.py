@@ -1,4 +1,4 @@
-"""Group and instance norms of channels-last pictures, in the cuda device's kernel for them."""
+"""Group and instance norms in the cuda device's kernel for them."""
 
 import pytest
 import torch
@@ -71,6 +71,26 @@ def test_an_instance_norm(affine, device):
     module = ChannelsLast(torch.nn.InstanceNorm2d(24, affine=affine), after=torch.relu)
     model = load_norm(module, x, device)
     assert_near(model(x), module.double()(x.double()), torch.float16)
+    assert_only_norms(model)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("groups", [3, 12, None], ids=["groups", "channels", "instance"])
+def test_a_norm_with_the_channels_first(groups, layout, device):
+    x = pictures(2, 72, 100, 12).movedim(-1, 1).contiguous(memory_format=layout)
+    norm = torch.nn.GroupNorm(groups, 12) if groups else torch.nn.InstanceNorm2d(12, affine=True)
+    for parameter in norm.parameters():
+        torch.nn.init.normal_(parameter)
+    model = load_norm(norm, x, device)
+    assert_near(model(x), norm.double()(x.double()), torch.float32)
+    assert_only_norms(model)
+
+
+def test_a_batch_norm_by_its_own_statistics(device):
+    x = pictures(5, 9, 7, 24)
+    module = ChannelsLast(torch.nn.BatchNorm2d(24, track_running_stats=False))
+    model = load_norm(module, x, device)
+    assert_matches(model(x), module(x))
     assert_only_norms(model)
 
 

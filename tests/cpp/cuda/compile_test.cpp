@@ -6,6 +6,7 @@
 
 #include "devices/cuda/blueprint.h"
 #include "devices/cuda/system/compiler.h"
+#include "fusion/group_norm.h"
 #include "ir/literal.h"
 #include "ir/value.h"
 
@@ -160,6 +161,16 @@ TEST_P(CompileTest, AlongAxes) {
   output(ir::emit(ir::Scan{Reduction::Sum}, {x}));
   output(ir::emit(ir::ArgSort{true}, {ir::slice(wide, 1, 0, 3000)}));
   expect_compiles({Route::Normalize, Route::Reduce, Route::Scan, Route::Sort});
+}
+
+TEST_P(CompileTest, GroupNormsAndStrips) {
+  const Value small = input(DType::Float32, {2, 49, 7, 3});
+  const Value large = input(DType::BFloat16, {8, 4096, 32, 10});
+  output(fusion::normalize_groups(small, 1e-5));
+  const Value image = ir::reshape(fusion::normalize_groups(large, 1e-5), {8, 64, 64, 320});
+  const ir::Convolution depthwise{{1, 1}, {3, 3}, {3, 3}, {1, 1}, {1, 1}, 320};
+  output(ir::emit(depthwise, {image, weight(image.dtype(), {320, 7, 7, 1})}));
+  expect_compiles({Route::GroupNorm, Route::Window});
 }
 
 TEST_P(CompileTest, LinearAlgebraAndTransforms) {

@@ -3,6 +3,7 @@
 #include <span>
 #include <utility>
 
+#include "fusion/group_norm.h"
 #include "ir/text.h"
 #include "ir/value.h"
 
@@ -30,6 +31,7 @@ class Catalog {
     add_decoding();
     add_experts();
     add_convolutions();
+    add_group_norms();
     add_attention();
     add_paged_attention();
     add_recurrences();
@@ -160,6 +162,15 @@ class Catalog {
         const ir::Convolution op{{1, 1}, {1, 1}, {1, 1}, {1, 1}, {1, 1}, groups};
         finish(ir::emit(op, {image, filters}), "convolution of ", side, " by ", channels, " in ",
                groups);
+      }
+    }
+  }
+
+  void add_group_norms() {
+    for (const ir::Size& pixels : ir::Shape{64, 65536, rows_}) {
+      for (const std::int64_t channels : {1, 10}) {
+        finish(fusion::normalize_groups(input(kHalf, {2, pixels, 128, channels}), 1e-5), "group norm of ", pixels,
+               " by ", channels);
       }
     }
   }
