@@ -32,7 +32,7 @@ enum class InstructionKind : std::uint8_t {
   /// The first operand. If the second is false, the call fails with Schedule::messages[message].
   Check,
   /// buffer[index] meets the operand, converted to `storage`, as `combine` says. It has no
-  /// result.
+  /// result, and does nothing if a second operand is false.
   Store,
 };
 

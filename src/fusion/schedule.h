@@ -80,7 +80,7 @@ struct BasicStep {
   std::vector<BasicView<Number>> operands;
   BasicReductionExtents<Number> extents;
   /// Ends in the step's Store. It may load the very element that it stores, and no other element of
-  /// that buffer.
+  /// that buffer, unless the target `holds_operands`.
   BasicKernel<Number> body;
   /// The body is a Scatter: it leaves some elements as they are and may store others many times.
   bool scatters = false;

@@ -1,5 +1,3 @@
-#include <cmath>
-
 #include "passes/matching.h"
 #include "passes/recognize.h"
 
@@ -7,12 +5,6 @@ namespace envoi::passes {
 namespace {
 
 using ir::Value;
-
-/// Only a shift of -0 leaves every number as it is.
-bool shifts_zeros(Value value) {
-  return value.node().is(ir::ElementOp::ScaleShift) &&
-         !std::signbit(number_in(value.input(2)).value_or(0));
-}
 
 std::optional<Value> with_unscaled_queries(Value attention) {
   const Value queries = attention.input(0);
@@ -33,14 +25,9 @@ std::optional<Value> without_scale(Value value) {
   if (value.node().is<ir::Attention>()) {
     return with_unscaled_queries(value);
   }
-  // A float32 quotient between casts is left for the second of them, which then goes with it.
-  const std::optional<Scaled> scaled = split_scale(value);
-  const bool is_between_casts =
-      value.node().is(ir::ElementOp::Divide) && value.input(0).node().is<ir::Cast>();
-  if (!scaled || scaled->factor != 1 || shifts_zeros(value) || is_between_casts) {
-    return std::nullopt;
-  }
-  return scaled->value;
+  const std::optional<Scaled> quotient =
+      value.node().is<ir::Cast>() ? split_scale(value) : std::nullopt;
+  return quotient && quotient->factor == 1 ? std::optional(quotient->value) : std::nullopt;
 }
 
 }  // namespace

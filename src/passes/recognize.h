@@ -22,8 +22,8 @@ ir::Graph recognize_attention(const ir::Graph& graph);
 /// as the rows of one matmul, so that keys and values are not repeated.
 ir::Graph stack_grouped_queries(const ir::Graph& graph);
 
-/// Drops factors and divisors of 1, and moves a number that scales an Attention's queries into its
-/// own scale. Unlike the others, it takes a simplified graph.
+/// Drops a half type's division by 1, with its two casts, and moves a number that scales an
+/// Attention's queries into its own scale. Unlike the others, it takes a simplified graph.
 ir::Graph drop_scales(const ir::Graph& graph);
 
 }  // namespace envoi::passes

@@ -99,3 +99,43 @@ def test_a_loop_neither_copies_its_weights_nor_its_results(device):
         assert "map float32[768]" not in kernels
         body = kernels[kernels.index("matmul float32[1, 48]") : kernels.index("scatter")]
         assert "float32[60, 1, 16]" not in body
+
+
+@pytest.mark.parametrize("factor", [0.125, 0.3, 0.0, -2.0])
+def test_a_positive_scale_of_queries_is_the_attentions_own(device, factor):
+    def attend(x):
+        keys = x.unflatten(2, (2, 8)).transpose(1, 2)
+        queries = (x * factor).unflatten(2, (2, 8)).transpose(1, 2)
+        return nn.functional.scaled_dot_product_attention(queries, keys, keys, scale=1.0)
+
+    torch.manual_seed(0)
+    plan = run(attend, torch.randn(2, 5, 16), device)
+    if device != "mlx":
+        assert ("multiply" in plan) == (factor <= 0)
+
+
+@pytest.mark.parametrize("divisor", [1, 1.001])
+def test_a_half_type_is_not_divided_by_one(device, divisor):
+    x = torch.tensor([-0.0, 3, torch.nan, -torch.inf, 6e-8, 60000]).half()
+    plan = run(lambda x: -(x / divisor), x, device)
+    if device != "mlx":
+        assert ("divide" in plan) == (divisor != 1)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_sequence_that_becomes_an_image_again_is_not_copied(device):
+    class Mixer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.linear = nn.Conv2d(8, 8, 1), nn.Linear(8, 8)
+
+        def forward(self, x):
+            image = self.first(x.movedim(-1, 1))
+            mixed = self.linear(image.flatten(2).mT).mT.reshape(image.shape)
+            return (mixed + image).movedim(1, -1)
+
+    torch.manual_seed(0)
+    module, x = Mixer().half().requires_grad_(False), torch.randn(2, 4, 6, 8).half()
+    model = load(export(module, x), device)
+    torch.testing.assert_close(model(x), module(x), rtol=0, atol=4e-3)
+    assert len(model._core.describe_last_run().splitlines()) == 2
