@@ -24,8 +24,8 @@ bool swaps(const ir::Node& node) {
   return node.is<ir::Permute>() && node.as<ir::Permute>()->axes == swapping_axes();
 }
 
-/// One element of a value that is no view. Passes have moved and merged the views of the pattern, so
-/// it is matched by where they lead.
+/// One element of a value that is no view. Passes have moved and merged the views of the pattern,
+/// so it is matched by where they lead.
 struct Element {
   Element(Value start, Index place) : value(start), position(std::move(place)) {
     for (int skipped = 0; skipped < passes::kMaxSkipped && is_plain_view(value.node()); ++skipped) {
@@ -157,8 +157,8 @@ std::optional<ir::Shape> find_grouped_shape(Value scale) {
   return grouped_shape(scale);
 }
 
-/// x * scale + (bias - mean * scale), where scale is weight / sqrt(variance + epsilon). `shape` is x
-/// as the kernel is to take it.
+/// x * scale + (bias - mean * scale), where scale is weight / sqrt(variance + epsilon). `shape` is
+/// x as the kernel is to take it.
 std::optional<Value> match_standardizing(const ir::Values& operands, const Statistics& statistics,
                                          const ir::Shape& shape) {
   const Value x = operands[0];

@@ -5,8 +5,8 @@
 
 #include "ir/value.h"
 
-/// A group norm has no operator. For fusion it is a LayerNorm, with no weights, of a view that makes
-/// a row of each group. A target may run that where the channels lie, last.
+/// A group norm has no operator. For fusion it is a LayerNorm, with no weights, of a view that
+/// makes a row of each group. A target may run that where the channels lie, last.
 namespace envoi::fusion {
 
 /// That form, for x [pictures, pixels, groups, channels of a group].

@@ -74,7 +74,7 @@ class Grouper {
       place_scatter(id);
     } else if (node.is<ir::Concat, ir::Pad>() &&
                (target_.writes_in_parts(node, result_.stored[id]) ||
- target_.holds_operands(graph_, node))) {
+                target_.holds_operands(graph_, node))) {
       place_parts(id);
     } else {
       // A Check has a step of its own, which sees every element and ends before any is used.

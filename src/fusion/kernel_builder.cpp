@@ -66,12 +66,13 @@ int KernelBuilder::element(ValueId value, const Index& position) {
   }
   const BufferId buffer = context_.buffers[value];
   const DType dtype = graph_[value].type.dtype;
-  const int result = buffer < 0 || uniform != nullptr ? compute(value, position)
-                                                      : append({.kind = Kind::Load,
-                                                                .dtype = ir::compute_type(dtype),
-                                                                .storage = dtype,
-                                                                .buffer = buffer,
-                                                                .index = context_.placements.locate(value, position)});
+  const int result = buffer < 0 || uniform != nullptr
+                         ? compute(value, position)
+                         : append({.kind = Kind::Load,
+                                   .dtype = ir::compute_type(dtype),
+                                   .storage = dtype,
+                                   .buffer = buffer,
+                                   .index = context_.placements.locate(value, position)});
   built_[value].emplace_back(key, result);
   return result;
 }
@@ -90,7 +91,8 @@ int KernelBuilder::compute(ValueId value, const Index& position) {
   if (const auto* op = node.as<ir::SizeValue>()) {
     return append({.kind = Kind::Position, .dtype = DType::Int64, .index = op->size});
   }
-  if (const auto way = followed_.find(value); way != followed_.end() && way->second.second == position) {
+  if (const auto way = followed_.find(value);
+      way != followed_.end() && way->second.second == position) {
     return element(node.inputs[0], way->second.first);
   }
   if (is_plain_view(node)) {

@@ -222,10 +222,12 @@ Step build_step(const KernelContext& context, const Group& group) {
   step.result = anchor.type;
   step.route = group.route;
   for (const Operand& operand : group.operands) {
-    step.operands.push_back(context.placements.locate(operand.base, operand.view).value_or(operand.view));
+    step.operands.push_back(
+        context.placements.locate(operand.base, operand.view).value_or(operand.view));
     step.operands.back().buffer = context.buffers[operand.base];
   }
-  const Grid grid = group.grouping_view ? build_group_norm(context, *group.grouping_view, step) : build_anchor(context, anchor, step);
+  const Grid grid = group.grouping_view ? build_group_norm(context, *group.grouping_view, step)
+                                        : build_anchor(context, anchor, step);
   step.body = write(KernelBuilder(context, grid.rows, grid.columns));
   return step;
 }

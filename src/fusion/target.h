@@ -47,8 +47,8 @@ class Target {
   /// memory anyway.
   [[nodiscard]] virtual bool writes_in_parts(const ir::Node& node, bool is_stored) const = 0;
 
-  /// Whether the node is a Concat that is written in parts, and inside which its operands may lie, as
-  /// placement.h says. A step may then load other elements of the buffer that it stores to.
+  /// Whether the node is a Concat that is written in parts, and inside which its operands may lie,
+  /// as placement.h says. A step may then load other elements of the buffer that it stores to.
   [[nodiscard]] virtual bool holds_operands(const ir::Graph& /*graph*/,
                                             const ir::Node& /*node*/) const {
     return false;

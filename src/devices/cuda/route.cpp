@@ -67,7 +67,7 @@ class Router {
   OptionalRoute operator()(const ir::LayerNorm& /*op*/) const {
     const std::optional<ir::ValueId> view = fusion::find_grouping_view(graph_, node_);
     return view && suits_group_norm(graph_[graph_[*view].inputs[0]].type) ? Route::GroupNorm
-                                                                         : Route::Normalize;
+                                                                          : Route::Normalize;
   }
 
   OptionalRoute operator()(const ir::Distance& /*op*/) const {

@@ -207,7 +207,8 @@ fusion::Schedule make_schedule(const ir::Graph& graph, std::span<const fusion::R
   };
   const ir::Graph expanded =
       recipes::symmetrize_spectra(recipes::expand_composites(graph, has_kernel));
-  return fusion::make_schedule(fusion::recognize_group_norms(expanded, suits_group_norm), CudaTarget(weights, conditions), reuses);
+  return fusion::make_schedule(fusion::recognize_group_norms(expanded, suits_group_norm),
+                               CudaTarget(weights, conditions), reuses);
 }
 
 }  // namespace envoi::cuda

@@ -24,7 +24,8 @@ struct SmallPicture {
   ir::Dims factors;
 };
 
-/// Takes out a repetition of each run of `run` elements, if those are one step along a spatial axis.
+/// Takes out a repetition of each run of `run` elements, if those are one step along a spatial
+/// axis.
 bool drop_repeats(SmallPicture& small, const ir::Size& run, const ir::Size& factor) {
   for (std::size_t axis = 1; factor.is_literal() && axis + 1 < small.shape.size(); ++axis) {
     const std::int64_t whole = small.factors[axis - 1] * factor.value();

@@ -169,8 +169,8 @@ class Catalog {
   void add_group_norms() {
     for (const ir::Size& pixels : ir::Shape{64, 65536, rows_}) {
       for (const std::int64_t channels : {1, 10}) {
-        finish(fusion::normalize_groups(input(kHalf, {2, pixels, 128, channels}), 1e-5), "group norm of ", pixels,
-               " by ", channels);
+        finish(fusion::normalize_groups(input(kHalf, {2, pixels, 128, channels}), 1e-5),
+               "group norm of ", pixels, " by ", channels);
       }
     }
   }

@@ -145,7 +145,11 @@ bool is_half_activation(const std::vector<Instruction>& code, ir::ElementOp op) 
 class CodeWriter {
  public:
   CodeWriter(KernelWriter& writer, const fusion::Kernel& kernel, int width)
-      : writer_(writer), code_(kernel.code), rows_(kernel.rows), width_(width), lanes_(kernel, width) {
+      : writer_(writer),
+        code_(kernel.code),
+        rows_(kernel.rows),
+        width_(width),
+        lanes_(kernel, width) {
     writer.reach(kernel.rows * kernel.columns);
     assign_phases();
   }
@@ -253,7 +257,8 @@ class CodeWriter {
       passed = writer_.passed(offset) + " + ";
       index = index + (0 - offset);
     }
-    if (const ir::Size pitch = index.stride(fusion::kRow).value_or(0); passes_pitch && index.is_affine() && pitch != 0) {
+    if (const ir::Size pitch = index.stride(fusion::kRow).value_or(0);
+        passes_pitch && index.is_affine() && pitch != 0) {
       writer_.reach(index.max());
       passed += text("row * ", writer_.passed(pitch), " + ");
       index = index + fusion::variable(fusion::kRow, rows_) * (0 - pitch);

@@ -220,7 +220,8 @@ Launch pointwise_kernel(const StepContext& context) {
   KernelWriter writer = context.writer();
   // Strides cost no more as arguments, but divisors would.
   const bool has_strides = std::ranges::all_of(
-      body.code, [](const fusion::Instruction& instruction) { return instruction.index.is_affine(); });
+      body.code,
+      [](const fusion::Instruction& instruction) { return instruction.index.is_affine(); });
   if (has_strides) {
     writer.pass_sizes();
   }

@@ -60,17 +60,16 @@ Launch window_kernel(const StepContext& context, int width) {
   return launch;
 }
 
-/// The number of outputs, up to `most`, that divides a line with the least waste.
-int strip_positions(const ir::Size& outputs, int most) {
-  const std::int64_t length = typical(outputs);
-  return static_cast<int>(divide_up(length, divide_up(length, most)));
-}
-
-Launch strip_kernel(const StepContext& context, int width, int most_positions) {
+Launch strip_kernel(const StepContext& context) {
+  constexpr std::int64_t kMaxPositions = 8;
   const fusion::Step& step = context.step;
   const std::array axes = axes_of(context);
+  // Long strips of few channels are the quickest. With many taps, loads of 4 bytes are too many.
+  const bool is_wide = ir::is_half(step.result.dtype) && axes[2].window > 3;
+  const int width = pack_width(step.operands[0], is_wide ? 4 : 2);
   const ir::Size& outputs = axes[2].output;
-  const int positions = strip_positions(outputs, most_positions);
+  const std::int64_t positions =
+      divide_up(outputs.value(), divide_up(outputs.value(), kMaxPositions));
   const ir::Size strips = divide_up(outputs, positions);
   const ir::Size total = step.result.shape.front() * axes[0].output * axes[1].output * strips *
                          (step.body.columns.value() / width);
@@ -82,7 +81,9 @@ Launch strip_kernel(const StepContext& context, int width, int most_positions) {
   writer.alias("Number", ir::compute_type(step.result.dtype));
   writer.number("kWidth", width);
   writer.number("kPositions", positions);
-  writer.number("kLinesTogether", axes[0].window * axes[1].window <= 3 ? 3 : 1);
+  // Only the loads of a few lines fit in the registers together.
+  const std::int64_t lines = axes[0].window * axes[1].window;
+  writer.number("kLinesTogether", lines <= 3 ? lines : 1);
   writer.flag("kRagged", !is_multiple(outputs, positions));
   writer.size("kLineOutputs", outputs);
   writer.divisor("kStrips", strips);
@@ -105,7 +106,8 @@ bool suits_strips(const StepContext& context) {
   const ir::Type& result = context.step.result;
   return std::holds_alternative<ir::Convolution>(context.anchor()) &&
          result.dtype != DType::Float64 && axis.dilation == 1 && axis.stride <= 2 &&
-         axis.stride < axis.window && axis.window <= kMaxLineTaps && result.elements().is_literal() &&
+         axis.stride < axis.window && axis.window <= kMaxLineTaps &&
+         result.elements().is_literal() &&
          result.count() >= context.gpu.multiprocessors * kFewestElementsEach;
 }
 
@@ -199,15 +201,12 @@ void write_geometry(KernelWriter& writer, const StepContext& context) {
 }
 
 Choices window_kernels(const StepContext& context) {
+  if (suits_strips(context)) {
+    return {strip_kernel(context)};
+  }
   const fusion::View& input = context.step.operands[0];
   const int widest = std::min(8, static_cast<int>(16 / dtype_size(input.dtype)));
   int width = pack_width(input, widest);
-  if (suits_strips(context)) {
-    if (const char* text = std::getenv("DW")) {
-      return {text[1] == '0' ? window_kernel(context, width) : strip_kernel(context, std::min(width, text[0] - '0'), text[1] - '0')};
-    }
-    return {strip_kernel(context, std::min(width, 4), 8 / static_cast<int>(axes_of(context)[2].stride))};
-  }
   // A small step is quickest with many short threads.
   const std::int64_t elements = typical(context.step.result.elements());
   while (width > 2 && elements / width < context.gpu.multiprocessors * 256) {

@@ -42,7 +42,8 @@ INLINE void run(const Arguments& arguments) {
         const int tap = i - position * WidthAxis::kStride;
         UNROLL for (int lane = 0; lane < kWidth; ++lane) {
           if (tap >= 0 && tap < kLineTaps) {
-            totals[position][lane] = fma(packs[i][lane], weights[tap][lane], totals[position][lane]);
+            totals[position][lane] =
+                fma(packs[i][lane], weights[tap][lane], totals[position][lane]);
           }
         }
       }

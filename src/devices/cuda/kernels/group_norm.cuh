@@ -1,6 +1,6 @@
 // A group norm of channels-last pictures of kPixels pixels. A slab is kSlabPacks packs of kWidth
-// channels, which make kSlabSets whole sets of channels that are normalized together. kSplits blocks
-// share the pixels of a slab, and a thread keeps to one pack.
+// channels, which make kSlabSets whole sets of channels that are normalized together. kSplits
+// blocks share the pixels of a slab, and a thread keeps to one pack.
 //
 // With one block for a slab, one kernel both kMeasures and kApplies. Otherwise the first leaves its
 // moments in the workspace for the second.
@@ -102,7 +102,8 @@ INLINE constexpr int skewed(count_t position) {
 
 /// Stores kParts moments for each set, which a warp each merges. Those of one set lie before those
 /// that other blocks have for it.
-INLINE void merge_threads(const Arguments& arguments, const RunningMoments& own, Moments* partials) {
+INLINE void merge_threads(const Arguments& arguments, const RunningMoments& own,
+                          Moments* partials) {
   __shared__ float counts[kThreads];
   __shared__ float means[skewed(kThreads * kRuns)];
   __shared__ float squares[skewed(kThreads * kRuns)];
@@ -116,8 +117,8 @@ INLINE void merge_threads(const Arguments& arguments, const RunningMoments& own,
     const int set = task / kPartsDivisor;
     const int part = task % kPartsDivisor;
     const auto of_run = [&](count_t i) {
-      const count_t run = i / kSetRunsDivisor * (kSlabPacks * kRuns) + set * kSetRuns +
-                          i % kSetRunsDivisor;
+      const count_t run =
+          i / kSetRunsDivisor * (kSlabPacks * kRuns) + set * kSetRuns + i % kSetRunsDivisor;
       return Moments{counts[run / kRuns], means[skewed(run)], squares[skewed(run)]};
     };
     const int first = part * 32 + threadIdx.x % 32;
@@ -136,8 +137,8 @@ struct Standardizer {
     __shared__ float2 of_sets[kMaxSlabSets];
     const int count = kSplits * kParts;
     NO_UNROLL for (int set = threadIdx.x / 32; set < kSlabSets; set += kWarps) {
-      const Moments all =
-          merge_in_warp(threadIdx.x % 32, count, 32, [&](int i) { return partials[set * count + i]; });
+      const Moments all = merge_in_warp(threadIdx.x % 32, count, 32,
+                                        [&](int i) { return partials[set * count + i]; });
       if (threadIdx.x % 32 == 0) {
         of_sets[set] = {all.mean, rsqrtf(all.squares / all.count + __int_as_float(kEpsilonBits))};
       }
