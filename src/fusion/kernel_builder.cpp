@@ -43,8 +43,10 @@ Index KernelBuilder::follow(ValueId view, const Index& position) {
   if (const auto* slice = node.as<ir::Slice>()) {
     const AxisPosition at(position, graph_[node.inputs[0]].type.shape, slice->axis);
     const Index shifted = at.coordinate + (0 - slice->start);
-    const int test = in_range(shifted, slice->length);
-    is_kept_ = is_kept_ ? apply(ElementOp::BitAnd, DType::Bool, {*is_kept_, test}) : test;
+    if (!is_within(shifted, slice->length)) {
+      const int test = in_range(shifted, slice->length);
+      is_kept_ = is_kept_ ? apply(ElementOp::BitAnd, DType::Bool, {*is_kept_, test}) : test;
+    }
     result = at.moved_to(clamp(shifted, 0, slice->length - 1), slice->length);
   } else {
     result = target_position(graph_, node, position);

@@ -96,16 +96,22 @@ int count_aligned_loads(const Step& step, BufferId buffer) {
 /// place.
 void check_first(Schedule& schedule) {
   std::vector<bool> is_needed(schedule.buffers.size());
-  for (const Step& step : schedule.steps | std::views::reverse) {
+  std::vector<Step> early;
+  std::vector<Step> late;
+  // Of the steps that write parts of one buffer, only those before its reader are needed.
+  for (Step& step : schedule.steps | std::views::reverse) {
     if (step.can_fail() || is_needed[step.target()]) {
       is_needed[step.target()] = true;
       for (const BufferId source : step.sources()) {
         is_needed[source] = true;
       }
+      early.push_back(std::move(step));
+    } else {
+      late.push_back(std::move(step));
     }
   }
-  std::ranges::stable_partition(schedule.steps,
-                                [&](const Step& step) { return is_needed[step.target()]; });
+  const auto rest = std::ranges::move(early | std::views::reverse, schedule.steps.begin()).out;
+  std::ranges::move(late | std::views::reverse, rest);
 }
 
 /// The buffer that the step copies, whole and as it is, to one of its size. Else -1.

@@ -150,7 +150,7 @@ ir::ValueId skip_plain_views(const ir::Graph& graph, ir::ValueId value) {
 }
 
 std::optional<View> strided_view(const ir::Graph& graph, ir::ValueId value, const ir::Shape& dims) {
-  const View view = dense_view(graph[value].type.dtype, dims);
+  View view = dense_view(graph[value].type.dtype, dims);
   value = skip_reshapes(graph, value);
   if (!is_plain_view(graph[value])) {
     return view;

@@ -148,3 +148,20 @@ def test_a_library_gets_dense_operands(make, device):
 def test_a_value_has_only_one_place(device):
     kernels = check(ChannelsLast(Repeats()), [torch.randn(2, 5, 7, 8).half()], device)
     assert len(copies_among(kernels)) == 3
+
+
+def test_a_check_of_one_operand_leaves_the_others_in_order(device):
+    class Checked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second, self.third = (nn.Conv2d(8, 8, 1) for _ in range(3))
+            self.register_buffer("table", torch.randn(8))
+
+        def forward(self, x):
+            y = self.first(x)
+            found = self.table[(y.isnan().sum() + 2).view(1)]
+            joined = torch.cat([y, self.third(self.second(x))], 1)
+            self.table.clamp_(max=100)
+            return joined + found
+
+    check(ChannelsLast(Checked()), [torch.randn(2, 5, 7, 8).half()], device)
