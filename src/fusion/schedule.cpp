@@ -22,7 +22,7 @@ BufferId add_buffer(Schedule& schedule, Buffer::Kind kind, const ir::Type& type)
 
 /// The buffer of each value. Those of the inputs come first, so their ids are the inputs' own.
 std::vector<BufferId> add_buffers(Schedule& schedule, const ir::Graph& graph,
-                                  const std::vector<bool>& stored) {
+                                  const std::vector<bool>& stored, const Placements& placements) {
   std::vector<BufferId> buffers(graph.size(), -1);
   for (ir::ValueId id = 0; id < graph.size(); ++id) {
     const ir::Node& node = graph[id];
@@ -32,9 +32,12 @@ std::vector<BufferId> add_buffers(Schedule& schedule, const ir::Graph& graph,
     } else if (stored[id] && node.is<ir::Constant>()) {
       buffers[id] = add_buffer(schedule, Buffer::Kind::Constant, node.type);
       schedule.buffers.back().weight = node.as<ir::Constant>()->weight;
-    } else if (stored[id]) {
+    } else if (stored[id] && placements.holder(id) == id) {
       buffers[id] = add_buffer(schedule, Buffer::Kind::Temporary, node.type);
     }
+  }
+  for (ir::ValueId id = 0; id < graph.size(); ++id) {
+    buffers[id] = buffers[placements.holder(id)];
   }
   return buffers;
 }
@@ -93,16 +96,22 @@ int count_aligned_loads(const Step& step, BufferId buffer) {
 /// place.
 void check_first(Schedule& schedule) {
   std::vector<bool> is_needed(schedule.buffers.size());
-  for (const Step& step : schedule.steps | std::views::reverse) {
+  std::vector<Step> early;
+  std::vector<Step> late;
+  // Of the steps that write parts of one buffer, only those before its reader are needed.
+  for (Step& step : schedule.steps | std::views::reverse) {
     if (step.can_fail() || is_needed[step.target()]) {
       is_needed[step.target()] = true;
       for (const BufferId source : step.sources()) {
         is_needed[source] = true;
       }
+      early.push_back(std::move(step));
+    } else {
+      late.push_back(std::move(step));
     }
   }
-  std::ranges::stable_partition(schedule.steps,
-                                [&](const Step& step) { return is_needed[step.target()]; });
+  const auto rest = std::ranges::move(early | std::views::reverse, schedule.steps.begin()).out;
+  std::ranges::move(late | std::views::reverse, rest);
 }
 
 /// The buffer that the step copies, whole and as it is, to one of its size. Else -1.
@@ -217,10 +226,11 @@ template struct BasicStep<std::int64_t>;
 
 Schedule make_schedule(const ir::Graph& graph, const Target& target,
                        std::span<const Reuse> reuses) {
-  const Grouping grouping = group_nodes(graph, target);
+  Grouping grouping = group_nodes(graph, target);
+  const Placements placements(graph, target, grouping);
   Schedule schedule;
-  const std::vector<BufferId> buffers = add_buffers(schedule, graph, grouping.stored);
-  const KernelContext context{graph, buffers, schedule.messages};
+  const std::vector<BufferId> buffers = add_buffers(schedule, graph, grouping.stored, placements);
+  const KernelContext context{graph, buffers, placements, schedule.messages};
   schedule.steps.reserve(grouping.groups.size());
   const bool has_origins = ir::has_origins(graph);
   for (const Group& group : grouping.groups) {

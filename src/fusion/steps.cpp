@@ -4,6 +4,7 @@
 #include <functional>
 #include <utility>
 
+#include "fusion/group_norm.h"
 #include "fusion/views.h"
 #include "ir/division.h"
 #include "ir/value.h"
@@ -71,8 +72,14 @@ Kernel write_body(const ir::Graph& graph, const Group& group, KernelBuilder buil
   if (group.anchor) {
     builder.set_anchor(*group.anchor);
   }
-  for (const ValueId shuffle : group.shuffles) {
-    position = target_position(graph, graph[shuffle], position);
+  std::span shuffles(group.shuffles);
+  if (group.grouping_view && !shuffles.empty() && ends_group_norm(graph, graph[shuffles[0]])) {
+    shuffles = shuffles.subspan(1);
+  } else if (group.grouping_view) {
+    position = target_position(graph, graph[*group.grouping_view], position);
+  }
+  for (const ValueId shuffle : shuffles) {
+    position = builder.follow(shuffle, position);
   }
   if (!group.part) {
     const int value = builder.compute(group.owner, position);
@@ -85,13 +92,8 @@ Kernel write_body(const ir::Graph& graph, const Group& group, KernelBuilder buil
   }
   const int value = builder.element(owner.inputs[*group.part], position);
   ir::Combine combine = ir::Combine::Replace;
-  if (const auto* concat = owner.as<ir::Concat>()) {
-    ir::Size start = 0;
-    for (const ValueId earlier : std::span(owner.inputs).first(*group.part)) {
-      start = start + graph[earlier].type.shape[concat->axis];
-    }
-    const AxisPosition at(position, graph[owner.inputs[*group.part]].type.shape, concat->axis);
-    position = at.moved_to(at.coordinate + start, owner.type.shape[concat->axis]);
+  if (owner.is<ir::Concat>()) {
+    position = position_in_concat(graph, owner, *group.part, position);
   } else if (group.part == 1) {
     position = builder.indexed_position(owner, 2, position);
     combine = owner.as<ir::Scatter>()->combine;
@@ -157,6 +159,18 @@ Grid build_reduction(const KernelContext& context, const ir::Node& node, Step& s
   return inner == 1 ? Grid{1, outer} : Grid{outer, inner};
 }
 
+/// The same for a group norm, which takes its operand as it is before `view`.
+Grid build_group_norm(const KernelContext& context, ValueId view, Step& step) {
+  const ValueId grouped = context.graph[view].inputs[0];
+  const ir::Type& type = context.graph[grouped].type;
+  step.extents = {type.shape[0], type.shape[1], type.shape[2]};
+  const Grid grid = rows_of(type, 2);
+  KernelBuilder builder(context, grid.rows, grid.columns);
+  const int value = builder.element(grouped, builder.position());
+  step.prologue = std::move(builder).finish_with_value(value);
+  return grid;
+}
+
 /// Sets the step's prologue, if it has one. Returns the grid of its body.
 Grid build_anchor(const KernelContext& context, const ir::Node& node, Step& step) {
   if (node.is<ir::Reduce>()) {
@@ -208,10 +222,12 @@ Step build_step(const KernelContext& context, const Group& group) {
   step.result = anchor.type;
   step.route = group.route;
   for (const Operand& operand : group.operands) {
-    step.operands.push_back(operand.view);
+    step.operands.push_back(
+        context.placements.locate(operand.base, operand.view).value_or(operand.view));
     step.operands.back().buffer = context.buffers[operand.base];
   }
-  const Grid grid = build_anchor(context, anchor, step);
+  const Grid grid = group.grouping_view ? build_group_norm(context, *group.grouping_view, step)
+                                        : build_anchor(context, anchor, step);
   step.body = write(KernelBuilder(context, grid.rows, grid.columns));
   return step;
 }

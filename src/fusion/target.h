@@ -47,8 +47,26 @@ class Target {
   /// memory anyway.
   [[nodiscard]] virtual bool writes_in_parts(const ir::Node& node, bool is_stored) const = 0;
 
+  /// Whether the node is a Concat that is written in parts, and inside which its operands may lie,
+  /// as placement.h says. A step may then load other elements of the buffer that it stores to.
+  [[nodiscard]] virtual bool holds_operands(const ir::Graph& /*graph*/,
+                                            const ir::Node& /*node*/) const {
+    return false;
+  }
+
+  /// Whether an epilogue can leave out some of its anchor's result. Its Store then has a second
+  /// operand, and happens only where that is true.
+  [[nodiscard]] virtual bool crops() const { return false; }
+
   /// Whether a Gather of short slices can compute its data, where strides do not describe that.
   [[nodiscard]] virtual bool gathers_from_formulas() const = 0;
+
+  /// Whether the anchor is a norm that group_norm.h describes, and runs with its channels last. Its
+  /// step then has no operands, the extents [pictures, pixels, groups], and a row for each pixel.
+  [[nodiscard]] virtual bool runs_as_group_norm(const ir::Graph& /*graph*/,
+                                                const ir::Node& /*anchor*/) const {
+    return false;
+  }
 
   /// Whether the step is a GEMV whose kernel can also run norms, as join.h says.
   [[nodiscard]] virtual bool takes_in_norm(const Step& /*step*/) const { return false; }

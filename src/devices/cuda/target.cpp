@@ -3,12 +3,16 @@
 #include <algorithm>
 #include <bit>
 
+#include "devices/cuda/generate/group_norm.h"
 #include "devices/cuda/generate/kernels.h"
 #include "devices/cuda/generate/trailers.h"
 #include "devices/cuda/libraries/matrix_layout.h"
 #include "devices/cuda/recurrence_operands.h"
 #include "devices/cuda/route.h"
+#include "devices/cuda/upsampling.h"
 #include "devices/cuda/window_rows.h"
+#include "fusion/group_norm.h"
+#include "fusion/placement.h"
 #include "fusion/target.h"
 #include "passes/float8_products.h"
 #include "recipes/composites.h"
@@ -45,8 +49,8 @@ bool is_norm_of_heads(const fusion::Step& step) {
          std::has_single_bit(static_cast<std::uint64_t>(columns.value()));
 }
 
-bool is_norm(const fusion::Step& step) {
-  return has_anchor<ir::RmsNorm>(step) || has_anchor<ir::LayerNorm>(step);
+bool is_norm_of_rows(const fusion::Step& step) {
+  return route_of(step) == Route::Normalize && !has_anchor<ir::Softmax>(step);
 }
 
 /// As where a norm's result is both a residual and the input of a product of bytes.
@@ -119,6 +123,7 @@ class CudaTarget final : public fusion::Target {
         return view.is_dense() && is_multiple(view.offset, chunk_width(view));
       case Route::Pointwise:
       case Route::Normalize:
+      case Route::GroupNorm:
       case Route::Reduce:
       case Route::Scan:
       case Route::Sort:
@@ -134,7 +139,18 @@ class CudaTarget final : public fusion::Target {
     return node.inputs.size() > kMaxInlinedParts;
   }
 
+  [[nodiscard]] bool holds_operands(const ir::Graph& graph, const ir::Node& node) const override {
+    return fusion::joins_channels(graph, node);
+  }
+
+  [[nodiscard]] bool crops() const override { return true; }
+
   [[nodiscard]] bool gathers_from_formulas() const override { return true; }
+
+  [[nodiscard]] bool runs_as_group_norm(const ir::Graph& graph,
+                                        const ir::Node& anchor) const override {
+    return route_for(graph, anchor) == Route::GroupNorm;
+  }
 
   /// With more rows, every block would normalize them all, which takes longer than a kernel does.
   [[nodiscard]] bool takes_in_norm(const fusion::Step& step) const override {
@@ -147,7 +163,7 @@ class CudaTarget final : public fusion::Target {
            route == Route::ExpertGemm ||
            (route == Route::Gemm && !has_anchor<ir::Convolution>(step) &&
             ir::is_float(step.result.dtype)) ||
-           is_norm(step);
+           is_norm_of_rows(step);
   }
 
   [[nodiscard]] bool takes_in(const fusion::Step& leader,
@@ -201,10 +217,14 @@ class CudaTarget final : public fusion::Target {
 ir::Graph optimize(const ir::Graph& graph, const passes::Evaluator& evaluate) {
   ir::Graph result =
       passes::optimize(passes::widen_scatters(graph), evaluate, passes::Bytes::OnTensorCores);
+  if (const std::optional<ir::Graph> transposed = absorb_upsampling(result)) {
+    result = passes::simplify(passes::split_phases(*transposed));
+    result = passes::simplify(passes::fold_constants(result, evaluate));
+  }
   if (const std::optional<ir::Graph> merged = merge_window_rows(result)) {
     result = passes::simplify(passes::fold_constants(*merged, evaluate));
   }
-  return absorb_recurrence_operands(passes::split_scans(result));
+  return absorb_recurrence_operands(passes::split_scans(fusion::nest_concats(result)));
 }
 
 fusion::Schedule make_schedule(const ir::Graph& graph, std::span<const fusion::Reuse> reuses,
@@ -214,7 +234,8 @@ fusion::Schedule make_schedule(const ir::Graph& graph, std::span<const fusion::R
   };
   const ir::Graph expanded = recipes::symmetrize_spectra(
       recipes::expand_composites(passes::recognize_float8_matmuls(graph, kMaxFewRows), has_kernel));
-  return fusion::make_schedule(expanded, CudaTarget(gpu, weights, conditions), reuses);
+  return fusion::make_schedule(fusion::recognize_group_norms(expanded, suits_group_norm),
+                               CudaTarget(gpu, weights, conditions), reuses);
 }
 
 }  // namespace envoi::cuda

@@ -146,18 +146,24 @@ TensorMap dense_map(DType dtype, const ir::Shape& dims, const ir::Shape& strides
   return map;
 }
 
-/// The left operand as [rows, depth], if each window is one pixel of a dense image or it is that
-/// already.
+/// The pitch of the left operand as [rows, depth], if each window is one pixel and they are evenly
+/// spaced, or it is that already.
 std::optional<ir::Size> row_pitch(const StepContext& context) {
-  const fusion::View& input = context.step.operands[0];
+  fusion::View pixels = context.step.operands[0];
+  pixels.dims.pop_back();
+  pixels.strides.pop_back();
+  const ir::Size pitch = pixels.strides.back();
+  ir::Shape even = ir::row_major_strides(pixels.dims);
+  for (ir::Size& stride : even) {
+    stride = stride * pitch;
+  }
   const auto is_plain = [](const Axis& axis) {
     return axis.window == 1 && axis.before == 0 && axis.stride == 1 && axis.input == axis.output;
   };
-  if (input.dims.size() > 2 &&
-      !(input.is_dense() && std::ranges::all_of(axes_of(context), is_plain))) {
+  if (pixels.strides != even || !std::ranges::all_of(axes_of(context), is_plain)) {
     return std::nullopt;
   }
-  return input.strides[input.dims.size() - 2];
+  return pitch;
 }
 
 /// How TMA fetches `rows` rows of the left operand, if it can.

@@ -60,6 +60,57 @@ Launch window_kernel(const StepContext& context, int width) {
   return launch;
 }
 
+Launch strip_kernel(const StepContext& context) {
+  constexpr std::int64_t kMaxPositions = 8;
+  const fusion::Step& step = context.step;
+  const std::array axes = axes_of(context);
+  // Long strips of few channels are the quickest. With many taps, loads of 4 bytes are too many.
+  const bool is_wide = ir::is_half(step.result.dtype) && axes[2].window > 3;
+  const int width = pack_width(step.operands[0], is_wide ? 4 : 2);
+  const ir::Size& outputs = axes[2].output;
+  const std::int64_t positions =
+      divide_up(outputs.value(), divide_up(outputs.value(), kMaxPositions));
+  const ir::Size strips = divide_up(outputs, positions);
+  const ir::Size total = step.result.shape.front() * axes[0].output * axes[1].output * strips *
+                         (step.body.columns.value() / width);
+  const fusion::View& filter = step.operands[1];
+
+  KernelWriter writer = context.writer();
+  writer.operand("input", step.operands[0]);
+  write_geometry(writer, context);
+  writer.alias("Number", ir::compute_type(step.result.dtype));
+  writer.number("kWidth", width);
+  writer.number("kPositions", positions);
+  // Only the loads of a few lines fit in the registers together.
+  const std::int64_t lines = axes[0].window * axes[1].window;
+  writer.number("kLinesTogether", lines <= 3 ? lines : 1);
+  writer.flag("kRagged", !is_multiple(outputs, positions));
+  writer.size("kLineOutputs", outputs);
+  writer.divisor("kStrips", strips);
+  writer.size("kTotal", total);
+  write_code(writer, "Filter", view_reader(channels_last(filter), filter.dims.size() - 1), width);
+  write_code(writer, "Body", step.body, width);
+  Launch launch = writer.finish(
+      "depthwise", "depthwise.cuh",
+      {.blocks = divide_up(total, kThreads), .threads = kThreads, .resident_blocks = 4});
+  launch.variant = ir::text("width ", width, ", positions ", positions);
+  launch.prefers_l1 = true;
+  return launch;
+}
+
+/// Whether neighbours in a line share inputs, and there are enough to fill the GPU in strips.
+bool suits_strips(const StepContext& context) {
+  constexpr std::int64_t kMaxLineTaps = 9;
+  constexpr std::int64_t kFewestElementsEach = 8192;
+  const Axis axis = axes_of(context)[2];
+  const ir::Type& result = context.step.result;
+  return std::holds_alternative<ir::Convolution>(context.anchor()) &&
+         result.dtype != DType::Float64 && axis.dilation == 1 && axis.stride <= 2 &&
+         axis.stride < axis.window && axis.window <= kMaxLineTaps &&
+         result.elements().is_literal() &&
+         result.count() >= context.gpu.multiprocessors * kFewestElementsEach;
+}
+
 Launch narrow_group_kernel(const StepContext& context, int width, int positions) {
   const fusion::Step& step = context.step;
   const fusion::View& filter = step.operands[1];
@@ -150,6 +201,9 @@ void write_geometry(KernelWriter& writer, const StepContext& context) {
 }
 
 Choices window_kernels(const StepContext& context) {
+  if (suits_strips(context)) {
+    return {strip_kernel(context)};
+  }
   const fusion::View& input = context.step.operands[0];
   const int widest = std::min(8, static_cast<int>(16 / dtype_size(input.dtype)));
   int width = pack_width(input, widest);
