@@ -36,6 +36,20 @@ bool is_all_ones(const ir::Shape& shape) {
   return std::ranges::all_of(shape, [](const ir::Size& size) { return size == 1; });
 }
 
+bool is_filled_with(Value value, std::uint64_t bits) {
+  const auto* literal = beneath<ir::Reshape, ir::Broadcast>(value).node().as<ir::Literal>();
+  return literal != nullptr && literal->bits == bits;
+}
+
+/// Whether the value counts up from 0.
+bool is_position(Value value) {
+  value = beneath<ir::Reshape, ir::Broadcast>(value);
+  if (value.node().is(ir::ElementOp::Add) && is_filled_with(value.input(1), 0)) {
+    value = value.input(0);
+  }
+  return value.node().is<ir::Iota>();
+}
+
 /// Builds each node in its simplest form, once.
 class Simplifier {
  public:
@@ -85,6 +99,17 @@ class Simplifier {
     }
     if (node.is<ir::Matmul>() && inputs[0].shape().back() == 1) {
       return outer_product(inputs[0], inputs[1], value.shape());
+    }
+    // A padding mask that is joined with `query >= 0` is still the same for all queries.
+    if (node.is(ir::ElementOp::LessEqual) && is_filled_with(inputs[0], 0) &&
+        is_position(inputs[1])) {
+      const Value truth = build(value.graph(), ir::Literal{DType::Bool, 1}, {});
+      return build(ir::Broadcast{value.shape()},
+                   {build(ir::Reshape{ir::Shape(value.rank(), 1)}, {truth})});
+    }
+    if (node.is(ir::ElementOp::BitAnd) && value.dtype() == DType::Bool &&
+        is_filled_with(inputs[0], 1)) {
+      return inputs[1];
     }
     if (node.is<ir::Elementwise, ir::Cast, ir::Bitcast>()) {
       return compute_before_broadcasting(value, inputs);
