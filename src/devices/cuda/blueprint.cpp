@@ -64,8 +64,8 @@ std::vector<Choices> write_kernels(Route route, const StepContext& context) {
       return {{few_rows_kernel(context)}};
     case Route::QueryAttention:
       return {query_attention_kernels(context)};
-    case Route::HalfAttention:
-      return {half_attention_kernels(context)};
+    case Route::TiledAttention:
+      return {tiled_attention_kernels(context)};
     case Route::FloatAttention:
       return {{float_attention_kernel(context)}};
     case Route::PagedAttention:

@@ -239,11 +239,8 @@ class Router {
     if (is_in_packs && operand(0)[1] == 1) {
       return Route::QueryAttention;
     }
-    if (is_in_packs && ir::is_half(dtype_)) {
-      return Route::HalfAttention;
-    }
-    if (widest_head() <= kMaxFloatHeadSize) {
-      return Route::FloatAttention;
+    if (widest_head() <= kMaxFloatHeadSize || (is_in_packs && ir::is_half(dtype_))) {
+      return is_in_packs ? Route::TiledAttention : Route::FloatAttention;
     }
     // The recipe would read the whole cache.
     return if_true(is_in_packs && is_cached, Route::QueryAttention);

@@ -34,7 +34,7 @@ enum class Route : std::uint8_t {
   ExpertGemm,
   ExpertFloatGemm,
   Recurrence,
-  HalfAttention,
+  TiledAttention,
   FloatAttention,
   QueryAttention,
   PagedAttention,

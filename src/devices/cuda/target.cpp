@@ -88,7 +88,7 @@ class CudaTarget final : public fusion::Target {
         return position < ir::Recurrence::kStates
                    ? position > ir::Recurrence::kKeys || view.strides.back() == 1
                    : view.is_dense();
-      case Route::HalfAttention:
+      case Route::TiledAttention:
       case Route::QueryAttention:
         return position == 3 || is_in_chunks(view);
       case Route::PagedAttention:

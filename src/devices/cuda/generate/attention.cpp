@@ -1,6 +1,10 @@
+#include "devices/cuda/generate/attention.h"
+
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <iterator>
+#include <optional>
 
 #include "devices/cuda/generate/element_code.h"
 #include "devices/cuda/generate/kernels.h"
@@ -10,46 +14,11 @@ namespace {
 
 constexpr std::int64_t kMinScoresToChoose = 1 << 14;
 
-struct Problem {
-  ir::Size batch;
-  ir::Size queries;
-  ir::Size heads;
-  ir::Size keys;
-  std::int64_t key_size;
-  std::int64_t value_size;
-
-  explicit Problem(const fusion::Step& step)
-      : batch(step.operands[0].dims[0]),
-        queries(step.operands[0].dims[1]),
-        heads(step.operands[0].dims[2]),
-        keys(step.operands[1].dims[1]),
-        key_size(step.operands[1].dims[3].value()),
-        value_size(step.operands[2].dims[3].value()) {}
-
-  [[nodiscard]] bool is_literal() const { return (blocks(1) * keys).is_literal(); }
-
-  [[nodiscard]] Problem bind(const ir::Bindings& bindings) const {
-    Problem bound = *this;
-    for (ir::Size* size : {&bound.batch, &bound.queries, &bound.heads, &bound.keys}) {
-      *size = size->evaluate(bindings);
-    }
-    return bound;
-  }
-
-  [[nodiscard]] ir::Size blocks(std::int64_t tile_queries) const {
-    return batch * heads * divide_up(queries, tile_queries);
-  }
-};
+using Problem = AttentionProblem;
 
 void write_operand(KernelWriter& writer, std::string_view name, std::string_view pitches,
                    const fusion::View& view) {
-  constexpr std::array kAxes = {"batch", "position", "head", "element"};
-  writer.operand(name, view);
-  writer.line("struct ", pitches, " {");
-  for (std::size_t axis = 0; axis < kAxes.size(); ++axis) {
-    writer.accessor(kAxes.at(axis), writer.size_text(view.strides[axis]));
-  }
-  writer.line("};");
+  write_strided(writer, name, pitches, view, {"batch", "position", "head", "element"});
 }
 
 /// What a block takes at a time, and how many neighbouring keys and result columns a thread takes.
@@ -90,21 +59,12 @@ void write_scoring(KernelWriter& writer, const StepContext& context) {
 /// Defines what kernels/attention_common.cuh expects.
 void write_common(KernelWriter& writer, const StepContext& context, const TileShape& tile) {
   const fusion::Step& step = context.step;
-  const Problem problem(step);
   const bool has_mask = step.operands.size() > 3 && as_cached(context) == nullptr;
   write_operand(writer, "queries", "QueryPitch", step.operands[0]);
   write_operand(writer, "keys", "KeyPitch", step.operands[1]);
   write_operand(writer, "values", "ValuePitch", step.operands[2]);
-  writer.alias("Element", step.result.dtype);
-  writer.size("kQueries", problem.queries);
-  writer.size("kKeys", problem.keys);
-  writer.size("kHeads", problem.heads);
-  writer.size("kHeadsPerGroup", floor_divide(problem.heads, step.operands[1].dims[2]));
-  writer.number("kKeySize", problem.key_size);
-  writer.number("kValueSize", problem.value_size);
-  write_scoring(writer, context);
+  write_problem(writer, context, tile.keys);
   writer.flag("kMaskIsBool", has_mask && step.operands[3].dtype == DType::Bool);
-  writer.flag("kHasRaggedKeys", !is_multiple(problem.keys, tile.keys));
   writer.number("kTileQueries", tile.queries);
   writer.number("kWidth", tile.width);
   const int mask_width =
@@ -116,29 +76,16 @@ void write_common(KernelWriter& writer, const StepContext& context, const TileSh
   write_code(writer, "Body", step.body, tile.width);
 }
 
-/// How the warps of a block share its work.
-struct Sharing {
-  int query_warps;
-  int key_warps;
-  std::int64_t warp_keys = 64;
-
-  [[nodiscard]] int tile_queries() const { return query_warps * 16; }
-  [[nodiscard]] std::int64_t tile_keys() const { return key_warps * warp_keys; }
-
-  [[nodiscard]] std::int64_t shared_bytes(const Problem& problem) const {
-    const std::int64_t stages = surely_at_most(problem.keys, tile_keys()) ? 1 : 2;
-    return half_attention_shared_bytes(
-        {problem.key_size, problem.value_size, tile_queries(), key_warps, warp_keys, stages});
-  }
-};
-
-/// Cycles in kernels/attention_half.cuh, fitted to trials on an H200. They only have to rank.
+/// Cycles in kernels/attention_tiled.cuh, fitted to trials on Hopper. They only have to rank.
 namespace cycles {
 /// A warp's softmax of one key, besides one cycle for each 16 elements that it multiplies.
 constexpr double kKey = 6;
+/// In float32, those 16 elements are split and take six products.
+constexpr double kSplitProducts = 7.5;
 /// The barrier and the latency of a step.
 constexpr double kStep = 300;
-/// Loading a warp's queries and storing its results.
+/// Loading 16 queries and storing their results, and each warp's part in merging those.
+constexpr double kQueries = 120;
 constexpr double kWarp = 30;
 /// What a multiprocessor reads from the L2 cache in a cycle.
 constexpr double kLoadedBytes = 44;
@@ -147,68 +94,110 @@ constexpr double kSchedulers = 4;
 }  // namespace cycles
 
 /// The sizes are literals.
-double estimate_cycles(const Problem& problem, const Sharing& sharing, const Gpu& gpu) {
+double estimate_cycles(const Problem& problem, const WarpTiles& tiles, const Gpu& gpu) {
   const double sizes = problem.key_size + problem.value_size;
-  const double warp_step = sharing.warp_keys * (cycles::kKey + sizes / 16);
-  const double warps = sharing.query_warps * sharing.key_warps;
-  const double load = sharing.tile_keys() * sizes * 2 / cycles::kLoadedBytes;
-  const double waves =
-      divide_up(problem.blocks(sharing.tile_queries()).value(), gpu.multiprocessors);
+  const double products = ir::is_half(tiles.dtype) ? 1 : cycles::kSplitProducts;
+  const double warp_step = tiles.warp_keys * (cycles::kKey + products * sizes / 16);
+  const double warps = tiles.query_warps * tiles.key_warps;
+  const double load = tiles.keys() * sizes * dtype_size(tiles.dtype) / cycles::kLoadedBytes;
+  const double waves = divide_up(problem.blocks(tiles.queries()).value(), gpu.multiprocessors);
   const double step =
       std::max(2 * warp_step, waves * (warp_step * warps / cycles::kSchedulers + load / 2));
-  return divide_up(problem.keys.value(), sharing.tile_keys()) * (step + cycles::kStep) +
-         waves * warps * cycles::kWarp;
+  return divide_up(problem.keys.value(), tiles.keys()) * (step + cycles::kStep) +
+         waves * (tiles.query_warps * cycles::kQueries + warps * cycles::kWarp);
 }
 
-/// For literal sizes, all that fit, by their estimated time. For symbolic ones, a sharing for
-/// middling numbers of queries, then one for many and one for few.
-std::vector<Sharing> ranked_sharings(const Problem& problem, const Gpu& gpu) {
-  const std::int64_t limit = std::max<std::int64_t>(gpu.shared_bytes_each(2), 96 << 10);
-  std::vector<Sharing> sharings = {{1, 1}, {1, 4}, {2, 2}, {2, 4}, {4, 1}, {4, 2}, {8, 1}};
-  if (!problem.is_literal()) {
-    sharings = {{4, 1}, {8, 1}, {1, 4}, {2, 2}};
-  }
-  for (Sharing& sharing : sharings) {
+/// The most keys for each warp that fit, if any do.
+std::optional<WarpTiles> fit_keys(WarpTiles tiles, const Problem& problem, const Gpu& gpu) {
+  // Tiles of float32 are twice as large, and take all the memory that no other block needs.
+  const bool is_alone = !ir::is_half(tiles.dtype) &&
+                        surely_at_most(problem.blocks(tiles.queries()), gpu.multiprocessors);
+  const std::int64_t limit =
+      std::max<std::int64_t>(gpu.shared_bytes_each(is_alone ? 1 : 2), 96 << 10);
+  for (std::int64_t most = tiles.warp_keys; most > 0; most -= 16) {
+    tiles.warp_keys = most;
     if (problem.keys.is_literal()) {
       // Equal steps, so that the last is not mostly padding.
-      const std::int64_t steps = divide_up(problem.keys.value(), sharing.tile_keys());
-      sharing.warp_keys = round_up(divide_up(problem.keys.value(), steps * sharing.key_warps), 16);
+      const std::int64_t steps = divide_up(problem.keys.value(), tiles.keys());
+      tiles.warp_keys = round_up(divide_up(problem.keys.value(), steps * tiles.key_warps), 16);
     }
-    while (sharing.warp_keys > 16 && sharing.shared_bytes(problem) > limit) {
-      sharing.warp_keys -= 16;
+    if (tiles.shared_bytes(problem.keys) <= limit) {
+      return tiles;
     }
   }
-  std::erase_if(sharings,
-                [&](const Sharing& sharing) { return sharing.shared_bytes(problem) > limit; });
-  if (problem.is_literal()) {
-    std::ranges::stable_sort(sharings, {}, [&](const Sharing& sharing) {
-      return estimate_cycles(problem, sharing, gpu);
-    });
-  }
-  return sharings;
+  return std::nullopt;
 }
 
-Launch half_kernel(const StepContext& context, const Problem& problem, const Sharing& sharing) {
-  KernelWriter writer = context.writer();
-  write_common(writer, context,
-               {sharing.tile_queries(), sharing.tile_keys(), sharing.warp_keys / 4,
-                natural_width(context.step.body)});
-  writer.number("kKeyWarps", sharing.key_warps);
-  writer.number("kWarpKeys", sharing.warp_keys);
-  const int threads = sharing.query_warps * sharing.key_warps * 32;
-  Launch launch = writer.finish(ir::op_name(context.anchor()), "attention_half.cuh",
-                                {.blocks = problem.blocks(sharing.tile_queries()),
-                                 .threads = threads,
-                                 .shared_bytes = sharing.shared_bytes(problem),
-                                 .resident_blocks = problem.value_size <= 64 ? 512 / threads : 1});
-  launch.variant =
-      ir::text("warps ", sharing.query_warps, "x", sharing.key_warps, ", keys ", sharing.warp_keys);
-  if (!problem.is_literal()) {
-    launch.cost = [problem, sharing, gpu = context.gpu](const ir::Bindings& bindings) {
-      return estimate_cycles(problem.bind(bindings), sharing, gpu);
-    };
+/// How many threads the registers of a multiprocessor should hold, or 0 for no demand.
+int resident_threads(const WarpTiles& tiles) {
+  if (tiles.value_size > 64) {
+    return 0;
   }
+  // float32 has a second set of sums, for the corrections.
+  return ir::is_half(tiles.dtype) || tiles.value_size + tiles.warp_keys <= 64 ? 512 : 384;
+}
+
+Launch tiled_kernel(const StepContext& context, const WarpTiles& tiles) {
+  const Problem problem(context.step);
+  KernelWriter writer = context.writer();
+  write_common(
+      writer, context,
+      {tiles.queries(), tiles.keys(), tiles.warp_keys / 4, natural_width(context.step.body)});
+  write_warps(writer, tiles);
+  const std::int64_t bytes = tiles.shared_bytes(problem.keys);
+  int resident = std::max(resident_threads(tiles) / tiles.threads(), 1);
+  while (resident > 1 && bytes > context.gpu.shared_bytes_each(resident)) {
+    --resident;
+  }
+  Launch launch = writer.finish(ir::op_name(context.anchor()), "attention_tiled.cuh",
+                                {.blocks = problem.blocks(tiles.queries()),
+                                 .threads = tiles.threads(),
+                                 .shared_bytes = bytes,
+                                 .resident_blocks = resident});
+  launch.variant =
+      ir::text("warps ", tiles.query_warps, "x", tiles.key_warps, ", keys ", tiles.warp_keys);
   return launch;
+}
+
+/// For symbolic sizes, a tiling for middling numbers of queries comes first.
+std::vector<Candidate> tiled_candidates(const StepContext& context) {
+  const Problem problem(context.step);
+  const DType dtype = context.step.result.dtype;
+  std::vector<std::pair<int, int>> warps = {{4, 1}, {8, 1}, {1, 4}, {2, 2}};
+  if (!ir::is_half(dtype)) {
+    // The registers would hold only one block of eight warps.
+    warps = {{4, 1}, {1, 4}, {2, 2}, {2, 1}};
+  }
+  if (problem.is_literal()) {
+    warps.insert(warps.end(), {{1, 1}, {2, 4}, {4, 2}});
+  }
+  std::vector<Candidate> candidates;
+  for (const auto& [query_warps, key_warps] : warps) {
+    // In float32, shorter steps leave room for more warps.
+    const bool has_long_steps = ir::is_half(dtype) || surely_at_most(problem.keys, key_warps * 64);
+    const WarpTiles largest{dtype,       problem.key_size, problem.value_size,
+                            query_warps, key_warps,        has_long_steps ? 64 : 32};
+    if (const auto tiles = fit_keys(largest, problem, context.gpu)) {
+      candidates.push_back(
+          {.cycles = [tiles = *tiles, gpu = context.gpu](
+                         const Problem& bound) { return estimate_cycles(bound, tiles, gpu); },
+           .write = [&context, tiles = *tiles] { return tiled_kernel(context, tiles); }});
+    }
+  }
+  return candidates;
+}
+
+/// For literal sizes, the `count` fastest by their estimates. If some must go, so do all that are
+/// too slow to be worth their time to compile.
+void keep_fastest(std::vector<Candidate>& candidates, const Problem& problem, std::size_t count) {
+  constexpr double kErrorOfEstimates = 1.3;
+  std::ranges::stable_sort(candidates, {},
+                           [&](const Candidate& each) { return each.cycles(problem); });
+  if (candidates.size() > count) {
+    const double limit = candidates.front().cycles(problem) * kErrorOfEstimates;
+    candidates.resize(count);
+    std::erase_if(candidates, [&](const Candidate& each) { return each.cycles(problem) > limit; });
+  }
 }
 
 constexpr std::int64_t kMaxKeySplits = 16;
@@ -245,23 +234,66 @@ Launch query_kernel(const StepContext& context, const Problem& problem, std::int
 
 }  // namespace
 
-std::int64_t half_attention_shared_bytes(const HalfAttentionTiles& tiles) {
-  const std::int64_t key_row = round_up(tiles.key_size, 16) + 8;
-  const std::int64_t value_row = round_up(tiles.value_size, 16) + 8;
-  const std::int64_t keys = tiles.stages * tiles.key_warps * tiles.warp_keys;
-  return std::max((tiles.queries * key_row + keys * (key_row + value_row)) * 2,
-                  tiles.key_warps * tiles.queries * value_row * 4);
+void write_strided(KernelWriter& writer, std::string_view name, std::string_view pitches,
+                   const fusion::View& view, const std::array<std::string_view, 4>& axes) {
+  writer.operand(name, view);
+  writer.line("struct ", pitches, " {");
+  for (std::size_t axis = 0; axis < axes.size(); ++axis) {
+    writer.accessor(axes.at(axis), writer.size_text(view.strides[axis]));
+  }
+  writer.line("};");
 }
 
-Choices half_attention_kernels(const StepContext& context) {
+void write_problem(KernelWriter& writer, const StepContext& context, std::int64_t tile_keys) {
+  const fusion::Step& step = context.step;
+  const Problem problem(step);
+  writer.alias("Element", step.result.dtype);
+  writer.size("kQueries", problem.queries);
+  writer.size("kKeys", problem.keys);
+  writer.size("kHeads", problem.heads);
+  writer.size("kHeadsPerGroup", floor_divide(problem.heads, step.operands[1].dims[2]));
+  writer.number("kKeySize", problem.key_size);
+  writer.number("kValueSize", problem.value_size);
+  writer.flag("kHasRaggedKeys", !is_multiple(problem.keys, tile_keys));
+  write_scoring(writer, context);
+}
+
+std::int64_t WarpTiles::shared_bytes(const ir::Size& all_keys) const {
+  const auto row_bytes = [&](std::int64_t size) {
+    return round_up(size, 16) * static_cast<std::int64_t>(dtype_size(dtype)) + 16;
+  };
+  const std::int64_t stages = surely_at_most(all_keys, keys()) ? 1 : 2;
+  const std::int64_t operands = queries() * row_bytes(key_size) +
+                                stages * keys() * (row_bytes(key_size) + row_bytes(value_size));
+  return std::max(operands, (round_up(value_size, 16) + 8) * key_warps * queries() * 4);
+}
+
+void write_warps(KernelWriter& writer, const WarpTiles& tiles) {
+  writer.condition("SPLITS_OPERANDS", !ir::is_half(tiles.dtype));
+  writer.number("kKeyWarps", tiles.key_warps);
+  writer.number("kWarpKeys", tiles.warp_keys);
+}
+
+Choices tiled_attention_kernels(const StepContext& context) {
   const Problem problem(context.step);
   // A trial would find a cache empty.
   const bool is_trivial = surely_less(problem.blocks(1) * problem.keys, kMinScoresToChoose) ||
                           (problem.is_literal() && as_cached(context) != nullptr);
+  const std::size_t count = is_trivial ? 1 : context.max_choices;
+  std::vector<Candidate> candidates = streamed_candidates(context);
+  std::ranges::move(tiled_candidates(context), std::back_inserter(candidates));
+  if (problem.is_literal()) {
+    keep_fastest(candidates, problem, count);
+  }
   Choices choices;
-  for (const Sharing& sharing : ranked_sharings(problem, context.gpu)) {
-    choices.push_back(half_kernel(context, problem, sharing));
-    if (is_trivial || choices.size() == context.max_choices) {
+  for (const Candidate& candidate : candidates) {
+    choices.push_back(candidate.write());
+    if (!problem.is_literal()) {
+      choices.back().cost = [problem, cycles = candidate.cycles](const ir::Bindings& bindings) {
+        return cycles(problem.bind(bindings));
+      };
+    }
+    if (choices.size() == count) {
       break;
     }
   }

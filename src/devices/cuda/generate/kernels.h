@@ -78,21 +78,9 @@ Choices mixed_gemm_kernels(const StepContext& context);
 Launch gemv_kernel(const StepContext& context);
 /// The same for up to kMaxFewRows, in a half type or by weights that are held in one.
 Launch few_rows_kernel(const StepContext& context);
-Choices half_attention_kernels(const StepContext& context);
+Choices tiled_attention_kernels(const StepContext& context);
 Launch float_attention_kernel(const StepContext& context);
 Choices query_attention_kernels(const StepContext& context);
-
-/// How a block of kernels/attention_half.cuh holds its operands.
-struct HalfAttentionTiles {
-  std::int64_t key_size;
-  std::int64_t value_size;
-  std::int64_t queries;
-  std::int64_t key_warps;
-  std::int64_t warp_keys;
-  std::int64_t stages;
-};
-std::int64_t half_attention_shared_bytes(const HalfAttentionTiles& tiles);
-
 /// Each takes some of the spans of a PagedAttention.
 std::vector<Choices> paged_attention_kernels(const StepContext& context);
 

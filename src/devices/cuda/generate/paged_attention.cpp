@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <bit>
 
+#include "devices/cuda/generate/attention.h"
 #include "devices/cuda/generate/element_code.h"
 #include "devices/cuda/generate/kernels.h"
-#include "devices/cuda/generate/wgmma.h"
 
 namespace envoi::cuda {
 namespace {
@@ -150,44 +150,35 @@ class Writer {
   }
 
   [[nodiscard]] Launch streamed_kernel(const ir::Size& splits) const {
-    const int consumers = count_consumers();
-    const std::int64_t keys = key_size_ <= 128 ? 128 : 64;
-    const std::int64_t stages = key_size_ == 64 ? 3 : 2;
+    const StreamedTiles tiles{.key_size = key_size_,
+                              .value_size = value_size_,
+                              .consumers = count_consumers(),
+                              .keys = key_size_ <= 128 ? 128 : 64,
+                              .stages = key_size_ == 64 ? 3 : 2};
     KernelWriter writer = begin(2, true);
-    writer.number("kConsumers", consumers);
-    writer.number("kTileKeys", keys);
-    writer.number("kStages", stages);
+    write_consumer(writer, tiles, dtype_, op_.soft_cap > 0);
     writer.size("kSplits", splits);
     writer.condition("MAY_SPLIT", splits != 1);
     if (splits != 1) {
       writer.scratch(minimum(splits - 1, 1) * splits * tokens_ * heads_ * partial_bytes());
     }
-    write_wgmma(writer, "score_first", WgmmaForm::Replace, dtype_, keys);
-    write_wgmma(writer, "score_more", WgmmaForm::Add, dtype_, keys);
-    write_wgmma(writer, "mix", WgmmaForm::AddFromRegisters, dtype_, value_size_);
-    const std::int64_t queries = std::int64_t{64} * consumers;
-    Launch launch = writer.finish(
-        "paged_prefill", "paged_prefill.cuh",
-        {.blocks = count_tile_blocks(queries) * splits,
-         .threads = (consumers + 1) * 128,
-         .shared_bytes = (queries + 2 * stages * keys) * key_size_ * 2 + stages * 32});
-    launch.variant =
-        ir::text("streamed, tile ", queries, "x", keys, splits != 1 ? ", split keys" : "");
+    Launch launch = writer.finish("paged_prefill", "paged_prefill.cuh",
+                                  {.blocks = count_tile_blocks(tiles.queries()) * splits,
+                                   .threads = tiles.threads(),
+                                   .shared_bytes = tiles.shared_bytes()});
+    launch.variant = ir::text("streamed, tile ", tiles.queries(), "x", tiles.keys,
+                              splits != 1 ? ", split keys" : "");
     return launch;
   }
 
-  /// The kernels of dense attention, on other rows.
+  /// The kernel of dense attention, on other rows.
   [[nodiscard]] Launch tiled_kernel() const {
-    const bool is_half = ir::is_half(dtype_);
-    const std::int64_t queries = is_half ? 64 : 16;
-    const auto bytes_for = [&](std::int64_t keys) {
-      return is_half ? half_attention_shared_bytes({key_size_, value_size_, queries, 1, keys, 2})
-                     : 0;
-    };
-    const bool has_room = bytes_for(64) <= context_.gpu.shared_bytes_each(1);
-    const std::int64_t keys = key_size_ + value_size_ <= 256 && has_room ? 64 : 16;
-    KernelWriter writer =
-        begin(is_half ? dividing_width(natural_width(context_.step.body), value_size_) : 1);
+    WarpTiles tiles{dtype_, key_size_, value_size_, 4, 1, ir::is_half(dtype_) ? 64 : 32};
+    if (key_size_ + value_size_ > 256 ||
+        tiles.shared_bytes(most_keys()) > context_.gpu.shared_bytes_each(1)) {
+      tiles.warp_keys = 16;
+    }
+    KernelWriter writer = begin(dividing_width(natural_width(context_.step.body), value_size_));
     writer.line("struct QueryPitch {");
     writer.accessor("element", "1");
     writer.line("};\nusing KeyPitch = QueryPitch;\nusing ValuePitch = QueryPitch;");
@@ -200,13 +191,13 @@ class Writer {
     }
     writer.number("kMaskWidth", 1);
     write_code(writer, "Mask", constant_reader(DType::Float32, -0.0), 1);
-    writer.number("kTileQueries", queries);
-    writer.number("kKeyWarps", 1);
-    writer.number("kWarpKeys", keys);
-    Launch launch = writer.finish(
-        "paged_prefill", is_half ? "attention_half.cuh" : "attention_float.cuh",
-        {.blocks = count_tile_blocks(queries), .threads = 128, .shared_bytes = bytes_for(keys)});
-    launch.variant = ir::text("tiled by ", queries);
+    writer.number("kTileQueries", tiles.queries());
+    write_warps(writer, tiles);
+    Launch launch = writer.finish("paged_prefill", "attention_tiled.cuh",
+                                  {.blocks = count_tile_blocks(tiles.queries()),
+                                   .threads = tiles.threads(),
+                                   .shared_bytes = tiles.shared_bytes(most_keys())});
+    launch.variant = ir::text("tiled by ", tiles.queries());
     return launch;
   }
 

@@ -1,5 +1,6 @@
-// Attention in float32 arithmetic, for operands of any strides. A warp takes kWarpQueries queries
-// and 32 keys at a time. A lane has one key while they are scored, and then some of the columns.
+// Attention in float32 arithmetic, for heads of any size and operands of any strides. A warp takes
+// kWarpQueries queries and 32 keys at a time. A lane has one key while they are scored, and then
+// some of the columns.
 
 #include "attention_common.cuh"
 

@@ -31,10 +31,12 @@ INLINE void expect_bytes(uint32 barrier, int bytes) {
 }
 
 /// Arrives once for the warp.
-INLINE void release(uint32 barrier) {
-  if (threadIdx.x % 32 == 0) {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
-  }
+INLINE void release(uint32 barrier, bool is_due = true) {
+  asm volatile(
+      "{\n .reg .pred due;\n setp.ne.u32 due, %1, 0;\n"
+      " @due mbarrier.arrive.shared::cta.b64 _, [%0];\n}" ::"r"(barrier),
+      "r"(uint32(is_due && threadIdx.x % 32 == 0))
+      : "memory");
 }
 
 /// A transposed tile of more than 64 columns lies in parts that are `part_bytes` apart.

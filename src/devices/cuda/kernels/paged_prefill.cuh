@@ -1,48 +1,22 @@
-// Flash attention on Hopper for the long spans of a PagedAttention, after FlashAttention-3. One
-// warp has TMA fetch pages into rings of kStages tiles. Each of kConsumers warpgroups takes 64
-// queries of one head with wgmma. It scores the next tile while it weighs the last one's values,
-// and the warpgroups take turns to issue, so that one's softmax hides behind another's products.
+// Flash attention on Hopper for the long spans of a PagedAttention. One warp has TMA fetch pages
+// for the warpgroups of attention_consumer.cuh.
 //
-// A tile lies in parts of 64 columns. Tiles are taken from the last to the first. Where the queries
-// are too few to fill the GPU, as in a short turn of a long chat, up to kSplits blocks divide the
-// keys.
+// Tiles are taken from the last to the first. Where the queries are too few to fill the GPU, as in
+// a short turn of a long chat, up to kSplits blocks divide the keys.
 
-#include "hopper.cuh"
+#include "attention_consumer.cuh"
 #include "pages.cuh"
 #include "partials.cuh"
-#include "team.cuh"
 
 struct Maps {
   TensorMap keys;
   TensorMap values;
 };
 
-constexpr int kTileQueries = kConsumers * 64;
-constexpr int kParts = kKeySize / 64;
 constexpr int kTilePages = kTileKeys / kPageSize;
 constexpr int kPageBytes = kPageSize * 128;
-constexpr int kPartBytes = kTileKeys * 128;
-constexpr int kTileBytes = kParts * kPartBytes;
-constexpr int kQueryBytes = kParts * 64 * 128;
 /// Named barriers, one for each warpgroup.
-constexpr int kTurnBarriers = 1;
 constexpr int kQueryBarriers = kTurnBarriers + kConsumers;
-
-enum Ring { kKeyRing, kValueRing };
-
-/// Where the tile of a step lies in a ring, and its two barriers.
-struct Slot {
-  uint32 index;
-  uint32 phase;
-
-  INLINE Slot(Ring ring, uint32 step)
-      : index(ring * kStages + step % kStages), phase(step / kStages % 2) {}
-
-  static INLINE uint32 start() { return shared_address(shared_memory) + kConsumers * kQueryBytes; }
-  INLINE uint32 buffer() const { return start() + index * kTileBytes; }
-  INLINE uint32 full() const { return start() + 2 * kStages * kTileBytes + index * 16; }
-  INLINE uint32 free() const { return full() + 8; }
-};
 
 INLINE uint32 swizzled(int row, int chunk, int part_bytes) {
   return chunk / 8 * part_bytes + row * 128 + (chunk % 8 ^ row % 8) * 16;
@@ -107,7 +81,7 @@ INLINE void copy_seen_values(const Arguments& arguments, const Work& work, const
   const index_t first_row = shuffle(own.row, page);
   NO_UNROLL for (uint32 item = threadIdx.x % 32; item < kPageSize * kChunks; item += 32) {
     const int row = item / kChunks;
-    copy_chunk(tile + swizzled(page * kPageSize + row, item % kChunks, kPartBytes),
+    copy_chunk(tile + swizzled(page * kPageSize + row, item % kChunks, ValueSlot::kPartBytes),
                value_at(arguments, first_row + row).elements + item % kChunks * 8,
                position + row >= work.first && position + row < work.limit);
   }
@@ -116,11 +90,10 @@ INLINE void copy_seen_values(const Arguments& arguments, const Work& work, const
   publish_tile();
 }
 
-INLINE void fill(const Arguments& arguments, const Maps& maps, const Work& work, Ring ring,
-                 int step, const Page& page) {
-  const Slot slot(ring, step);
-  await_barrier(slot.free(), slot.phase ^ 1);
-  const bool is_copied = ring == kValueRing && page.is_partly_seen(work);
+template <class AnySlot>
+INLINE void fill(const Arguments& arguments, const TensorMap& map, const Work& work,
+                 const AnySlot& slot, const Page& page, bool is_copied) {
+  slot.await_free();
   const uint32 copied = __ballot_sync(kWholeWarp, is_copied);
   NO_UNROLL for (uint32 left = copied; left != 0; left &= left - 1) {
     copy_seen_values(arguments, work, page, __ffs(left) - 1, slot.buffer());
@@ -128,15 +101,14 @@ INLINE void fill(const Arguments& arguments, const Maps& maps, const Work& work,
   __syncwarp();
   const int lane = threadIdx.x % 32;
   if (lane == 0) {
-    expect_bytes(slot.full(), kTileBytes - __popc(copied) * kParts * kPageBytes);
+    expect_bytes(slot.full(), AnySlot::kTileBytes - __popc(copied) * AnySlot::kParts * kPageBytes);
   }
   __syncwarp();
   if (lane < kTilePages && !is_copied) {
-    UNROLL for (int part = 0; part < kParts; ++part) {
+    UNROLL for (int part = 0; part < AnySlot::kParts; ++part) {
       asm volatile(COPY_TENSOR("2d.shared::cluster.global") "{%3, %4}], [%2];" ::"r"(
-                       slot.buffer() + part * kPartBytes + lane * kPageBytes),
-                   "l"(ring == kKeyRing ? &maps.keys : &maps.values), "r"(slot.full()),
-                   "r"(part * 64), "r"(page.row)
+                       slot.buffer() + part * AnySlot::kPartBytes + lane * kPageBytes),
+                   "l"(&map), "r"(slot.full()), "r"(part * 64), "r"(page.row)
                    : "memory");
     }
   }
@@ -144,58 +116,39 @@ INLINE void fill(const Arguments& arguments, const Maps& maps, const Work& work,
 
 /// The keys are a step ahead of the values, as they are used.
 INLINE void produce(const Arguments& arguments, const Maps& maps, const Work& work) {
+  const auto fill_keys = [&](int step, const Page& page) {
+    fill(arguments, maps.keys, work, KeySlot(step), page, false);
+  };
+  const auto fill_values = [&](int step, const Page& page) {
+    fill(arguments, maps.values, work, ValueSlot(step), page, page.is_partly_seen(work));
+  };
   Page page(work, 0);
-  fill(arguments, maps, work, kKeyRing, 0, page);
+  fill_keys(0, page);
   NO_UNROLL for (int step = 1; step < work.steps; ++step) {
     const Page next(work, step);
-    fill(arguments, maps, work, kKeyRing, step, next);
-    fill(arguments, maps, work, kValueRing, step - 1, page);
+    fill_keys(step, next);
+    fill_values(step - 1, page);
     page = next;
   }
-  fill(arguments, maps, work, kValueRing, work.steps - 1, page);
+  fill_values(work.steps - 1, page);
 }
 
-/// A lane has row lane / 4 of its warp's 16, and the row 8 below: its halves. Of every four
-/// numbers, two are of each half.
-struct Consumer {
-  /// Scores times this are exponents of 2.
-  static INLINE float log2_unit() { return (kHasSoftCap ? 1 : float(kScale)) * kLog2E; }
-
-  /// Of a half's number i.
-  static INLINE int place(int half, int i) { return i / 2 * 4 + half * 2 + i % 2; }
-
+struct PagedConsumer : Consumer {
   const Work& work;
-  int group;
-  float scores[kTileKeys / 2];
-  uint32 weights[kTileKeys / 16][4];
-  float sums[kValueSize / 2];
-  float peaks[2];
-  float totals[2];
-  float decays[2];
 
-  INLINE Consumer(const Work& work, int group) : work(work), group(group) { clear(); }
+  INLINE PagedConsumer(const Work& work, int group) : Consumer(group), work(work) {}
 
-  INLINE void clear() {
-    UNROLL for (int i = 0; i < kValueSize / 2; ++i) {
-      sums[i] = 0;
-    }
-    peaks[0] = peaks[1] = negative_infinity();
-    totals[0] = totals[1] = 0;
-  }
-
-  INLINE uint32 queries() const { return shared_address(shared_memory) + group * kQueryBytes; }
   INLINE index_t first_query() const { return work.first_query + group * 64; }
-  INLINE index_t query(int half) const {
-    return first_query() + threadIdx.x / 32 % 4 * 16 + half * 8 + threadIdx.x % 32 / 4;
-  }
+  INLINE index_t query(int half) const { return work.first_query + row(half); }
 
   INLINE void load_queries(const Arguments& arguments) const {
     constexpr uint32 kChunks = kKeySize / 8;
+    const uint32 queries = QuerySlot(0).buffer() + group * 64 * 128;
     UNROLL for (int start = 0; start < 64 * kChunks; start += 128) {
       const uint32 item = start + threadIdx.x % 128;
       const index_t own = first_query() + item / kChunks;
       const Element* row = query_at(arguments, work.first_token + own, work.head).elements;
-      copy_chunk(queries() + swizzled(item / kChunks, item % kChunks, 64 * 128),
+      copy_chunk(queries + swizzled(item / kChunks, item % kChunks, QuerySlot::kPartBytes),
                  row + item % kChunks * 8, own < work.count);
     }
     commit_copies();
@@ -208,93 +161,26 @@ struct Consumer {
     asm volatile("bar.sync %0, 128;" ::"r"(kQueryBarriers + group) : "memory");
   }
 
-  INLINE void await_turn() const {
-    asm volatile("bar.sync %0, 256;" ::"r"(kTurnBarriers + group) : "memory");
-  }
-
-  INLINE void pass_turn() const {
-    const int next = group == kConsumers - 1 ? 0 : group + 1;
-    asm volatile("bar.arrive %0, 256;" ::"r"(kTurnBarriers + next) : "memory");
-  }
-
-  INLINE void start_scoring(const Slot& slot) {
-    const uint64 left = describe_tile(queries());
-    const uint64 right = describe_tile(slot.buffer());
-    begin_products();
-    score_first(scores, left, right);
-    UNROLL for (int slice = 1; slice < kKeySize / 16; ++slice) {
-      score_more(scores, left + (slice / 4 * 64 * 128 + slice % 4 * 32) / 16,
-                 right + (slice / 4 * kPartBytes + slice % 4 * 32) / 16);
-    }
-    commit_products();
-    pin(scores);
-  }
-
-  INLINE void start_mixing(const Slot& slot) {
-    const uint64 right = describe_tile(slot.buffer(), kPartBytes);
-    pin(weights);
-    pin(sums);
-    begin_products();
-    UNROLL for (int slice = 0; slice < kTileKeys / 16; ++slice) {
-      mix(sums, weights[slice], right + slice * 16 * 128 / 16);
-    }
-    commit_products();
-    pin(sums);
-    pin(weights);
-  }
-
   INLINE void hide_unseen(int step) {
     const index_t start = work.tile_start(step);
     const bool has_future = start + kTileKeys > work.first_position + first_query() + 1;
     if (!has_future && (kWindow == 0 || start >= work.first_key(first_query() + 63))) {
       return;
     }
-    const index_t own_start = start + threadIdx.x % 4 * 2;
     UNROLL for (int half = 0; half < 2; ++half) {
       const index_t own = lesser(query(half), work.count - 1);
-      const int last = work.first_position + own - own_start;
-      const int first = work.first_key(own) - own_start;
-      UNROLL for (int i = 0; i < kTileKeys / 4; ++i) {
-        const int key = i / 2 * 8 + i % 2;
-        if (key > last || (kWindow > 0 && key < first)) {
-          scores[place(half, i)] = negative_infinity();
-        }
-      }
+      hide_outside<(kWindow > 0)>(half, work.first_key(own) - start,
+                                  work.first_position + own - start);
     }
   }
 
-  /// Turns the scores into weights, and finds by how much the sums so far must shrink.
-  INLINE void weigh(int step) {
+  INLINE void adjust(int step) {
     if constexpr (kHasSoftCap) {
       UNROLL for (int i = 0; i < kTileKeys / 2; ++i) {
         scores[i] = capped_score(scores[i]);
       }
     }
     hide_unseen(step);
-    UNROLL for (int half = 0; half < 2; ++half) {
-      float peak = peaks[half];
-      UNROLL for (int i = 0; i < kTileKeys / 4; ++i) {
-        peak = larger(peak, scores[place(half, i)]);
-      }
-      peak = combine_team<4>(peak, larger);
-      decays[half] = quick_exp2((peaks[half] - offset_for(peak)) * log2_unit());
-      peaks[half] = peak;
-    }
-    UNROLL for (int half = 0; half < 2; ++half) {
-      const float offset = -offset_for(peaks[half]) * log2_unit();
-      totals[half] *= decays[half];
-      UNROLL for (int i = 0; i < kTileKeys / 4; ++i) {
-        float& score = scores[place(half, i)];
-        score = quick_exp2(fmaf(score, log2_unit(), offset));
-        totals[half] += score;
-      }
-    }
-  }
-
-  INLINE void round_weights() {
-    UNROLL for (int i = 0; i < kTileKeys / 4; ++i) {
-      weights[i / 4][i % 4] = encode_pair<Element>(scores[2 * i], scores[2 * i + 1]);
-    }
   }
 
 #if MAY_SPLIT
@@ -348,7 +234,8 @@ struct Consumer {
     if (first_query() >= work.count || !is_last_to_arrive(arguments)) {
       return false;
     }
-    clear();
+    clear_sums();
+    clear_softmax();
 #pragma unroll(kValueSize <= 128 ? 2 : 1)
     for (int split = 0; split < work.splits; ++split) {
       take_in(partials(arguments, 0)[split], 0);
@@ -380,73 +267,23 @@ struct Consumer {
   }
 
   INLINE void run(const Arguments& arguments) {
-    if (group == kConsumers - 1) {
-      pass_turn();
-    }
     load_queries(arguments);
-    const Slot first_keys(kKeyRing, 0);
-    await_barrier(first_keys.full(), 0);
-    start_scoring(first_keys);
-    await_products<0>();
-    pin(scores);
-    release(first_keys.free());
-    weigh(0);
-    round_weights();
-
+    begin(QuerySlot(0), [&](const KeySlot&) { adjust(0); });
     NO_UNROLL for (int step = 1; step < work.steps; ++step) {
-      const Slot keys(kKeyRing, step);
-      const Slot values(kValueRing, step - 1);
-      await_barrier(keys.full(), keys.phase);
-      await_turn();
-      start_scoring(keys);
-      await_barrier(values.full(), values.phase);
-      start_mixing(values);
-      pass_turn();
-      await_products<1>();
-      pin(scores);
-      release(keys.free());
-      weigh(step);
-      await_products<0>();
-      pin(sums);
-      pin(weights);
-      release(values.free());
-      round_weights();
-      UNROLL for (int i = 0; i < kValueSize / 2; ++i) {
-        sums[i] *= decays[i / 2 % 2];
-      }
+      advance(QuerySlot(0), [&](const KeySlot&) { adjust(step); });
+      rescale();
     }
-
-    const Slot values(kValueRing, work.steps - 1);
-    await_barrier(values.full(), values.phase);
-    start_mixing(values);
-    await_products<0>();
-    pin(sums);
+    end();
     store(arguments);
   }
 };
 
 INLINE void run(const Arguments& arguments, const Maps& maps) {
-  if (threadIdx.x < 2 * kStages) {
-    const Slot slot(Ring(threadIdx.x / kStages), threadIdx.x % kStages);
-    start_barrier(slot.full(), 1);
-    start_barrier(slot.free(), 4 * kConsumers);
-    publish_tile();
-  }
-  __syncthreads();
+  start_rings();
   await_inputs();
   const Work work(arguments);
-  if (!work.exists()) {
-    return;
-  }
-  // The shuffle tells the compiler that a warp agrees, so descriptors stay in uniform registers.
-  const int group = __shfl_sync(kWholeWarp, threadIdx.x / 128, 0);
-  if (group == kConsumers) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kConsumers == 2 ? 40 : 32));
-    if (threadIdx.x % 128 < 32) {
-      produce(arguments, maps, work);
-    }
-  } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumers == 2 ? 232 : 160));
-    Consumer(work, group).run(arguments);
+  if (work.exists()) {
+    specialize([&] { produce(arguments, maps, work); },
+               [&](int group) { PagedConsumer(work, group).run(arguments); });
   }
 }

@@ -69,5 +69,6 @@ INLINE float sink_weight(const Arguments& arguments, index_t head, float peak) {
 }
 
 INLINE float normalizer(float total) {
-  return kZeroMaskedRows && total == 0 ? 0 : 1 / total;
+  const float reciprocal = kIsHalf<Element> ? __fdividef(1, total) : 1 / total;
+  return kZeroMaskedRows && total == 0 ? 0 : reciprocal;
 }
