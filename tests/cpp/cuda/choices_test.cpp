@@ -142,6 +142,19 @@ TEST_F(ChoicesTest, MaskedAttention) {
   expect_every_choice_agrees(ir::emit(ir::Attention{.scale = 0.5}, operands));
 }
 
+TEST_F(ChoicesTest, AttentionOfSeveralTilesForEachBlock) {
+  const Value mask = ir::broadcast(constant({9, 1, 1, 450}), {9, 16, 300, 450});
+  const ir::Values operands = {computed({9, 300, 16, 40}), computed({9, 450, 4, 40}),
+                               computed({9, 450, 4, 40}), mask};
+  expect_every_choice_agrees(ir::emit(ir::Attention{.scale = 0.5}, operands));
+}
+
+TEST_F(ChoicesTest, Float32Attention) {
+  const auto operand = [&] { return ir::cast(computed({2, 197, 3, 40}), DType::Float32); };
+  expect_every_choice_agrees(
+      ir::emit(ir::Attention{.scale = 0.25}, {operand(), operand(), operand()}));
+}
+
 TEST_F(ChoicesTest, CausalAttention) {
   const ir::Shape shape = {1, 197, 3, 64};
   expect_every_choice_agrees(ir::emit(ir::Attention{.scale = 0.25, .causal = true},

@@ -203,11 +203,13 @@ TEST_P(CompileTest, SymbolicSizesOfLayers) {
   }
   output(ir::emit(ir::Attention{}, {image, image, image}));
   output(ir::emit(ir::Attention{}, {single, single, single}));
+  const Value narrow = ir::slice(single, 3, 0, 20);
+  output(ir::emit(ir::Attention{}, {narrow, narrow, narrow}));
   output(ir::emit(ir::Attention{}, {ir::slice(single, 1, 0, 1), single, single}));
   output(ir::emit(ir::QuantizedMatmul{{8}},
                   {single, weight(DType::UInt8, {32, 64}), weight(DType::Float16, {32, 1})}));
   effort_.choices = 2;
-  expect_compiles({Route::Gemm, Route::Window, Route::NarrowGroups, Route::HalfAttention,
+  expect_compiles({Route::Gemm, Route::Window, Route::NarrowGroups, Route::TiledAttention,
                    Route::FloatAttention, Route::QueryAttention, Route::FloatGemm});
 }
 
@@ -253,7 +255,21 @@ TEST_P(CompileTest, Attention) {
   output(ir::emit(ir::Attention{.scale = 0.1}, {half, half, half, mask}));
   output(ir::emit(ir::Attention{.scale = 0.1, .wide_weights = true}, {half, half, half}));
   output(ir::emit(ir::Attention{.scale = 0.1, .causal = true}, {single, single, single}));
-  expect_compiles({Route::HalfAttention, Route::FloatAttention});
+  const Value narrow = ir::slice(single, 3, 0, 20);
+  output(ir::emit(ir::Attention{.scale = 0.1}, {narrow, narrow, narrow, mask}));
+  expect_compiles({Route::TiledAttention, Route::FloatAttention});
+}
+
+TEST_P(CompileTest, LongAttention) {
+  const Value x = input(DType::BFloat16, {4, 1001, 16, 72});
+  const Value padding = input(DType::Bool, {4, 1, 1, 1001});
+  const Value bias = input(DType::BFloat16, {1, 16, 1001, 1001});
+  output(ir::emit(ir::Attention{.scale = 0.1, .causal = true}, {x, x, x}));
+  for (const Value mask : {padding, bias}) {
+    output(
+        ir::emit(ir::Attention{.scale = 0.1}, {x, x, x, ir::broadcast(mask, {4, 16, 1001, 1001})}));
+  }
+  expect_compiles({Route::TiledAttention});
 }
 
 TEST_P(CompileTest, CachedAttention) {
@@ -267,7 +283,7 @@ TEST_P(CompileTest, CachedAttention) {
       output(ir::emit(ir::CachedAttention{0.1, 70}, operands));
     }
   }
-  expect_compiles({Route::QueryAttention, Route::HalfAttention, Route::FloatAttention});
+  expect_compiles({Route::QueryAttention, Route::TiledAttention});
 }
 
 TEST_P(CompileTest, PagedAttention) {

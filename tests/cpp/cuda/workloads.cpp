@@ -175,6 +175,15 @@ class Catalog {
                  length, " in ", dtype, " from ", key_size, " to ", value_size);
         }
       }
+      for (const std::int64_t size : {20, 128}) {
+        for (const ir::Size& mask_rows : ir::Shape{1, rows_}) {
+          const Value x = input(dtype, {2, rows_, 8, size});
+          const Value mask =
+              ir::broadcast(input(dtype, {2, 1, mask_rows, rows_}), {2, 8, rows_, rows_});
+          finish(ir::emit(ir::Attention{.scale = 0.1}, {x, x, x, mask}), "attention in ", dtype,
+                 " with a mask of ", mask_rows, " rows and heads of ", size);
+        }
+      }
     }
   }
 
