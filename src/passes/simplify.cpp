@@ -36,7 +36,7 @@ bool is_all_ones(const ir::Shape& shape) {
   return std::ranges::all_of(shape, [](const ir::Size& size) { return size == 1; });
 }
 
-bool is_filled_with(Value value, std::uint64_t bits) {
+bool repeats_bits(Value value, std::uint64_t bits) {
   const auto* literal = beneath<ir::Reshape, ir::Broadcast>(value).node().as<ir::Literal>();
   return literal != nullptr && literal->bits == bits;
 }
@@ -44,7 +44,7 @@ bool is_filled_with(Value value, std::uint64_t bits) {
 /// Whether the value counts up from 0.
 bool is_position(Value value) {
   value = beneath<ir::Reshape, ir::Broadcast>(value);
-  if (value.node().is(ir::ElementOp::Add) && is_filled_with(value.input(1), 0)) {
+  if (value.node().is(ir::ElementOp::Add) && repeats_bits(value.input(1), 0)) {
     value = value.input(0);
   }
   return value.node().is<ir::Iota>();
@@ -101,14 +101,13 @@ class Simplifier {
       return outer_product(inputs[0], inputs[1], value.shape());
     }
     // A padding mask that is joined with `query >= 0` is still the same for all queries.
-    if (node.is(ir::ElementOp::LessEqual) && is_filled_with(inputs[0], 0) &&
-        is_position(inputs[1])) {
+    if (node.is(ir::ElementOp::LessEqual) && repeats_bits(inputs[0], 0) && is_position(inputs[1])) {
       const Value truth = build(value.graph(), ir::Literal{DType::Bool, 1}, {});
       return build(ir::Broadcast{value.shape()},
                    {build(ir::Reshape{ir::Shape(value.rank(), 1)}, {truth})});
     }
     if (node.is(ir::ElementOp::BitAnd) && value.dtype() == DType::Bool &&
-        is_filled_with(inputs[0], 1)) {
+        repeats_bits(inputs[0], 1)) {
       return inputs[1];
     }
     if (node.is<ir::Elementwise, ir::Cast, ir::Bitcast>()) {

@@ -1,6 +1,5 @@
 """The cuda device's kernels for dense attention, beside PyTorch in float64."""
 
-import os
 from dataclasses import dataclass
 
 import pytest
@@ -8,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.export import Dim
 
-from support.running import export, load
+from support.running import export, has_wgmma, load
 
 pytestmark = pytest.mark.parametrize("device", ["cuda"])
 
@@ -39,9 +38,7 @@ def compiled(function, inputs, dtype, device, dynamic=None):
 
 def assert_ran_on_tensor_cores(model, dtype):
     kernels = model._core.describe_last_run()
-    is_hopper = torch.cuda.get_device_capability() == (9, 0)
-    is_replanned = os.getenv("ENVOI_CUDA_PORTABLE") == "1" or os.getenv("ENVOI_CUDA_PLAN_FOR")
-    streams = is_hopper and not is_replanned and dtype != torch.float32
+    streams = has_wgmma() and dtype != torch.float32
     assert ("streamed" if streams else "warps") in kernels
 
 
@@ -108,6 +105,8 @@ CASES = {
     "causal_with_many_keys": Case(500, 900, 32, causal=True),
     "wide": Case(300, 500, 160),
     "widest": Case(300, 500, 256, causal=True),
+    "autoencoder": Case(2100, 2100, 512, batch=2, heads=1, groups=1),
+    "split_heads": Case(900, 700, 320, torch.float16, heads=3, groups=3, mask="padding"),
     "padding": Case(600, 601, mask="padding"),
     "left_padding": Case(600, 512, 128, mask="left_padding"),
     "key_bias": Case(700, 300, 72, torch.float16, mask="key_bias"),

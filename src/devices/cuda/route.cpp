@@ -245,9 +245,10 @@ class Router {
     return std::max(operand(0).back().value(), node_.type.shape.back().value());
   }
 
-  [[nodiscard]] bool has_heads_in_packs() const {
-    return widest_head() <= kMaxPackedHeadSize && operand(0).back().value() % 8 == 0 &&
-           node_.type.shape.back().value() % 8 == 0;
+  [[nodiscard]] bool has_heads_in_packs(std::int64_t most_keys = kMaxPackedHeadSize) const {
+    const std::int64_t keys = operand(0).back().value();
+    const std::int64_t values = node_.type.shape.back().value();
+    return keys <= most_keys && values <= kMaxPackedHeadSize && keys % 8 == 0 && values % 8 == 0;
   }
 
   [[nodiscard]] OptionalRoute attention(bool is_cached) const {
@@ -260,6 +261,9 @@ class Router {
     }
     if (widest_head() <= kMaxFloatHeadSize || (is_in_packs && ir::is_half(dtype_))) {
       return is_in_packs ? Route::TiledAttention : Route::FloatAttention;
+    }
+    if (!is_cached && ir::is_half(dtype_) && has_heads_in_packs(kMaxHalfKeySize)) {
+      return Route::TiledAttention;
     }
     // The recipe would read the whole cache.
     return if_true(is_in_packs && is_cached, Route::QueryAttention);

@@ -10,6 +10,7 @@
 #include "devices/cuda/recurrence_operands.h"
 #include "devices/cuda/route.h"
 #include "devices/cuda/upsampling.h"
+#include "devices/cuda/wide_heads.h"
 #include "devices/cuda/window_rows.h"
 #include "fusion/group_norm.h"
 #include "fusion/placement.h"
@@ -224,7 +225,8 @@ ir::Graph optimize(const ir::Graph& graph, const passes::Evaluator& evaluate) {
   if (const std::optional<ir::Graph> merged = merge_window_rows(result)) {
     result = passes::simplify(passes::fold_constants(*merged, evaluate));
   }
-  return absorb_recurrence_operands(passes::split_scans(fusion::nest_concats(result)));
+  result = split_wide_heads(fusion::nest_concats(result));
+  return absorb_recurrence_operands(passes::split_scans(result));
 }
 
 fusion::Schedule make_schedule(const ir::Graph& graph, std::span<const fusion::Reuse> reuses,

@@ -154,8 +154,7 @@ void print_plans(const Program& program, std::int64_t size, bool compiles) {
   const ir::Method& method = program.contents().program.methods.front();
   const std::vector<Tensor> inputs = make_inputs(method, size);
   Model model(program, {.device = "cpu", .threads = 2});
-  if (!std::getenv("ENVOI_NO_CPU"))  // TEMPORARY
-    model.run(std::span(inputs).first(method.input_names.size()));
+  model.run(std::span(inputs).first(method.input_names.size()));
   std::cout << "# cpu\n" << model.describe_last_run() << "# cuda\n";
 
   std::vector<runtime::Donation> donations;

@@ -186,6 +186,11 @@ class Catalog {
   }
 
   void add_attention() {
+    for (const ir::Size& length : ir::Shape{1, 4096, rows_}) {
+      const Value keys = input(kHalf, {1, length, 2, 512});
+      const Value values = input(kHalf, {1, length, 2, 256});
+      finish(ir::emit(ir::Attention{.scale = 0.1}, {keys, keys, values}), "wide keys of ", length);
+    }
     for (const DType dtype : {kHalf, kSingle}) {
       for (const ir::Size& length : ir::Shape{1, 77, 4096, rows_}) {
         for (const auto& [key_size, value_size] : head_sizes_) {

@@ -113,6 +113,8 @@ inline constexpr std::int64_t kChunkBits = 128;
 /// The widest heads that the attention kernels take. The first is for multiples of 8.
 inline constexpr std::int64_t kMaxPackedHeadSize = 256;
 inline constexpr std::int64_t kMaxFloatHeadSize = 128;
+/// Of the queries and keys alone, in an Attention of a half type.
+inline constexpr std::int64_t kMaxHalfKeySize = 512;
 /// The rows of a product are the 8 columns of an mma if they are few, and one tile if short.
 inline constexpr std::int64_t kMaxFewRows = 8;
 inline constexpr std::int64_t kMaxShortRows = 64;
