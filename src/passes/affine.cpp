@@ -138,7 +138,6 @@ bool repeats_along(const std::optional<Value>& parameter, std::int64_t first, st
 }
 
 bool is_one_gemm(const ir::Graph& graph, const ir::Node& node) {
-  constexpr std::size_t kMostSpatialAxes = 3;
   if (!node.is<ir::Matmul, ir::Convolution>() || !is_literal(graph[node.inputs[1]].type.shape)) {
     return false;
   }
@@ -146,7 +145,7 @@ bool is_one_gemm(const ir::Graph& graph, const ir::Node& node) {
   if (op == nullptr) {
     return graph[node.inputs[1]].type.rank() == 2;
   }
-  return op->groups == 1 && op->strides.size() <= kMostSpatialAxes &&
+  return op->groups == 1 && op->strides.size() <= kMaxSpatialAxes &&
          ir::product(op->input_dilations) == 1;
 }
 

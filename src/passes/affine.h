@@ -25,6 +25,9 @@ ir::Value multiply_parameters(ir::Value left, ir::Value right);
 /// Whether the parameter repeats along the axes from `first` to before `end`.
 bool repeats_along(const std::optional<ir::Value>& parameter, std::int64_t first, std::int64_t end);
 
+/// Of the windows that a GPU's kernels take.
+inline constexpr std::size_t kMaxSpatialAxes = 3;
+
 /// Whether the node is a Matmul by one matrix, or a Convolution that is such a product of windows,
 /// by weights of a fixed shape.
 bool is_one_gemm(const ir::Graph& graph, const ir::Node& node);

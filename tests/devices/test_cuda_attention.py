@@ -229,3 +229,16 @@ def test_float32_is_as_accurate_as_pytorchs(length, size, device):
     for ours, theirs, wanted in zip(actual, attend(*inputs), exact, strict=True):
         assert (ours - wanted).norm() <= 2 * (theirs - wanted).norm()
     assert_ran_on_tensor_cores(model, torch.float32)
+
+
+def test_wide_heads_of_any_length_without_a_head_axis(device):
+    """PyTorch keeps the weights of these in float32, which only the tiled kernel does."""
+
+    def function(x):
+        return F.scaled_dot_product_attention(x, x, x, scale=0.01)
+
+    dynamic = ({1: Dim("length")},)
+    model = compiled(function, [torch.randn(2, 200, 512)], torch.float16, device, dynamic)
+    for length in (1, 77, 300):
+        check(model, function, [torch.randn(2, length, 512)], torch.float16)
+    assert "warps" in model._core.describe_last_run()

@@ -200,16 +200,14 @@ def test_first_layers_take_rows_of_their_windows_as_channels(dtype, device):
         assert [int(x) for x in re.findall(r"depth (\d+)", kernels)] == depths
 
 
-def test_a_first_layer_of_any_size_keeps_a_nan_in_its_windows(device):
+def test_a_first_layer_keeps_a_nan_in_its_windows(device):
     layer = nn.Conv2d(3, 16, 7, 2, 3).half().requires_grad_(False)
-    dynamic = (dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC),)
-    model = load(export(layer, torch.randn(2, 3, 30, 40).half(), dynamic=dynamic), device)
-    for shape in [(3, 3, 200, 301), (2, 3, 9, 8), (1, 3, 17, 30)]:
-        x = torch.randn(shape).half()
-        x[0, 1, 4, 6] = torch.nan
-        expected = F.conv2d(x.double(), layer.weight.double(), layer.bias.double(), 2, 3)
-        assert_close(model(x), expected.half(), rtol=2e-3, atol=1e-3, equal_nan=True)
-        assert "depth 168" in model._core.describe_last_run()
+    x = torch.randn(5, 3, 200, 301).half()
+    x[0, 1, 4, 6] = x[2, 0, 9, -1] = torch.nan
+    model = load(export(layer, x), device)
+    expected = F.conv2d(x.double(), layer.weight.double(), layer.bias.double(), 2, 3)
+    assert_close(model(x), expected.half(), rtol=2e-3, atol=1e-3, equal_nan=True)
+    assert "depth 168" in model._core.describe_last_run()
 
 
 @each_dtype

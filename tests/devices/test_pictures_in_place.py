@@ -141,8 +141,23 @@ def test_steps_write_into_a_concatenation(make, is_dynamic, device):
 
 
 @pytest.mark.parametrize("make", [lambda: DenseBlock(3), Skip], ids=["dense", "skip"])
-def test_a_library_gets_dense_operands(make, device):
+def test_float32_with_a_concatenation(make, device):
     check(ChannelsLast(make()), [torch.randn(2, 12, 10, 8)], device)
+
+
+def test_a_library_gets_dense_operands(device):
+    class NarrowGroups(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.down = (nn.Conv2d(8, 8, 3, step, 1, groups=4) for step in (1, 2))
+            self.up = nn.ConvTranspose2d(8, 8, 4, 2, 1, groups=4)
+
+        def forward(self, x):
+            skip = self.first(x)
+            return torch.cat([self.up(self.down(skip)), skip], 1).relu()
+
+    kernels = check(ChannelsLast(NarrowGroups()), [torch.randn(2, 12, 10, 8)], device)
+    assert sum("cuDNN" in kernel for kernel in kernels) == 3
 
 
 def test_a_value_has_only_one_place(device):

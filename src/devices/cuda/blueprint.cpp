@@ -185,6 +185,9 @@ Blueprint make_blueprint(const ir::Graph& graph, std::span<const fusion::Reuse> 
         .trailers = after.subspan(followers_among(after).size())};
     const std::size_t position = &step - schedule.steps.data();
     for (Choices& choices : write_kernels(route_of(step), context)) {
+      if (choices.empty() && !is_library(route_of(step))) {
+        throw UnsupportedError(ir::text("No kernel fits this GPU for ", fusion::summary(step)));
+      }
       blueprint.tasks.push_back({position, kernel->has_norm(), after.size(), std::move(choices)});
     }
   }

@@ -15,7 +15,8 @@
 namespace envoi::cuda {
 namespace {
 
-constexpr std::size_t kMaxSpatialAxes = 3;
+using passes::kMaxSpatialAxes;
+
 /// The input channels of a group. With more, the tensor cores are quicker.
 constexpr std::int64_t kMaxNarrowGroup = 12;
 /// Our GEMM splits the depth over one cluster at most, and cuBLASLt over the whole GPU.

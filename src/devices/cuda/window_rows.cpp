@@ -39,7 +39,7 @@ class WindowRows {
       return true;
     }
     return ir::is_half(result_.dtype) && channels_ * taps_ >= kShortestCopiedRow &&
-           !surely_less(result_.elements(), filter_[0] * kFewestCopiedPixels);
+           surely_at_most(filter_[0] * kFewestCopiedPixels, result_.elements());
   }
 
   [[nodiscard]] Value convolve(Value x, Value weights) const {

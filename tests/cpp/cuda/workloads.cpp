@@ -189,6 +189,8 @@ class Catalog {
     for (const ir::Size& length : ir::Shape{1, 4096, rows_}) {
       const Value keys = input(kHalf, {1, length, 2, 512});
       const Value values = input(kHalf, {1, length, 2, 256});
+      const ir::Attention op{.scale = 0.1, .wide_weights = true};
+      graph_.add_output(ir::emit(op, {keys, keys, values}).id());
       finish(ir::emit(ir::Attention{.scale = 0.1}, {keys, keys, values}), "wide keys of ", length);
     }
     for (const DType dtype : {kHalf, kSingle}) {

@@ -170,6 +170,9 @@ std::vector<Candidate> tiled_candidates(const StepContext& context) {
   }
   if (problem.is_literal()) {
     warps.insert(warps.end(), {{1, 1}, {2, 4}, {4, 2}});
+  } else if (problem.key_size > kMaxPackedHeadSize) {
+    // No more of such queries may fit in shared memory.
+    warps.emplace_back(2, 1);
   }
   std::vector<Candidate> candidates;
   for (const auto& [query_warps, key_warps] : warps) {

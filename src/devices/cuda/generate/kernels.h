@@ -14,6 +14,10 @@
 /// the kernel reads. A step of symbolic sizes may get kernels for several ranges of them.
 namespace envoi::cuda {
 
+/// These throw if the step has none.
+const ir::Op& anchor_of(const fusion::Step& step);
+const fusion::Kernel& prologue_of(const fusion::Step& step);
+
 struct StepContext {
   const fusion::Schedule& schedule;
   const fusion::Step& step;
@@ -34,7 +38,6 @@ struct StepContext {
 
   [[nodiscard]] KernelWriter writer() const;
 
-  /// These throw if the step has none.
   [[nodiscard]] const ir::Op& anchor() const;
   [[nodiscard]] const fusion::Kernel& prologue() const;
 };

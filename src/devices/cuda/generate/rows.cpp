@@ -3,7 +3,6 @@
 #include "devices/cuda/generate/element_code.h"
 #include "devices/cuda/generate/followers.h"
 #include "devices/cuda/generate/kernels.h"
-#include "devices/cuda/route.h"
 
 namespace envoi::cuda {
 namespace {
@@ -24,20 +23,6 @@ int threads_for(const ir::Size& total, const Gpu& gpu) {
 /// How many threads keep the GPU's memory busy.
 std::int64_t saturating_threads(const Gpu& gpu) {
   return gpu.multiprocessors * kMaxThreads;
-}
-
-const ir::Op& anchor_of(const fusion::Step& step) {
-  if (!step.anchor) {
-    throw ir::GraphError("The step has no anchor");
-  }
-  return *step.anchor;
-}
-
-const fusion::Kernel& prologue_of(const fusion::Step& step) {
-  if (!step.prologue) {
-    throw ir::GraphError("The step has no prologue");
-  }
-  return *step.prologue;
 }
 
 DType prologue_dtype(const fusion::Step& step) {
@@ -190,23 +175,6 @@ class ReductionWriter {
 };
 
 }  // namespace
-
-KernelWriter StepContext::writer() const {
-  KernelWriter result(schedule, gpu, conditions);
-  if (route_of(step) == Route::GroupNorm ||
-      (step.anchor && std::holds_alternative<ir::Convolution>(*step.anchor))) {
-    result.pass_pitches();
-  }
-  return result;
-}
-
-const ir::Op& StepContext::anchor() const {
-  return anchor_of(step);
-}
-
-const fusion::Kernel& StepContext::prologue() const {
-  return prologue_of(step);
-}
 
 Launch pointwise_kernel(const StepContext& context) {
   const fusion::Kernel& body = context.step.body;
