@@ -21,8 +21,6 @@ def export(case: Case) -> None:
     torch.set_grad_enabled(False)
     case.reference()
     exports.envoi_file(case)
-    # The process lives on until the peers have compiled, and they need the GPU's memory.
-    torch.cuda.empty_cache()
 
 
 def prepare_peers(
@@ -38,7 +36,8 @@ def prepare_peers(
         for name in names
     }
     with (
-        concurrent.futures.ProcessPoolExecutor(workers, spawn) as exporters,
+        # Each ends with its export, since the peers need its memory.
+        concurrent.futures.ProcessPoolExecutor(workers, spawn, max_tasks_per_child=1) as exporters,
         concurrent.futures.ThreadPoolExecutor(len(processes) + 1) as waiters,
     ):
         exporting = {case: exporters.submit(export, case) for case in cases}

@@ -8,6 +8,7 @@ import torch
 
 import envoi
 from support.products import assert_near, build, one_operator
+from support.running import planned_capability
 
 #: Each span is its first position and its count.
 MIXED = ((7, 1), (0, 37), (40, 16), (0, 1), (3, 2), (9, 100), (1, 15))
@@ -103,7 +104,10 @@ def test_each_span_has_only_its_own_state(name, device):
     np.testing.assert_allclose(run(), expected, rtol=0, atol=1e-5 * abs(expected).max())
     assert "paged_recurrence" in run.kernels()
     if device == "cuda":
-        assert ("in chunks" in run.kernels()) == (name in ("gated_delta", "mamba2", "narrow_delta"))
+        # With 100 KiB of shared memory, a chunk of wide heads does not fit.
+        if planned_capability() not in ((8, 6), (8, 9), (12, 0)):
+            has_chunks = name in ("gated_delta", "mamba2", "narrow_delta")
+            assert ("in chunks" in run.kernels()) == has_chunks
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)

@@ -135,11 +135,16 @@ OTHERS = {
 }
 
 
+def skip_older_scaled_mm():
+    if torch.__version__ < "2.14":
+        pytest.skip("an older scaled_mm on the CPU has no scales for rows, and misses near ties")
+
+
 @functools.cache
 def lowered(name):
     function = (PRODUCTS | OTHERS)[name]
-    if name == "recipes" and not hasattr(functional, "scaled_mm"):
-        pytest.skip("this torch has no scaled_mm")
+    if name in ("recipes", "scaled_mm by rows", "scaled_mm to float8"):
+        skip_older_scaled_mm()
     x = torch.randn(3, 32, generator=torch.Generator().manual_seed(0)) * 10
     exported = running.export(function, x)
     return exported, envoi.export(exported), x, function(x)
@@ -222,6 +227,8 @@ TORCHAO = ["weights", "rows in bfloat16", slow("weights in bfloat16"), slow("ten
 @pytest.mark.parametrize("name", TORCHAO)
 def test_torchaos_configurations(name, device, tmp_path):
     pytest.importorskip("torchao")
+    if "rows" in name:
+        skip_older_scaled_mm()
     module, dtype, _, program = with_torchao(name)
     torch.manual_seed(1)
     x = torch.randn(2, 21, 256).to(dtype)

@@ -119,14 +119,22 @@ def test_scaled_mm_to_a_half_type(device):
     assert count_products(model) == 1
 
 
-def test_a_prompt_takes_the_tensor_cores_and_a_token_does_not(device):
-    source = language_model("llama")
+def test_a_few_rows_take_the_gemv(device):
+    layer, x = nn.Linear(768, 64).bfloat16().eval().requires_grad_(False), torch.randn(8, 768)
+    x, calibration = x.bfloat16(), [(torch.full_like(x, 3).bfloat16(),)]
+    program = envoi.export(layer, (x,), quantize="fp8", calibration=calibration, max_error=1)
+    model = running.load(program, device)
+    assert relative_error(model(x), by_definition(layer, x)) < TOLERANCE
+    assert "few rows" in model._core.describe_last_run()
+
+
+def test_a_prompt_takes_the_tensor_cores(device):
+    source = language_model("llama").requires_grad_(False)
     program = language.export(source, cache_length=48, dtype="bfloat16", quantize="fp8")
     ours, theirs = (running.load(program, each) for each in (device, "cpu"))
+    inputs = torch.tensor([random_tokens(0, 30)]), torch.arange(30)[None]
+    expected = source(inputs[0]).logits[:, -1]
+    errors = [relative_error(model(*inputs).float(), expected) for model in (ours, theirs)]
+    assert errors[0] < 1.5 * errors[1] < 0.4
     # The last layer's last product is of one token.
-    for length, products in ((30, 4 * source.config.num_hidden_layers - 1), (1, 0)):
-        inputs = torch.tensor([random_tokens(0, length)]), torch.arange(length)[None]
-        expected = source(inputs[0]).logits[:, -1].detach()
-        errors = [relative_error(model(*inputs).float(), expected) for model in (ours, theirs)]
-        assert errors[0] < 1.5 * errors[1] < 0.4
-        assert count_products(ours) == products
+    assert count_products(ours) == 4 * source.config.num_hidden_layers - 1

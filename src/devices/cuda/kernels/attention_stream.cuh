@@ -266,19 +266,20 @@ struct DenseConsumer : Consumer {
     const QuerySlot slot(round);
     slot.await_full();
     work = work_in(slot);
+    // One lane frees the slot for them all.
+    __syncwarp();
     work.steps = __shfl_sync(kWholeWarp, work.steps, 0);
   }
 
   INLINE void add_key_biases(const KeySlot& keys) {
 #if MASKS_KEYS
     const TileBiases& tile = biases_in(keys);
-    if (!kScoresAreScaled && __all_sync(kWholeWarp, tile.are_zeros)) {
-      return;
-    }
-    UNROLL for (int i = 0; i < kTileKeys / 4; i += 2) {
-      const Pack<float, 2> pair = load_pack<2>(tile.biases + column(i) + first_column());
-      UNROLL for (int j = 0; j < 4; ++j) {
-        scores[i * 2 + j] = biased(scores[i * 2 + j], pair[j % 2]);
+    if (kScoresAreScaled || !__all_sync(kWholeWarp, tile.are_zeros)) {
+      UNROLL for (int i = 0; i < kTileKeys / 4; i += 2) {
+        const Pack<float, 2> pair = load_pack<2>(tile.biases + column(i) + first_column());
+        UNROLL for (int j = 0; j < 4; ++j) {
+          scores[i * 2 + j] = biased(scores[i * 2 + j], pair[j % 2]);
+        }
       }
     }
     __syncwarp();

@@ -235,6 +235,7 @@ INLINE void consume(const Arguments& arguments) {
       await_barrier(slot.full(), slot.phase);
       await_barrier(slot.split(), slot.phase);
       start_multiplying(sums, slot.buffer());
+      __syncwarp();
       release(slot.free());
     }
     mend_sums(sums, [&](int row, int place) {
