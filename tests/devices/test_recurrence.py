@@ -103,11 +103,9 @@ def test_each_span_has_only_its_own_state(name, device):
     expected = torch.cat(results + last_states).numpy()
     np.testing.assert_allclose(run(), expected, rtol=0, atol=1e-5 * abs(expected).max())
     assert "paged_recurrence" in run.kernels()
-    if device == "cuda":
-        # With 100 KiB of shared memory, a chunk of wide heads does not fit.
-        if planned_capability() not in ((8, 6), (8, 9), (12, 0)):
-            has_chunks = name in ("gated_delta", "mamba2", "narrow_delta")
-            assert ("in chunks" in run.kernels()) == has_chunks
+    # With 100 KiB of shared memory, a chunk of wide heads does not fit.
+    if device == "cuda" and planned_capability() not in ((8, 6), (8, 9), (12, 0)):
+        assert ("in chunks" in run.kernels()) == (name in ("gated_delta", "mamba2", "narrow_delta"))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)

@@ -26,7 +26,9 @@ constexpr auto kTiles = std::to_array<Tile>({{64, 16, 1},
                                              {256, 64, 2},
                                              {256, 128, 2}});
 
-constexpr auto kStreamedTiles = std::to_array<Tile>({{64, 128, 1},
+constexpr auto kStreamedTiles = std::to_array<Tile>({{64, 96, 1},
+                                                     {64, 128, 1},
+                                                     {64, 160, 1},
                                                      {64, 192, 1},
                                                      {64, 256, 1},
                                                      {128, 64, 1},
@@ -38,6 +40,7 @@ constexpr auto kStreamedTiles = std::to_array<Tile>({{64, 128, 1},
                                                      {128, 96, 2},
                                                      {256, 64, 2},
                                                      {128, 128, 2},
+                                                     {128, 160, 2},
                                                      {128, 192, 2},
                                                      {128, 256, 2},
                                                      {256, 128, 2}});
