@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import re
 
 import pytest
 import torch
@@ -187,27 +186,14 @@ def test_convolutions_and_pools(dtype, device):
 
 
 @each_dtype
-def test_first_layers_take_rows_of_their_windows_as_channels(dtype, device):
+def test_patches_of_few_channels(dtype, device):
     rows = [
-        (nn.Conv2d(3, 24, 7, 2, 3), (9, 3, 181, 170)),
         (nn.Conv2d(3, 40, 8, 8), (2, 3, 32, 48)),
-        (nn.Conv2d(1, 16, (2, 17), (1, 3), (0, 4)), (2, 1, 300, 401)),
-        (nn.Conv1d(2, 8, 10, 5), (3, 2, 120_000)),
+        (nn.Conv2d(3, 40, 8, 8), (2, 3, 32, 50)),
+        (nn.Conv2d(1, 16, (3, 16), (2, 16), (1, 0)), (1, 1, 9, 16)),
+        (nn.Conv1d(2, 8, 4, 4), (3, 2, 1200)),
     ]
-    kernels = check_layers(rows, dtype, device)
-    depths = {2: [168, 192, 48, 24], 4: [147, 192, 34, 20], 8: []}[dtype.itemsize]
-    if dtype != torch.float32 or has_wgmma():
-        assert [int(x) for x in re.findall(r"depth (\d+)", kernels)] == depths
-
-
-def test_a_first_layer_keeps_a_nan_in_its_windows(device):
-    layer = nn.Conv2d(3, 16, 7, 2, 3).half().requires_grad_(False)
-    x = torch.randn(5, 3, 200, 301).half()
-    x[0, 1, 4, 6] = x[2, 0, 9, -1] = torch.nan
-    model = load(export(layer, x), device)
-    expected = F.conv2d(x.double(), layer.weight.double(), layer.bias.double(), 2, 3)
-    assert_close(model(x), expected.half(), rtol=2e-3, atol=1e-3, equal_nan=True)
-    assert "depth 168" in model._core.describe_last_run()
+    check_layers(rows, dtype, device)
 
 
 @each_dtype

@@ -7,11 +7,11 @@
 #include "devices/cuda/generate/kernels.h"
 #include "devices/cuda/generate/trailers.h"
 #include "devices/cuda/libraries/matrix_layout.h"
+#include "devices/cuda/patches.h"
 #include "devices/cuda/recurrence_operands.h"
 #include "devices/cuda/route.h"
 #include "devices/cuda/upsampling.h"
 #include "devices/cuda/wide_heads.h"
-#include "devices/cuda/window_rows.h"
 #include "fusion/group_norm.h"
 #include "fusion/placement.h"
 #include "fusion/target.h"
@@ -222,10 +222,7 @@ ir::Graph optimize(const ir::Graph& graph, const passes::Evaluator& evaluate) {
     result = passes::simplify(passes::split_phases(*transposed));
     result = passes::simplify(passes::fold_constants(result, evaluate));
   }
-  if (const std::optional<ir::Graph> merged = merge_window_rows(result)) {
-    result = passes::simplify(passes::fold_constants(*merged, evaluate));
-  }
-  result = split_wide_heads(fusion::nest_concats(result));
+  result = split_wide_heads(merge_patch_rows(fusion::nest_concats(result)));
   return absorb_recurrence_operands(passes::split_scans(result));
 }
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "devices/cuda/blueprint.h"
+#include "devices/cuda/patches.h"
 #include "devices/cuda/system/compiler.h"
 #include "fusion/group_norm.h"
 #include "ir/literal.h"
@@ -129,6 +130,22 @@ TEST_P(CompileTest, ViewsAndIndexing) {
   output(ir::emit(ir::Scatter{ir::Combine::Maximum}, {x, -x, index}));
   output(-huge);
   expect_compiles({Route::Pointwise});
+}
+
+TEST(KernelSource, CopiesTheRowsOfPatchesInChunks) {
+  const auto source_for = [](std::int64_t width) {
+    ir::Graph graph;
+    const Value x = ir::emit(graph, ir::Input{DType::Float16, {2, 32, width, 3}});
+    const Value filters = ir::emit(graph, ir::Input{DType::Float16, {40, 8, 8, 3}});
+    const ir::Convolution op{{8, 8}, {0, 0}, {0, 0}, {1, 1}, {1, 1}};
+    graph.add_output(ir::emit(op, {x, filters}).id());
+    PackedWeights weights;
+    ir::Conditions none;
+    const Blueprint blueprint = make_blueprint(merge_patch_rows(graph), {}, {}, {}, weights, none);
+    return blueprint.tasks.at(0).choices.at(0).source;
+  };
+  EXPECT_NE(source_for(48).find("kLeftInChunks = true"), std::string::npos);
+  EXPECT_NE(source_for(50).find("kLeftInChunks = false"), std::string::npos);
 }
 
 TEST(KernelSource, HoldsNoTextOfTheModel) {

@@ -156,6 +156,7 @@ class Writer {
                               .keys = key_size_ <= 128 ? 128 : 64,
                               .stages = key_size_ == 64 ? 3 : 2};
     KernelWriter writer = begin(2, true);
+    writer.flag("kKeysHaveBiases", false);
     write_consumer(writer, tiles, dtype_, op_.soft_cap > 0);
     writer.size("kSplits", splits);
     writer.condition("MAY_SPLIT", splits != 1);

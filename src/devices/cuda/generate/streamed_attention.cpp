@@ -238,6 +238,7 @@ class Writer {
   }
 
   void write_mask(KernelWriter& writer) const {
+    writer.flag("kKeysHaveBiases", masking_ == Masking::Keys);
     writer.condition("MASKS_KEYS", masking_ == Masking::Keys);
     writer.condition("MASKS_PAIRS", masking_ == Masking::Pairs);
     if (masking_ != Masking::None) {

@@ -19,7 +19,9 @@ constexpr int kTurnBarriers = 1;
 
 /// A slot in a ring of kCount tiles, whose buffers start at byte kStart of shared memory. The
 /// barriers of all rings lie behind the buffers: one says that a slot is full, the other free.
-template <int kStart, int kFirstSlot, int kCount, int kRows, int kPartCount>
+/// Where all lanes write or read something beside the tile, they all arrive.
+template <int kStart, int kFirstSlot, int kCount, int kRows, int kPartCount,
+          bool kByAllLanes = false>
 struct Slot {
   static constexpr int kParts = kPartCount;
   static constexpr int kPartBytes = kRows * 128;
@@ -42,16 +44,17 @@ struct Slot {
 
   INLINE void await_full() const { await_barrier(full(), phase); }
   INLINE void await_free() const { await_barrier(free(), phase ^ 1); }
+  INLINE void leave() const { kByAllLanes ? arrive(free()) : release(free()); }
 
   static INLINE void start_barriers() {
     if (threadIdx.x < kCount) {
-      start_barrier(Slot(threadIdx.x).full(), 1);
-      start_barrier(Slot(threadIdx.x).free(), 4 * kConsumers);
+      start_barrier(Slot(threadIdx.x).full(), kByAllLanes ? 1 + 32 : 1);
+      start_barrier(Slot(threadIdx.x).free(), (kByAllLanes ? 128 : 4) * kConsumers);
     }
   }
 };
 
-using KeySlot = Slot<0, 0, kStages, kTileKeys, kKeyParts>;
+using KeySlot = Slot<0, 0, kStages, kTileKeys, kKeyParts, kKeysHaveBiases>;
 using ValueSlot = Slot<KeySlot::kEnd, kStages, kStages, kTileKeys, kValueParts>;
 using QuerySlot = Slot<ValueSlot::kEnd, 2 * kStages, kQueryStages, kTileQueries, kKeyParts>;
 static_assert(QuerySlot::kEnd == kRingBytes);
@@ -187,7 +190,7 @@ struct Consumer {
   INLINE void finish_mixing(const ValueSlot& values) {
     await_products<0>();
     pin_mixing();
-    release(values.free());
+    values.leave();
   }
 
   /// Hides the columns of a half that are before `first` or after `last`.
@@ -267,7 +270,7 @@ struct Consumer {
     await_products<0>();
     pin(scores);
     adjust(keys);
-    release(keys.free());
+    keys.leave();
     weigh();
     round_weights();
   }
@@ -286,7 +289,7 @@ struct Consumer {
     await_products<1>();
     pin(scores);
     adjust(keys);
-    release(keys.free());
+    keys.leave();
     weigh();
     finish_mixing(values);
     round_weights();

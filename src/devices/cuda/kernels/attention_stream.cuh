@@ -93,7 +93,7 @@ struct KeyBiases {
     if (threadIdx.x % 32 == 0) {
       biases_in(slot).are_zeros = are_zeros;
     }
-    __syncwarp();
+    arrive(slot.full());
   }
 #else
   INLINE KeyBiases(const Arguments&, const Work&, int) {}
@@ -265,10 +265,14 @@ struct DenseConsumer : Consumer {
   INLINE void await_work() {
     const QuerySlot slot(round);
     slot.await_full();
-    work = work_in(slot);
-    // One lane frees the slot for them all.
-    __syncwarp();
-    work.steps = __shfl_sync(kWholeWarp, work.steps, 0);
+    // The lane that will free the slot is the one that reads it.
+    Work own = {};
+    if (threadIdx.x % 32 == 0) {
+      own = work_in(slot);
+    }
+    const auto of_first = [](int number) { return __shfl_sync(kWholeWarp, number, 0); };
+    work = {of_first(own.batch), of_first(own.head), of_first(own.first_query),
+            of_first(own.steps)};
   }
 
   INLINE void add_key_biases(const KeySlot& keys) {
@@ -282,7 +286,6 @@ struct DenseConsumer : Consumer {
         }
       }
     }
-    __syncwarp();
 #endif
   }
 

@@ -30,6 +30,10 @@ INLINE void expect_bytes(uint32 barrier, int bytes) {
                : "memory");
 }
 
+INLINE void arrive(uint32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
 /// Arrives once for the warp.
 INLINE void release(uint32 barrier, bool is_due = true) {
   asm volatile(
