@@ -8,6 +8,7 @@ import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,6 +22,9 @@ from benchmarks.generation import shapes
 
 ROUNDS = 5
 SECONDS_PER_ROUND = 0.1
+CALLS_PER_SAMPLE = 5
+CALIBRATION_BATCH = 2
+MOST_PROMPTS = 300
 FORMATS = {"bfloat16": None, "fp8": "fp8"}
 
 
@@ -28,12 +32,12 @@ def export_network(name: str, batch: int, quantize: str | None, path: Path) -> N
     """Every layer is quantized, whatever error it causes."""
     module, inputs = models.convert(*models.build(name, batch), "cpu", torch.bfloat16)
     torch.save(inputs, path.with_suffix(".pt"))
-    if quantize is None:
-        envoi.export(module, inputs).save(path)
-    else:
-        envoi.export(module, inputs, quantize=quantize, calibration=[inputs], max_error=1).save(
-            path
-        )
+    # Calibrating runs the model once for each layer, so it gets a small batch.
+    options: dict[str, Any] = {"dynamic_shapes": [{0: torch.export.Dim.DYNAMIC}] * len(inputs)}
+    if quantize is not None:
+        calibration = [tuple(x[:CALIBRATION_BATCH] for x in inputs)]
+        options |= {"quantize": quantize, "calibration": calibration, "max_error": 1}
+    envoi.export(module, inputs, **options).save(path)
 
 
 def export_language_model(shape: str, layers: int | None, quantize: str | None, path: Path) -> None:
@@ -43,10 +47,11 @@ def export_language_model(shape: str, layers: int | None, quantize: str | None, 
 
 
 def load_network(path: Path) -> tuple[Call, torch.Tensor]:
-    """A call, and its result."""
+    """A call that has kernels for its own batch, and its result."""
     inputs = channels_last([x.cuda() for x in torch.load(path.with_suffix(".pt"))])
-    call = functools.partial(envoi.load(path, "cuda"), *inputs)
-    return call, call()
+    model = envoi.load(path, "cuda")
+    model.prepare(*inputs)
+    return functools.partial(model, *inputs), model(*inputs)
 
 
 def load_language_model(path: Path, tokens: int) -> tuple[Call, torch.Tensor]:
@@ -59,7 +64,7 @@ def load_language_model(path: Path, tokens: int) -> tuple[Call, torch.Tensor]:
         return [*map(int, random.integers(30000, size=tokens))]
 
     logits = torch.from_numpy(model.cache().feed(new_prompt()))
-    prompts = iter([new_prompt() for _ in range(1000)])
+    prompts = iter([new_prompt() for _ in range(MOST_PROMPTS)])
     return lambda: model.generate_batch([next(prompts)], 1), logits
 
 
@@ -68,7 +73,7 @@ def compare(name: str, loaded: list[tuple[Call, torch.Tensor]]) -> list[str]:
     samples: list[list[float]] = [[] for _ in calls]
     for _ in range(ROUNDS):
         for call, times in zip(calls, samples, strict=True):
-            times += timing.sample(call, "cuda", SECONDS_PER_ROUND)
+            times += timing.sample(call, "cuda", SECONDS_PER_ROUND, CALLS_PER_SAMPLE)
     wide, narrow = map(statistics.median, samples)
     error = models.relative_error(narrow_result, wide_result)
     return [
@@ -116,6 +121,7 @@ def main() -> int:
             prefill = functools.partial(load_language_model, tokens=arguments.tokens)
             load = prefill if name in shapes.SHAPES else load_network
             rows.append(compare(name, [load(path) for path in files]))
+            print(rows[-1], file=sys.stderr, flush=True)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
     print(format_table("Model | bfloat16, ms | FP8, ms | Ratio | Difference", rows))
     return 0
