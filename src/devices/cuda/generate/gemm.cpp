@@ -152,7 +152,7 @@ std::optional<ir::Size> row_pitch(const StepContext& context) {
   fusion::View pixels = context.step.operands[0];
   pixels.dims.pop_back();
   pixels.strides.pop_back();
-  const ir::Size pitch = pixels.strides.back();
+  ir::Size pitch = pixels.strides.back();
   ir::Shape even = ir::row_major_strides(pixels.dims);
   for (ir::Size& stride : even) {
     stride = stride * pitch;
