@@ -27,9 +27,11 @@ def measure_rates() -> Rates:
         matrix = torch.randn(size, size, device="cuda", dtype=dtype)
         return 2 * size**3 / min(timing.sample(lambda: matrix @ matrix, "cuda", 0.1))
 
+    # These come first, or cuBLAS's workspace would pin a large freed block and hide eager's memory.
+    flops = flops_in(torch.bfloat16), flops_in(torch.float32)
     block = torch.randn(size, 4 * size, device="cuda")
     copy = min(timing.sample(block.clone, "cuda", 0.1))
-    return Rates(flops_in(torch.bfloat16), flops_in(torch.float32), bytes=2 * block.nbytes / copy)
+    return Rates(*flops, bytes=2 * block.nbytes / copy)
 
 
 def measure_eager(case: Case, rates: Rates) -> tuple[Call, int, float]:
