@@ -109,6 +109,16 @@ Graph rewrite(const Graph& source, const Rule& rule) {
   return graph;
 }
 
+Graph rewrite_matching(const Graph& source, const std::function<bool(const Node&)>& matches,
+                       const Replace& replace) {
+  if (std::ranges::none_of(source, matches)) {
+    return source;
+  }
+  return rewrite(source, [&](Graph& /*graph*/, ValueId old, const Values& inputs) {
+    return matches(source[old]) ? std::optional(replace(source[old], inputs)) : std::nullopt;
+  });
+}
+
 Graph remove_dead_nodes(Graph graph) {
   graph.keep_only(find_live(graph));
   return graph;

@@ -97,18 +97,9 @@ ir::Graph split_broadcast_reductions(const ir::Graph& graph) {
     const ValueId operand = node.inputs[0];
     return graph[operand].type.count() > kLeastGrowth * std::max(sources[operand], kPieceElements);
   };
-  if (std::none_of(graph.begin(), graph.end(), can_split)) {
-    return graph;
-  }
-  const auto rule = [&](ir::Graph& /*result*/, ValueId old,
-                        const ir::Values& inputs) -> std::optional<Value> {
-    const ir::Node& node = graph[old];
-    if (!can_split(node)) {
-      return std::nullopt;
-    }
+  return rewrite_matching(graph, can_split, [](const ir::Node& node, const ir::Values& inputs) {
     return reduce_in_pieces(*node.as<ir::Reduce>(), inputs[0], node.type.dims());
-  };
-  return rewrite(graph, rule);
+  });
 }
 
 }  // namespace envoi::passes

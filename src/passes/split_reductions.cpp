@@ -1,4 +1,3 @@
-#include <algorithm>
 
 #include "ir/rewrite.h"
 #include "passes/optimize.h"
@@ -25,19 +24,11 @@ bool ends_in_short_rows(const ir::Graph& graph, const ir::Node& node) {
 
 ir::Graph split_reductions(const ir::Graph& graph) {
   const auto can_split = [&](const ir::Node& node) { return ends_in_short_rows(graph, node); };
-  if (std::none_of(graph.begin(), graph.end(), can_split)) {
-    return graph;
-  }
-  return rewrite(graph,
-                 [&](ir::Graph& /*result*/, ir::ValueId old,
-                     const ir::Values& inputs) -> std::optional<ir::Value> {
-                   if (!can_split(graph[old])) {
-                     return std::nullopt;
-                   }
-                   ir::Reduce outer = *graph[old].as<ir::Reduce>();
-                   outer.axes.pop_back();
-                   return reduce(outer.kind, emit(outer, inputs), {inputs[0].rank() - 1});
-                 });
+  return rewrite_matching(graph, can_split, [](const ir::Node& node, const ir::Values& inputs) {
+    ir::Reduce outer = *node.as<ir::Reduce>();
+    outer.axes.pop_back();
+    return reduce(outer.kind, emit(outer, inputs), {inputs[0].rank() - 1});
+  });
 }
 
 }  // namespace envoi::passes

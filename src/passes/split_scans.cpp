@@ -1,4 +1,3 @@
-#include <algorithm>
 
 #include "ir/bounds.h"
 #include "ir/rewrite.h"
@@ -74,17 +73,10 @@ Value scan_in_chunks(const ir::Scan& op, Value x) {
 }  // namespace
 
 ir::Graph split_scans(const ir::Graph& graph) {
-  if (std::none_of(graph.begin(), graph.end(), has_few_long_rows)) {
-    return graph;
-  }
-  return rewrite(graph,
-                 [&](ir::Graph& /*result*/, ir::ValueId old,
-                     const ir::Values& inputs) -> std::optional<Value> {
-                   if (!has_few_long_rows(graph[old])) {
-                     return std::nullopt;
-                   }
-                   return scan_in_chunks(*graph[old].as<ir::Scan>(), inputs[0]);
-                 });
+  const auto split = [](const ir::Node& node, const ir::Values& inputs) {
+    return scan_in_chunks(*node.as<ir::Scan>(), inputs[0]);
+  };
+  return rewrite_matching(graph, has_few_long_rows, split);
 }
 
 }  // namespace envoi::passes

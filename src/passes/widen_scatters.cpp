@@ -1,4 +1,3 @@
-#include <algorithm>
 
 #include "ir/rewrite.h"
 #include "passes/optimize.h"
@@ -12,21 +11,12 @@ ir::Graph widen_scatters(const ir::Graph& graph) {
            (op->combine == ir::Combine::Add || op->combine == ir::Combine::Multiply) &&
            ir::product(graph[node.inputs[2]].type.shape) != 1;
   };
-  if (std::none_of(graph.begin(), graph.end(), accumulates_halves)) {
-    return graph;
-  }
-  return rewrite(
-      graph,
-      [&](ir::Graph& /*result*/, ir::ValueId old, ir::Values inputs) -> std::optional<ir::Value> {
-        const ir::Node& node = graph[old];
-        if (!accumulates_halves(node)) {
-          return std::nullopt;
-        }
-        for (ir::Value& operand : std::span(inputs).first(2)) {
-          operand = cast(operand, DType::Float32);
-        }
-        return cast(emit(node.op, inputs), node.type.dtype);
-      });
+  return rewrite_matching(graph, accumulates_halves, [](const ir::Node& node, ir::Values inputs) {
+    for (ir::Value& operand : std::span(inputs).first(2)) {
+      operand = cast(operand, DType::Float32);
+    }
+    return cast(emit(node.op, inputs), node.type.dtype);
+  });
 }
 
 }  // namespace envoi::passes

@@ -1,6 +1,5 @@
 #include "recipes/float8.h"
 
-#include <algorithm>
 #include <cmath>
 #include <vector>
 
@@ -41,17 +40,9 @@ bool has_codes(const ir::Node& node) {
 }  // namespace
 
 ir::Graph expand_float8_codes(const ir::Graph& graph) {
-  if (std::ranges::none_of(graph, has_codes)) {
-    return graph;
-  }
-  const auto rule = [&](ir::Graph& /*result*/, ir::ValueId old,
-                        const ir::Values& inputs) -> std::optional<Value> {
-    if (!has_codes(graph[old])) {
-      return std::nullopt;
-    }
-    return graph[old].is(ElementOp::ToE4M3) ? to_e4m3(inputs[0]) : from_e4m3(inputs[0]);
-  };
-  return rewrite(graph, rule);
+  return rewrite_matching(graph, has_codes, [](const ir::Node& node, const ir::Values& inputs) {
+    return node.is(ElementOp::ToE4M3) ? to_e4m3(inputs[0]) : from_e4m3(inputs[0]);
+  });
 }
 
 }  // namespace envoi::recipes

@@ -1,7 +1,5 @@
 #include "recipes/fourier.h"
 
-#include <algorithm>
-
 #include "ir/rewrite.h"
 #include "recipes/formula.h"
 
@@ -62,18 +60,10 @@ Value real_fft(const ir::Fft& op, Value x) {
 }
 
 ir::Graph symmetrize_spectra(const ir::Graph& graph) {
-  if (std::none_of(graph.begin(), graph.end(), is_real_inverse)) {
-    return graph;
-  }
-  const auto rule = [&](ir::Graph& /*result*/, ir::ValueId old,
-                        const ir::Values& inputs) -> std::optional<Value> {
-    if (!is_real_inverse(graph[old])) {
-      return std::nullopt;
-    }
-    const ir::Fft& op = *graph[old].as<ir::Fft>();
-    return emit(op, {symmetrized(op, inputs[0])});
+  const auto symmetrize = [](const ir::Node& node, const ir::Values& inputs) {
+    return emit(node.op, {symmetrized(*node.as<ir::Fft>(), inputs[0])});
   };
-  return rewrite(graph, rule);
+  return rewrite_matching(graph, is_real_inverse, symmetrize);
 }
 
 }  // namespace envoi::recipes

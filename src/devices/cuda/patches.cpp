@@ -1,7 +1,5 @@
 #include "devices/cuda/patches.h"
 
-#include <algorithm>
-
 #include "devices/cuda/generate/kernels.h"
 #include "ir/rewrite.h"
 #include "passes/affine.h"
@@ -42,22 +40,13 @@ Value with_width(Value x, const ir::Size& width, const ir::Size& channels) {
 
 ir::Graph merge_patch_rows(const ir::Graph& graph) {
   const auto gains = [&](const ir::Node& node) { return has_patches_of_short_pixels(graph, node); };
-  if (std::ranges::none_of(graph, gains)) {
-    return graph;
-  }
-  const auto rule = [&](ir::Graph& /*result*/, ir::ValueId old,
-                        const ir::Values& inputs) -> std::optional<Value> {
-    const ir::Node& node = graph[old];
-    if (!gains(node)) {
-      return std::nullopt;
-    }
+  return rewrite_matching(graph, gains, [](const ir::Node& node, const ir::Values& inputs) {
     ir::Convolution op = std::get<ir::Convolution>(node.op);
     const ir::Size channels = inputs[1].shape().back() * op.strides.back();
     op.strides.back() = 1;
     return emit(op, {with_width(inputs[0], node.type.shape.end()[-2], channels),
                      with_width(inputs[1], 1, channels)});
-  };
-  return rewrite(graph, rule);
+  });
 }
 
 }  // namespace envoi::cuda

@@ -63,15 +63,8 @@ void absorb_norms(ir::Values& operands) {
 }  // namespace
 
 ir::Graph absorb_recurrence_operands(const ir::Graph& graph) {
-  if (std::ranges::none_of(graph,
-                           [](const ir::Node& node) { return node.is<ir::PagedRecurrence>(); })) {
-    return graph;
-  }
-  const auto rule = [&](ir::Graph& /*result*/, ir::ValueId old,
-                        ir::Values operands) -> std::optional<Value> {
-    if (!graph[old].is<ir::PagedRecurrence>()) {
-      return std::nullopt;
-    }
+  const auto is_recurrence = [](const ir::Node& node) { return node.is<ir::PagedRecurrence>(); };
+  return rewrite_matching(graph, is_recurrence, [](const ir::Node& node, ir::Values operands) {
     // The others go a token at a time, where each column would repeat the norms.
     if (operands[Op::kDecay].shape()[1] == 1 && operands.size() == Op::kSlots + 1) {
       absorb_norms(operands);
@@ -83,9 +76,8 @@ ir::Graph absorb_recurrence_operands(const ir::Graph& graph) {
       operands[Op::kKeys] = keys;
     }
     operands[Op::kValues] = unwidened(operands[Op::kValues]);
-    return emit(graph[old].op, operands);
-  };
-  return remove_dead_nodes(rewrite(graph, rule));
+    return emit(node.op, operands);
+  });
 }
 
 }  // namespace envoi::cuda

@@ -1,7 +1,5 @@
 #include "devices/cuda/wide_heads.h"
 
-#include <algorithm>
-
 #include "devices/cuda/generate/kernels.h"
 #include "ir/rewrite.h"
 
@@ -39,14 +37,7 @@ Value doubled(Value x, std::int64_t axis) {
 
 ir::Graph split_wide_heads(const ir::Graph& graph) {
   const auto is_wide = [&](const ir::Node& node) { return has_wide_heads(graph, node); };
-  if (std::ranges::none_of(graph, is_wide)) {
-    return graph;
-  }
-  const auto rule = [&](ir::Graph& /*result*/, ir::ValueId old,
-                        const ir::Values& inputs) -> std::optional<Value> {
-    if (!is_wide(graph[old])) {
-      return std::nullopt;
-    }
+  return rewrite_matching(graph, is_wide, [](const ir::Node& node, const ir::Values& inputs) {
     const Shape& values = inputs[2].shape();
     const Shape halved = {values[0], values[1], values[2] * 2, floor_divide(values[3], 2)};
     ir::Values operands = {doubled(inputs[0], 2), doubled(inputs[1], 2),
@@ -54,9 +45,8 @@ ir::Graph split_wide_heads(const ir::Graph& graph) {
     if (inputs.size() > operands.size()) {
       operands.push_back(doubled(inputs.back(), 1));
     }
-    return reshape(emit(graph[old].op, operands), graph[old].type.shape);
-  };
-  return rewrite(graph, rule);
+    return reshape(emit(node.op, operands), node.type.shape);
+  });
 }
 
 }  // namespace envoi::cuda

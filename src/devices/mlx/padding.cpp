@@ -27,16 +27,9 @@ bool has_excess_padding(const ir::Node& node) {
 
 }  // namespace
 
-ir::Graph pad_convolutions(ir::Graph graph) {
-  if (std::none_of(graph.begin(), graph.end(), has_excess_padding)) {
-    return graph;
-  }
-  const auto rule = [&](ir::Graph& /*result*/, ir::ValueId old,
-                        const ir::Values& inputs) -> std::optional<ir::Value> {
-    if (!has_excess_padding(graph[old])) {
-      return std::nullopt;
-    }
-    ir::Convolution op = *graph[old].as<ir::Convolution>();
+ir::Graph pad_convolutions(const ir::Graph& graph) {
+  const auto pad_input = [](const ir::Node& node, const ir::Values& inputs) {
+    ir::Convolution op = *node.as<ir::Convolution>();
     const ir::Shape excess = excess_padding(op);
     for (std::size_t axis = 0; axis < op.after.size(); ++axis) {
       op.after[axis] = op.after[axis] - excess[axis + 1];
@@ -44,7 +37,7 @@ ir::Graph pad_convolutions(ir::Graph graph) {
     const ir::Literal zero = ir::make_literal(inputs[0].dtype(), 0);
     return emit(op, {pad(inputs[0], ir::Shape(excess.size(), 0), excess, zero), inputs[1]});
   };
-  return rewrite(graph, rule);
+  return rewrite_matching(graph, has_excess_padding, pad_input);
 }
 
 }  // namespace envoi::mlx_device

@@ -94,7 +94,7 @@ Plan::Plan(const ir::Graph& graph, std::span<const runtime::Donation> donations,
     : session_(&session) {
   session.worker->run([&] {
     graph_ = passes::split_broadcast_reductions(recipes::expand_composites(graph, has_kernel));
-    graph_ = pad_convolutions(std::move(graph_));
+    graph_ = pad_convolutions(graph_);
     schedule_ = choose_steps(graph_, donations);
     on_gpu_ = on_gpu();
     // On its CPU, which also does any float64, MLX would call a C++ compiler at run time.
