@@ -86,16 +86,20 @@ constexpr double kStore = 600;
 constexpr double kLateQueries = 1.1;
 }  // namespace cycles
 
-/// The sizes are literals.
-double estimate_cycles(const Problem& problem, const StreamedTiles& tiles, Masking masking,
-                       bool is_causal, const Gpu& gpu) {
+double estimate_step(const StreamedTiles& tiles, Masking masking) {
   // The tensor cores take 32 elements of a key and its value in a cycle, for 64 queries.
   const double products = (round_up(tiles.key_size, 16) + tiles.value_size) / 32.0;
   const double own = cycles::kSoftmax + products * cycles::kExposedProducts +
                      cycles::kMask.at(static_cast<std::size_t>(masking));
   const double key =
       std::max(cycles::kKeyLatency + tiles.consumers * own, tiles.consumers * products);
-  const double step = cycles::kStep + tiles.keys * key;
+  return cycles::kStep + tiles.keys * key;
+}
+
+/// The sizes are literals.
+double estimate_cycles(const Problem& problem, const StreamedTiles& tiles, Masking masking,
+                       bool is_causal, const Gpu& gpu) {
+  const double step = estimate_step(tiles, masking);
   const double round = cycles::kRound + tiles.consumers * cycles::kStore;
   const double lateness = tiles.query_stages == 1 ? cycles::kLateQueries : 1;
 
@@ -142,9 +146,7 @@ class Writer {
       return std::nullopt;
     }
     if (problem_.keys.is_literal() && !op_.causal) {
-      // Equal steps, so that the last is not mostly padding.
-      const std::int64_t keys = problem_.keys.value();
-      tiles.keys = round_up(divide_up(keys, divide_up(keys, tiles.keys)), 16);
+      tiles.keys = quickest_keys(tiles);
     }
     const auto grow = [&](std::int64_t& stages, std::int64_t most) {
       while (stages <= most && fits_memory(tiles)) {
@@ -158,6 +160,19 @@ class Writer {
   }
 
  private:
+  /// Narrower tiles take more steps, but may leave less of the last one empty.
+  [[nodiscard]] std::int64_t quickest_keys(StreamedTiles tiles) const {
+    const auto cycles_with = [&](std::int64_t keys) {
+      tiles.keys = keys;
+      return divide_up(problem_.keys.value(), keys) * estimate_step(tiles, masking_);
+    };
+    std::int64_t best = tiles.keys;
+    for (std::int64_t keys = best - 16; keys > 0; keys -= 16) {
+      best = cycles_with(keys) < cycles_with(best) ? keys : best;
+    }
+    return best;
+  }
+
   [[nodiscard]] Launch write(const StreamedTiles& tiles) const {
     const fusion::Step& step = context_.step;
     const ir::Size count = problem_.blocks(tiles.queries());
