@@ -92,6 +92,7 @@ class ChoicesTest : public testing::Test {
     std::vector<std::string_view> sources;
     for (const Launch& launch : choices) {
       sources.emplace_back(launch.source);
+      variants_ += launch.variant + "\n";
     }
     compile(sources, session.gpu, session.cache);
 
@@ -102,6 +103,10 @@ class ChoicesTest : public testing::Test {
       results.push_back(make_plan(session, blueprint)->run({}, nullptr).at(0));
       EXPECT_LE(largest_error(*results.back(), *expected), tolerance) << launch.variant;
     }
+  }
+
+  [[nodiscard]] bool has_run(std::string_view variant) const {
+    return variants_.find(variant) != std::string::npos;
   }
 
  private:
@@ -124,12 +129,40 @@ class ChoicesTest : public testing::Test {
 
   ir::Graph graph_;
   std::mt19937 random_{1};
+  std::string variants_;
 };
 
 TEST_F(ChoicesTest, MatmulWithRaggedEdgesAndEpilogue) {
   const Value product = ir::emit(ir::Matmul{}, {computed({197, 1960}), constant({1960, 296})});
   const Value bias = ir::broadcast(constant({296}), product.shape());
   expect_every_choice_agrees(product + bias + constant(product.shape()));
+}
+
+TEST_F(ChoicesTest, MatmulWhoseDepthClustersShare) {
+  const Value product = ir::emit(ir::Matmul{}, {computed({197, 7640}), constant({7640, 296})});
+  const Value bias = ir::broadcast(constant({296}), product.shape());
+  expect_every_choice_agrees(product + bias + constant(product.shape()));
+  EXPECT_EQ(has_run("streamed by 2, split 3"), find_gpu().has_wgmma());
+}
+
+TEST_F(ChoicesTest, ShallowMatmulOfSeveralTilesForEachBlock) {
+  const Value product = ir::emit(ir::Matmul{}, {computed({120001, 40}), constant({40, 72})});
+  const Value bias = ir::broadcast(constant({72}), product.shape());
+  expect_every_choice_agrees(product + bias + constant(product.shape()));
+  EXPECT_TRUE(has_run("shallow"));
+}
+
+TEST_F(ChoicesTest, ShallowConvolutionToThreeChannels) {
+  const ir::Convolution op{{2, 1}, {1, 2}, {0, 3}, {1, 2}, {1, 1}};
+  expect_every_choice_agrees(ir::emit(op, {computed({9, 58, 43, 24}), computed({3, 3, 2, 24})}));
+  EXPECT_TRUE(has_run("shallow"));
+}
+
+TEST_F(ChoicesTest, ShallowConvolutionOfVolumes) {
+  const ir::Convolution op{{1, 2, 1}, {1, 0, 2}, {2, 1, 1}, {2, 1, 1}, {1, 1, 1}};
+  const Value result = ir::emit(op, {computed({3, 9, 14, 17, 5}), constant({14, 2, 3, 4, 5})});
+  expect_every_choice_agrees(result + constant(result.shape()));
+  EXPECT_TRUE(has_run("shallow"));
 }
 
 TEST_F(ChoicesTest, PaddedStridedConvolution) {
@@ -154,9 +187,16 @@ TEST_F(ChoicesTest, ConvolutionWithRaggedTapsAndStrips) {
   expect_every_choice_agrees(result + constant(result.shape()));
 }
 
+TEST_F(ChoicesTest, ConvolutionOfSequences) {
+  const ir::Convolution op{{2}, {3}, {1}, {2}, {1}};
+  expect_every_choice_agrees(ir::emit(op, {computed({5, 701, 72}), constant({96, 3, 72})}));
+  EXPECT_EQ(has_run("streamed"), find_gpu().has_wgmma());
+}
+
 TEST_F(ChoicesTest, ConvolutionOfThreeChannels) {
   const ir::Convolution op{{2, 2}, {3, 3}, {3, 3}, {1, 1}, {1, 1}};
   expect_every_choice_agrees(ir::emit(op, {computed({2, 38, 38, 3}), constant({64, 7, 7, 3})}));
+  EXPECT_TRUE(has_run("shallow"));
 }
 
 TEST_F(ChoicesTest, ConvolutionOfNarrowGroups) {

@@ -271,8 +271,12 @@ TEST_P(CompileTest, GroupedConvolutions) {
 TEST_P(CompileTest, LargeProducts) {
   const Value image = input(DType::BFloat16, {64, 28, 28, 128});
   const Value filters = input(DType::BFloat16, {128, 3, 3, 128});
+  const Value photograph = input(DType::BFloat16, {8, 224, 224, 3});
+  const Value deep = input(DType::BFloat16, {512, 16384});
   const ir::Convolution convolution{{1, 1}, {1, 1}, {1, 1}, {1, 1}, {1, 1}};
   output(ir::emit(convolution, {image, filters}) + image);
+  output(ir::emit(convolution, {photograph, weight(DType::BFloat16, {24, 3, 3, 3})}));
+  output(ir::emit(ir::Matmul{}, {deep, weight(DType::BFloat16, {16384, 1000})}));
   expect_compiles({Route::Gemm});
 }
 

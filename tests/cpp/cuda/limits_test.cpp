@@ -135,7 +135,8 @@ class LimitsTest : public testing::TestWithParam<Limits> {
     for (const Planned& each : launches()) {
       const std::string kind =
           ir::text(static_cast<int>(each.route), each.launch.name, each.cluster() > 1,
-                   each.has("HAS_TRAILERS 1"), each.has("HAS_NORM 1"), each.launch.maps.empty());
+                   each.has("HAS_TRAILERS 1"), each.has("HAS_NORM 1"), each.launch.maps.empty(),
+                   each.has("gemm_shallow.cuh"));
       const auto known = fullest.find(kind);
       if (is_wanted(each) && (known == fullest.end() ||
                               known->second->launch.shared_bytes <= each.launch.shared_bytes)) {
@@ -195,9 +196,12 @@ TEST_P(LimitsTest, AProductLoadsTwoTilesAhead) {
   for (const Planned& each : launches()) {
     if (each.route == Route::Gemm || each.route == Route::MixedGemm ||
         (each.route == Route::ExpertGemm && each.has("gemm.cuh"))) {
+      EXPECT_TRUE(fit_together(each.resident(), each.launch)) << each.name;
+      if (each.has("gemm_shallow.cuh")) {
+        continue;
+      }
       const std::int64_t steps = each.has("kSteps = ") ? each.number_after("kSteps = ") : 3;
       EXPECT_GE(each.stages(), std::min<std::int64_t>(steps, 3)) << each.name;
-      EXPECT_TRUE(fit_together(each.resident(), each.launch)) << each.name;
     }
   }
 }

@@ -95,7 +95,7 @@ class Catalog {
   void add_products() {
     for (const ir::Size& rows : ir::Shape{20, 197, 8192, rows_}) {
       for (const auto& [depth, columns] :
-           Pairs{{64, 1000}, {768, 3072}, {8192, 256}, {14336, 4096}}) {
+           Pairs{{64, 1000}, {192, 72}, {768, 3072}, {8192, 256}, {14336, 4096}}) {
         finish(project(input(kHalf, {rows, depth}), kPlain, columns), "product of ", rows, " by ",
                depth);
       }

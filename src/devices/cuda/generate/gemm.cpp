@@ -4,6 +4,7 @@
 #include "devices/cuda/generate/followers.h"
 #include "devices/cuda/generate/kernels.h"
 #include "devices/cuda/generate/tiling.h"
+#include "devices/cuda/generate/tiling_time.h"
 #include "devices/cuda/generate/weights.h"
 #include "devices/cuda/generate/wgmma.h"
 
@@ -29,8 +30,13 @@ fusion::View weight_matrix(const StepContext& context, const GemmSizes& sizes) {
   return weights;
 }
 
-std::int64_t count_section_inputs(const fusion::Step& step, const GemmSizes& sizes) {
-  return step.operands[0].dims.back().value() / sizes.sections;
+std::int64_t count_section_inputs(const fusion::Step& step, std::int64_t sections) {
+  return step.operands[0].dims.back().value() / sections;
+}
+
+bool has_left_in_chunks(const fusion::Step& step, std::int64_t sections) {
+  const fusion::View& left = step.operands[0];
+  return is_in_chunks(left) && count_section_inputs(step, sections) % chunk_width(left) == 0;
 }
 
 /// Defines where the weights lie, and gives them.
@@ -43,23 +49,33 @@ fusion::View write_weights(KernelWriter& writer, const StepContext& context,
   return weights;
 }
 
+bool has_constant_weights(const StepContext& context) {
+  const fusion::Step& step = context.step;
+  return !is_gathered(step) &&
+         std::all_of(step.operands.begin() + 1, step.operands.end(),
+                     [&](const fusion::View& part) { return is_constant(context.schedule, part); });
+}
+
+bool has_weights_in_chunks(const StepContext& context, const GemmSizes& sizes) {
+  fusion::View weights = weight_matrix(context, sizes);
+  // A constant's rows are padded with zeros to whole chunks.
+  if (has_constant_weights(context)) {
+    weights.dims[1] = round_up(sizes.depth, chunk_width(weights));
+  }
+  return is_in_chunks(weights);
+}
+
 /// Defines what the RightLoader of kernels/gemm_loaders.cuh expects.
 void write_right(KernelWriter& writer, const StepContext& context, const GemmSizes& sizes) {
   const fusion::Step& step = context.step;
-  const bool are_constants =
-      !is_gathered(step) &&
-      std::all_of(step.operands.begin() + 1, step.operands.end(),
-                  [&](const fusion::View& part) { return is_constant(context.schedule, part); });
-  writer.flag("kRightIsConstant", are_constants);
+  writer.flag("kRightIsConstant", has_constant_weights(context));
   write_quantization(writer, step);
   write_experts(writer, step, true);
   if (is_quantized(step)) {
     return;
   }
-  fusion::View weights = write_weights(writer, context, sizes);
-  // A constant's rows are padded with zeros to whole chunks.
-  weights.dims[1] = are_constants ? round_up(sizes.depth, chunk_width(weights)) : sizes.depth;
-  writer.flag("kRightInChunks", is_in_chunks(weights));
+  write_weights(writer, context, sizes);
+  writer.flag("kRightInChunks", has_weights_in_chunks(context, sizes));
 }
 
 /// Defines how two tiles are multiplied and summed.
@@ -92,9 +108,10 @@ void write_tiles(KernelWriter& writer, const StepContext& context, const GemmSiz
   writer.number("kTeamWarpgroups", tiling.tile.warpgroups);
   writer.number("kSteps", tiling.steps);
   writer.number("kStages", tiling.stages);
+  writer.number("kSplits", tiling.splits);
   writer.number("kWidth", width);
-  writer.size("kUnbrokenDepth", tiling.streams ? sizes.depth / sizes.taps : sizes.depth);
-  writer.size("kSectionInputs", count_section_inputs(context.step, sizes));
+  writer.size("kUnbrokenDepth", tiling.streams() ? sizes.depth / sizes.taps : sizes.depth);
+  writer.size("kSectionInputs", count_section_inputs(context.step, sizes.sections));
   write_arithmetic(writer, sizes, tiling);
   write_code(writer, "Body", followers.body(), width);
   followers.write(writer, width);
@@ -113,10 +130,7 @@ Launch tile_kernel(const StepContext& context, const GemmSizes& sizes, const Til
       followers.empty() ? dividing_width(natural_width(step.body), sizes.columns) : kFollowerWidth);
   writer.size("kSections", sizes.sections);
   writer.flag("kWholeDepth", tiling.steps * tiling.splits * sizes.tile_depth() == sizes.depth);
-  writer.flag("kLeftInChunks",
-              is_in_chunks(step.operands[0]) &&
-                  count_section_inputs(step, sizes) % chunk_width(step.operands[0]) == 0);
-  writer.number("kSplits", tiling.splits);
+  writer.flag("kLeftInChunks", sizes.is_left_in_chunks);
   const bool is_asynchronous = context.gpu.has_wgmma() && !sizes.is_split();
   writer.number("kPendingProducts", is_asynchronous && tiling.stages > 3 ? 1 : 0);
   writer.number("kMaxBatch", is_short ? 8 : 2);
@@ -180,12 +194,14 @@ std::optional<TensorMap> left_map(const StepContext& context, std::uint32_t rows
   if (const auto pitch = row_pitch(context)) {
     return dense_map(input.dtype, {channels, context.step.body.rows}, {*pitch}, {rows});
   }
-  if (input.dims.size() != 4) {
+  const std::size_t rank = input.dims.size();
+  if (rank != 3 && rank != 4) {
     return std::nullopt;
   }
-  TensorMap map = dense_map(input.dtype, {channels, input.dims[2], input.dims[1], input.dims[0]},
-                            {input.strides[2], input.strides[1], input.strides[0]}, {rows});
+  // A sequence is a picture of one line.
   const auto [depth, height, width] = axes_of(context);
+  TensorMap map = dense_map(input.dtype, {channels, width.input, height.input, input.dims[0]},
+                            {width.pitch, input.strides[rank - 3], input.strides[0]}, {rows});
   for (const Axis& axis : {width, height}) {
     const ir::Size upper = (axis.output - 1) * axis.stride - axis.before - (axis.input - 1);
     const auto is_near = [](const ir::Size& distance) {
@@ -248,12 +264,58 @@ Launch stream_kernel(const StepContext& context, const GemmSizes& sizes, const T
   writer.number("kHeldRegisters", count_held_registers(sizes, tiling));
   writer.number("kCopiedStrips", copied_strips);
   writer.number("kBandTiles", count_band_tiles(sizes, tile));
-  writer.size("kTiles", divide_up(sizes.rows, tile.rows) * divide_up(sizes.columns, tile.columns));
+  writer.size("kTiles", count_tiles(sizes, tile));
   writer.flag("kFetchesWindows", !left.lower.empty());
   return writer.finish(ir::op_name(context.anchor()), "gemm_stream.cuh",
                        {.blocks = count_blocks(sizes, tiling, context.gpu),
                         .threads = 384,
-                        .shared_bytes = shared_bytes(sizes, tiling)});
+                        .shared_bytes = shared_bytes(sizes, tiling),
+                        .cluster_blocks = tiling.splits});
+}
+
+bool can_be_shallow(const StepContext& context, const GemmSizes& sizes) {
+  // The kernel has a bit for each tap of each axis, and one more.
+  constexpr std::int64_t kMaxTapBits = 31;
+  const auto [depth, height, width] = axes_of(context);
+  return ir::is_half(sizes.dtype) && !is_quantized(context.step) && sizes.sections == 1 &&
+         context.followers.empty() && context.step.body.code.size() <= kMaxShortBody &&
+         depth.window + height.window + width.window <= kMaxTapBits &&
+         has_weights_in_chunks(context, sizes);
+}
+
+Launch shallow_kernel(const StepContext& context, const GemmSizes& sizes, const Tiling& tiling) {
+  const fusion::Kernel& body = context.step.body;
+  const int share = count_lane_columns(sizes);
+  const int width = std::min(natural_width(body), share);
+
+  KernelWriter writer = context.writer();
+  writer.operand("left", context.step.operands[0]);
+  write_weights(writer, context, sizes);
+  write_geometry(writer, context);
+  writer.size("kColumns", sizes.columns);
+  writer.size("kDepth", sizes.depth);
+  writer.flag("kRaggedRows", !is_multiple(sizes.rows, tiling.tile.rows));
+  writer.flag("kLeftInChunks", sizes.is_left_in_chunks);
+  writer.flag("kRightIsConstant", has_constant_weights(context));
+  writer.number("kSteps", tiling.steps);
+  writer.number("kShare", share);
+  writer.number("kWidth", width);
+  write_code(writer, "Body", body, width);
+  Launch launch = writer.finish(ir::op_name(context.anchor()), "gemm_shallow.cuh",
+                                {.blocks = count_blocks(sizes, tiling, context.gpu),
+                                 .threads = tiling.tile.rows,
+                                 .shared_bytes = shared_bytes(sizes, tiling),
+                                 .resident_blocks = tiling.resident_blocks});
+  launch.prefers_l1 = true;
+  return launch;
+}
+
+Launch write_kernel(const StepContext& context, const GemmSizes& sizes, const Tiling& tiling,
+                    const Followers& followers) {
+  if (tiling.manner == Manner::Shallow) {
+    return shallow_kernel(context, sizes, tiling);
+  }
+  return (tiling.streams() ? stream_kernel : tile_kernel)(context, sizes, tiling, followers);
 }
 
 std::string_view arithmetic_note(const GemmSizes& sizes) {
@@ -261,48 +323,6 @@ std::string_view arithmetic_note(const GemmSizes& sizes) {
     return sizes.dtype == DType::Int8 ? " in int8" : " in FP8";
   }
   return sizes.is_split() ? " in three TF32 products" : "";
-}
-
-/// A block of kernels/gemm_float.cuh is a square of so many threads.
-constexpr int kFloatSide = 16;
-constexpr int kMaxFloatShare = 4;
-
-ir::Size float_gemm_blocks(const fusion::Kernel& body, int share) {
-  return divide_up(body.rows, kFloatSide * share) * divide_up(body.columns, kFloatSide * share);
-}
-
-/// The largest tile that fills the GPU, and that the rows fill more than half of.
-int float_gemm_share(std::int64_t rows, std::int64_t columns, const Gpu& gpu) {
-  int share = kMaxFloatShare;
-  while (share > 1 && (float_gemm_blocks({rows, columns}, share).value() < gpu.multiprocessors ||
-                       2 * rows <= kFloatSide * share)) {
-    share /= 2;
-  }
-  return share;
-}
-
-Launch float_gemm_kernel(const StepContext& context, int share) {
-  const fusion::Kernel& body = context.step.body;
-  const fusion::View& left = context.step.operands[0];
-  KernelWriter writer = context.writer();
-  writer.operand("left", left);
-  write_quantization(writer, context.step);
-  write_experts(writer, context.step, true);
-  if (!is_quantized(context.step)) {
-    writer.operand("weights", context.step.operands[1]);
-  }
-  writer.size("kRows", body.rows);
-  writer.size("kColumns", body.columns.value());
-  writer.size("kDepth", left.dims[1].value());
-  writer.size("kLeftRowPitch", left.strides[0]);
-  writer.size("kLeftDepthPitch", left.strides[1]);
-  writer.number("kShare", share);
-  write_code(writer, "Body", body, 1);
-  return writer.finish(ir::op_name(context.anchor()), "gemm_float.cuh",
-                       {.blocks = count_row_tiles(context.step, std::int64_t{kFloatSide} * share) *
-                                  divide_up(body.columns, std::int64_t{kFloatSide} * share),
-                        .threads = kFloatSide * kFloatSide,
-                        .resident_blocks = 2});
 }
 
 }  // namespace
@@ -321,14 +341,16 @@ Choices gemm_kernels(const StepContext& context) {
                         .sections = groups,
                         .taps = depth * groups / step.operands[0].dims.back().value(),
                         .has_partners = followers.partner_distance() > 0,
+                        .is_left_in_chunks = has_left_in_chunks(step, groups),
                         .dtype = step.operands[is_quantized(step) ? 0 : 1].dtype};
   const bool is_trivial =
       surely_less(sizes.rows, divide_up(kMinWorkToChoose, columns * sizes.depth));
   Choices choices;
-  const bool streams = suits_streaming(context, followers) && can_stream(context, sizes);
-  for (const Tiling& tiling : ranked_tilings(sizes, streams, context.gpu)) {
-    choices.push_back(
-        (tiling.streams ? stream_kernel : tile_kernel)(context, sizes, tiling, followers));
+  const Manners manners{
+      .streamed = suits_streaming(context, followers) && can_stream(context, sizes),
+      .shallow = can_be_shallow(context, sizes)};
+  for (const Tiling& tiling : ranked_tilings(sizes, manners, context.gpu)) {
+    choices.push_back(write_kernel(context, sizes, tiling, followers));
     choices.back().variant =
         ir::text("depth ", sizes.depth, arithmetic_note(sizes), ", ", to_string(tiling));
     if (!sizes.rows.is_literal()) {
@@ -351,6 +373,7 @@ Choices expert_gemm_kernels(const StepContext& context) {
   const GemmSizes sizes{.rows = step.body.rows,
                         .columns = step.body.columns.value(),
                         .depth = step.operands[0].dims.back().value(),
+                        .is_left_in_chunks = has_left_in_chunks(step, 1),
                         .dtype = step.result.dtype};
   const ir::Size rows_each = floor_divide(sizes.rows, step.operands[1].dims[0]);
   Choices choices;
@@ -372,26 +395,6 @@ Choices expert_gemm_kernels(const StepContext& context) {
   Launch best = choices[choices[1].cost({}) < choices[0].cost({}) ? 1 : 0];
   best.cost = nullptr;
   return {best};
-}
-
-Choices float_gemm_kernels(const StepContext& context) {
-  // Of a GatherMatmul, an expert's rows and the columns of all are what fill tiles and the GPU.
-  const std::int64_t experts =
-      is_gathered(context.step) ? context.step.operands[1].dims[0].value() : 1;
-  const ir::Size rows = divide_up(context.step.body.rows, experts);
-  const std::int64_t columns = context.step.body.columns.value() * experts;
-  if (rows.is_literal()) {
-    return {float_gemm_kernel(context, float_gemm_share(rows.value(), columns, context.gpu))};
-  }
-  Choices choices;
-  for (const int share : {2, kMaxFloatShare, 1}) {
-    choices.push_back(float_gemm_kernel(context, share));
-    choices.back().variant = ir::text("tile ", kFloatSide * share);
-    choices.back().cost = [=, gpu = context.gpu](const ir::Bindings& bindings) {
-      return octaves_between(share, float_gemm_share(rows.evaluate(bindings), columns, gpu));
-    };
-  }
-  return choices;
 }
 
 }  // namespace envoi::cuda

@@ -5,9 +5,8 @@
 #include <optional>
 
 #include "devices/cuda/generate/kernel_writer.h"
+#include "devices/cuda/generate/tiling_time.h"
 
-// The estimates were fitted to trials on an H200. They only have to rank the tilings well enough
-// that the best is among the first few.
 namespace envoi::cuda {
 namespace {
 
@@ -45,37 +44,15 @@ constexpr auto kStreamedTiles = std::to_array<Tile>({{64, 96, 1},
                                                      {128, 256, 2},
                                                      {256, 128, 2}});
 
-/// Nanoseconds in kernels/gemm.cuh. A unit is 64 results of a tile, and a step is kRowBytes.
-namespace tiled {
-constexpr double kLaunch = 1300;
-/// A multiprocessor does 4,096 multiply-adds in 1.35 ns at its peak, of which this is 56%.
-constexpr double kMultiplyUnit = 2.4;
-constexpr double kStoreUnit = 7.6;
-/// Split-K passes its sums through the cluster's shared memory.
-constexpr double kMerge = 210;
-constexpr double kMergeUnit = 13.6;
-/// The barrier of a step, which resident blocks hide from each other.
-constexpr double kStep = 100;
-/// A step whose tiles were not loaded ahead.
-constexpr double kLateStep = 70;
-/// Clusters of four or more blocks leave one multiprocessor in so many idle.
-constexpr std::int64_t kOneIdleIn = 11;
-}  // namespace tiled
-
-/// The same in kernels/gemm_stream.cuh.
-namespace streamed {
-constexpr double kLaunch = 3500;
-constexpr double kMultiplyUnit = 1.2;
-/// A row of 128 bytes from the L2 cache.
-constexpr double kLoadRow = 1.1;
-/// The same while the weights flow through that cache, and the GPU is at its limit of power.
-constexpr double kLoadUncachedRow = 1.45;
-/// A row that TMA has to fill with zeros.
-constexpr double kLoadRaggedRow = 4.5;
-/// A step of a split product waits for its left operand.
-constexpr double kSplitRow = 1;
-constexpr double kStoreUnit = 10;
-}  // namespace streamed
+/// A thread of kernels/gemm_shallow.cuh has a row, and holds the whole depth in its registers.
+namespace shallow {
+constexpr int kTileRows = 128;
+constexpr std::int64_t kStepDepth = 32;
+constexpr std::int64_t kStepRegisters = 16;
+constexpr std::int64_t kOtherRegisters = 72;
+/// With fewer blocks on a multiprocessor, too few loads are in flight.
+constexpr int kFewestResident = 3;
+}  // namespace shallow
 
 /// A thread has 232 registers in kernels/gemm_stream.cuh, and 255 with those of its loads in
 /// kernels/gemm.cuh, or 128 if two blocks of two warpgroups are resident.
@@ -89,19 +66,6 @@ constexpr std::int64_t kMostJudgedRows = 1 << 18;
 /// A further tiling must take this share off the mean time.
 constexpr double kLeastGain = 0.02;
 
-std::int64_t tiles_in_row(const GemmSizes& sizes, const Tile& tile) {
-  return divide_up(sizes.columns, tile.columns) * sizes.sections;
-}
-
-double units(const Tile& tile) {
-  return tile.rows * tile.columns / 64.0;
-}
-
-/// How many times the tensor cores pass over a pair of tiles.
-double passes(const GemmSizes& sizes) {
-  return sizes.is_split() ? 3 : 1;
-}
-
 /// A warpgroup waits for each step of a split product, so only two that share a tile keep the
 /// tensor cores busy. In other products, two that take turns are better at narrow tiles.
 bool suits_streaming(const GemmSizes& sizes, const Tiling& tiling) {
@@ -110,6 +74,9 @@ bool suits_streaming(const GemmSizes& sizes, const Tiling& tiling) {
     return false;
   }
   const bool is_cooperative = tile.warpgroups == 2;
+  if (tiling.splits > 1 && (!is_cooperative || sizes.is_split())) {
+    return false;
+  }
   return count_held_registers(sizes, tiling) <= kMostStreamedRegisters &&
          (sizes.is_split() ? is_cooperative : !is_cooperative || tile.columns >= 128);
 }
@@ -122,38 +89,38 @@ void fit_stages(const GemmSizes& sizes, Tiling& tiling, std::int64_t most, const
   }
 }
 
-double estimate_tiled(const GemmSizes& sizes, const Tiling& tiling, const Gpu& gpu) {
-  const Tile& tile = tiling.tile;
-  const std::int64_t idle = tiling.splits < 4 ? 0 : gpu.multiprocessors / tiled::kOneIdleIn;
-  const std::int64_t waves =
-      divide_up(count_blocks(sizes, tiling, gpu).value(), gpu.multiprocessors - idle);
-  const double filled = std::min<double>(tile.rows, sizes.rows.value()) / tile.rows;
-  const double merge = tiling.splits > 1 ? tiled::kMerge + tiled::kMergeUnit * units(tile) : 0;
-  const double unit = tiled::kMultiplyUnit * passes(sizes) * tiling.steps +
-                      tiled::kStoreUnit * filled / tiling.splits;
-  const double stalls =
-      tiled::kStep * passes(sizes) * tiling.steps * divide_up(waves, tiling.resident_blocks) +
-      tiled::kLateStep * (tiling.steps - tiling.stages);
-  return tiled::kLaunch + waves * (units(tile) * unit + merge) + stalls;
+std::optional<Tiling> make_shallow_tiling(const GemmSizes& sizes, const Gpu& gpu) {
+  constexpr std::int64_t kMultiprocessorRegisters = 1 << 16;
+  const std::int64_t steps = divide_up(sizes.depth, shallow::kStepDepth);
+  const std::int64_t registers = shallow::kOtherRegisters + steps * shallow::kStepRegisters;
+  const std::int64_t columns = round_up(sizes.columns, std::int64_t{4} * count_lane_columns(sizes));
+  if (columns * sizes.depth > gpu.shared_bytes) {
+    return std::nullopt;
+  }
+  Tiling tiling{.tile = {shallow::kTileRows, static_cast<int>(columns), 1},
+                .manner = Manner::Shallow,
+                .steps = steps};
+  tiling.resident_blocks =
+      static_cast<int>(kMultiprocessorRegisters / shallow::kTileRows / registers);
+  for (; tiling.resident_blocks >= shallow::kFewestResident; --tiling.resident_blocks) {
+    if (shared_bytes(sizes, tiling) <= gpu.shared_bytes_each(tiling.resident_blocks)) {
+      return tiling;
+    }
+  }
+  return std::nullopt;
 }
 
-double estimate_streamed(const GemmSizes& sizes, const Tiling& tiling, const Gpu& gpu) {
-  const Tile& tile = tiling.tile;
-  const std::int64_t tiles = divide_up(sizes.rows.value(), tile.rows) * tiles_in_row(sizes, tile);
-  const double load = sizes.are_weights_cached() ? streamed::kLoadRow : streamed::kLoadUncachedRow;
-  const auto step = [&](double row) {
-    const double wait = sizes.is_split() ? streamed::kSplitRow * tile.rows : 0;
-    return wait + std::max(streamed::kMultiplyUnit * passes(sizes) * units(tile),
-                           row * (tile.rows + tile.columns));
-  };
-  const std::int64_t ragged = sizes.depth / sizes.taps % sizes.tile_depth() == 0 ? 0 : sizes.taps;
-  const double multiply =
-      (tiling.steps - ragged) * step(load) + ragged * step(streamed::kLoadRaggedRow);
-  const double epilogue = streamed::kStoreUnit * units(tile) / tile.warpgroups;
-  const double period =
-      tile.warpgroups == 1 ? std::max(multiply, (multiply + epilogue) / 2) : multiply + epilogue;
-  return streamed::kLaunch + multiply + epilogue +
-         (divide_up(tiles, gpu.multiprocessors) - 1) * period;
+std::optional<Tiling> make_streamed_tiling(const GemmSizes& sizes, const Tile& tile, int splits,
+                                           const Gpu& gpu) {
+  const std::int64_t steps = sizes.taps * divide_up(sizes.depth / sizes.taps, sizes.tile_depth());
+  Tiling tiling{
+      .tile = tile, .manner = Manner::Streamed, .splits = splits, .steps = steps / splits};
+  const bool is_one_wave = count_blocks(sizes, tiling, gpu).value() <= gpu.multiprocessors;
+  if (steps % splits != 0 || !is_one_wave || !suits_streaming(sizes, tiling)) {
+    return std::nullopt;
+  }
+  fit_stages(sizes, tiling, 6, gpu);
+  return tiling;
 }
 
 std::optional<Tiling> make_tiling(const GemmSizes& sizes, const Tile& tile, int splits,
@@ -181,22 +148,27 @@ std::optional<Tiling> make_tiling(const GemmSizes& sizes, const Tile& tile, int 
   return tiling;
 }
 
-std::vector<Tiling> rank_for_literal_rows(const GemmSizes& sizes, bool can_stream, const Gpu& gpu) {
+std::vector<Tiling> rank_for_literal_rows(const GemmSizes& sizes, Manners manners, const Gpu& gpu) {
   std::vector<Tiling> tilings;
+  const auto add = [&](const std::optional<Tiling>& tiling) {
+    if (tiling) {
+      tilings.push_back(*tiling);
+    }
+  };
   for (const Tile& tile : kTiles) {
     for (int splits = 1; splits <= (gpu.has_clusters() ? 8 : 1); splits *= 2) {
-      if (const auto tiling = make_tiling(sizes, tile, splits, gpu)) {
-        tilings.push_back(*tiling);
+      add(make_tiling(sizes, tile, splits, gpu));
+    }
+  }
+  if (manners.streamed) {
+    for (const Tile& tile : kStreamedTiles) {
+      for (const int splits : {1, 2, 3, 4, 5, 6, 8}) {
+        add(make_streamed_tiling(sizes, tile, splits, gpu));
       }
     }
   }
-  for (const Tile& tile : kStreamedTiles) {
-    const std::int64_t steps_per_tap = divide_up(sizes.depth / sizes.taps, sizes.tile_depth());
-    Tiling tiling{.tile = tile, .streams = true, .steps = sizes.taps * steps_per_tap};
-    if (can_stream && suits_streaming(sizes, tiling)) {
-      fit_stages(sizes, tiling, 6, gpu);
-      tilings.push_back(tiling);
-    }
+  if (manners.shallow) {
+    add(make_shallow_tiling(sizes, gpu));
   }
   std::ranges::stable_sort(
       tilings, {}, [&](const Tiling& tiling) { return estimate_nanoseconds(sizes, tiling, gpu); });
@@ -205,7 +177,7 @@ std::vector<Tiling> rank_for_literal_rows(const GemmSizes& sizes, bool can_strea
 
 /// Takes, again and again, the tiling that most lowers the mean of each judged size's time over its
 /// best.
-std::vector<Tiling> rank_for_symbolic_rows(GemmSizes sizes, bool can_stream, const Gpu& gpu) {
+std::vector<Tiling> rank_for_symbolic_rows(GemmSizes sizes, Manners manners, const Gpu& gpu) {
   const ir::Interval range = range_of(sizes.rows);
   std::vector<GemmSizes> judged;
   std::vector<Tiling> candidates;
@@ -214,7 +186,7 @@ std::vector<Tiling> rank_for_symbolic_rows(GemmSizes sizes, bool can_stream, con
     sizes.rows = static_cast<std::int64_t>(possible);
     if (judged.empty() || judged.back().rows != sizes.rows) {
       judged.push_back(sizes);
-      candidates.push_back(rank_for_literal_rows(sizes, can_stream, gpu).front());
+      candidates.push_back(rank_for_literal_rows(sizes, manners, gpu).front());
     }
   }
   std::vector<Tiling> chosen;
@@ -242,14 +214,25 @@ std::vector<Tiling> rank_for_symbolic_rows(GemmSizes sizes, bool can_stream, con
 
 std::int64_t shared_bytes(const GemmSizes& sizes, const Tiling& tiling) {
   constexpr std::int64_t kBarrierBytes = 24;
+  // Where an element lies in a window.
+  constexpr std::int64_t kPlaceBytes = 16;
   const Tile& tile = tiling.tile;
+  if (tiling.manner == Manner::Shallow) {
+    const std::int64_t depth = tiling.steps * shallow::kStepDepth;
+    const std::int64_t places = sizes.is_left_in_chunks ? depth / 8 : depth;
+    return tile.columns * depth * sizes.element_bytes() + places * kPlaceBytes;
+  }
   const std::int64_t rows = tile.rows + tile.columns * (sizes.is_split() ? 2 : 1);
   const std::int64_t tiles = tiling.stages * rows * kRowBytes;
   const std::int64_t staged = tile.rows * (tile.columns + 8) * 4;
-  if (tiling.streams) {
+  if (tiling.streams()) {
     return tiles + tiling.stages * kBarrierBytes;
   }
   return tiling.splits > 1 ? tiles + staged : std::max(tiles, staged);
+}
+
+int count_lane_columns(const GemmSizes& sizes) {
+  return power_of_two(divide_up(sizes.columns, 4), 2, 8);
 }
 
 std::int64_t count_run_steps(const GemmSizes& sizes, const Tiling& tiling) {
@@ -272,25 +255,35 @@ int count_held_registers(const GemmSizes& sizes, const Tiling& tiling) {
   return count_run_steps(sizes, tiling) < tiling.steps ? 2 * sums : sums;
 }
 
+ir::Size count_tiles(const GemmSizes& sizes, const Tile& tile) {
+  return divide_up(sizes.rows, tile.rows) * divide_up(sizes.columns, tile.columns) * sizes.sections;
+}
+
 ir::Size count_blocks(const GemmSizes& sizes, const Tiling& tiling, const Gpu& gpu) {
-  const ir::Size tiles = divide_up(sizes.rows, tiling.tile.rows) * tiles_in_row(sizes, tiling.tile);
-  return tiling.streams ? minimum(tiles, gpu.multiprocessors) : tiles * tiling.splits;
+  const ir::Size tiles = count_tiles(sizes, tiling.tile);
+  const bool is_persistent = tiling.manner != Manner::Tiled && tiling.splits == 1;
+  return is_persistent ? minimum(tiles, gpu.multiprocessors * tiling.resident_blocks)
+                       : tiles * tiling.splits;
 }
 
-double estimate_nanoseconds(const GemmSizes& sizes, const Tiling& tiling, const Gpu& gpu) {
-  return (tiling.streams ? estimate_streamed : estimate_tiled)(sizes, tiling, gpu);
-}
-
-std::vector<Tiling> ranked_tilings(const GemmSizes& sizes, bool can_stream, const Gpu& gpu) {
-  return sizes.rows.is_literal() ? rank_for_literal_rows(sizes, can_stream, gpu)
-                                 : rank_for_symbolic_rows(sizes, can_stream, gpu);
+std::vector<Tiling> ranked_tilings(const GemmSizes& sizes, Manners manners, const Gpu& gpu) {
+  return sizes.rows.is_literal() ? rank_for_literal_rows(sizes, manners, gpu)
+                                 : rank_for_symbolic_rows(sizes, manners, gpu);
 }
 
 std::string to_string(const Tiling& tiling) {
   const Tile& tile = tiling.tile;
-  const std::string manner = tiling.streams ? ir::text("streamed by ", tile.warpgroups)
-                                            : ir::text("split ", tiling.splits);
-  return ir::text("tile ", tile.rows, "x", tile.columns, ", ", manner, ", stages ", tiling.stages);
+  std::string text = ir::text("tile ", tile.rows, "x", tile.columns);
+  if (tiling.manner == Manner::Shallow) {
+    return text + ", shallow";
+  }
+  if (tiling.streams()) {
+    text += ir::text(", streamed by ", tile.warpgroups);
+  }
+  if (!tiling.streams() || tiling.splits > 1) {
+    text += ir::text(", split ", tiling.splits);
+  }
+  return ir::text(text, ", stages ", tiling.stages);
 }
 
 }  // namespace envoi::cuda

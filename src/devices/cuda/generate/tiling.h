@@ -24,6 +24,8 @@ struct GemmSizes {
   std::int64_t taps = 1;
   /// A streamed tile must then have an even number of strips.
   bool has_partners = false;
+  /// Otherwise the left operand is gathered element by element.
+  bool is_left_in_chunks = true;
   /// Of the right operand in shared memory, as `write_wgmma` takes it.
   DType dtype = DType::BFloat16;
 
@@ -47,16 +49,29 @@ struct Tile {
   int warpgroups;
 };
 
+/// Those of kernels/gemm.cuh, gemm_stream.cuh and gemm_shallow.cuh.
+enum class Manner : std::uint8_t { Tiled, Streamed, Shallow };
+
+/// Which a product's operands and body allow, besides the first.
+struct Manners {
+  bool streamed = false;
+  bool shallow = false;
+};
+
 struct Tiling {
   Tile tile;
-  /// Whether it is for kernels/gemm_stream.cuh, and not kernels/gemm.cuh.
-  bool streams = false;
+  Manner manner = Manner::Tiled;
   /// For split-K.
   int splits = 1;
   std::int64_t steps = 1;
   std::int64_t stages = 1;
   int resident_blocks = 1;
+
+  [[nodiscard]] bool streams() const { return manner == Manner::Streamed; }
 };
+
+/// How many neighbouring columns a lane has in a strip of a shallow product.
+int count_lane_columns(const GemmSizes& sizes);
 
 std::int64_t shared_bytes(const GemmSizes& sizes, const Tiling& tiling);
 
@@ -66,14 +81,13 @@ std::int64_t count_run_steps(const GemmSizes& sizes, const Tiling& tiling);
 /// The registers that a thread's sums take, with those of a run and of split operands.
 int count_held_registers(const GemmSizes& sizes, const Tiling& tiling);
 
-ir::Size count_blocks(const GemmSizes& sizes, const Tiling& tiling, const Gpu& gpu);
+ir::Size count_tiles(const GemmSizes& sizes, const Tile& tile);
 
-/// The rows are a literal.
-double estimate_nanoseconds(const GemmSizes& sizes, const Tiling& tiling, const Gpu& gpu);
+ir::Size count_blocks(const GemmSizes& sizes, const Tiling& tiling, const Gpu& gpu);
 
 /// For literal rows, every tiling that fits the GPU, by its estimated time. For symbolic ones, a
 /// few that between them suit any number, each adding less to those before it.
-std::vector<Tiling> ranked_tilings(const GemmSizes& sizes, bool can_stream, const Gpu& gpu);
+std::vector<Tiling> ranked_tilings(const GemmSizes& sizes, Manners manners, const Gpu& gpu);
 
 std::string to_string(const Tiling& tiling);
 

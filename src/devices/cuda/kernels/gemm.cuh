@@ -5,6 +5,7 @@
 // its rows for the body. A grouped convolution is kSections such products, each on kSectionInputs
 // of the input's channels. If IS_GATHERED, it is a grouped GEMM, as tile_rows.cuh says.
 
+#include "cluster.cuh"
 #include "gemm_loaders.cuh"
 
 /// Tiles that are loaded ahead of the one being multiplied.
@@ -20,14 +21,6 @@ INLINE Sum* staged_row(int split, int row) {
   return staged + (split * kOwnRows + row) * kStagedPitch;
 }
 
-INLINE void arrive_in_cluster() {
-  asm volatile("barrier.cluster.arrive.aligned;" ::: "memory");
-}
-
-INLINE void await_cluster() {
-  asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
-}
-
 /// Writes the sums to the shared memory of the blocks that own their rows.
 INLINE void stage_sums(const Sums& sums, int split) {
   const int lane = threadIdx.x % 32;
@@ -36,9 +29,7 @@ INLINE void stage_sums(const Sums& sums, int split) {
     Sum* local = staged_row(split, row % kOwnRows);
     uint32 remote = 0;
     if constexpr (kSplits > 1) {
-      asm("mapa.shared::cluster.u32 %0, %1, %2;"
-          : "=r"(remote)
-          : "r"(shared_address(local)), "r"(row / kOwnRows));
+      remote = address_in_block(shared_address(local), row / kOwnRows);
     }
     UNROLL for (int first = 0; first < kTileColumns; first += 8) {
       const Sum* own = &sums[part / 2][first / 2 + part % 2 * 2];
@@ -220,8 +211,7 @@ INLINE void run(const Arguments& given) {
     epilogue.fetch(0);
   }
   if constexpr (kSplits > 1) {
-    arrive_in_cluster();
-    await_cluster();
+    synchronize_cluster();
   } else {
     __syncthreads();
   }

@@ -2,8 +2,10 @@
 // multiprocessor and takes tile after tile. One thread has TMA fill a ring of kStages buffers, in
 // im2col mode for a convolution, and two warpgroups multiply with wgmma. They either share each
 // tile (cooperative), or take turns, so that one runs the body while the other multiplies
-// (ping-pong). For float32, three warps beside that thread split each right tile.
+// (ping-pong). For float32, three warps beside that thread split each right tile. With split-K, a
+// block has one tile, whose depth it shares with the others of a cluster of kSplits.
 
+#include "cluster.cuh"
 #include "gemm_tiles.cuh"
 #include "geometry.cuh"
 
@@ -17,6 +19,18 @@ constexpr int kTeams = 2 / kTeamWarpgroups;
 /// Zeros fill the last step of a tap on the left, and hide the next tap's weights on the right.
 constexpr uint32 kStepsPerTap = divide_up(kChannels, kTileDepth);
 constexpr uint32 kColumnTiles = divide_up(kColumns, kTileColumns);
+
+INLINE uint32 first_tile() {
+  return blockIdx.x / kSplits;
+}
+
+INLINE uint32 tiles_apart() {
+  return gridDim.x / kSplits;
+}
+
+INLINE int first_step() {
+  return blockIdx.x % kSplits * kSteps;
+}
 
 /// A place in the ring. Each buffer has barriers that say that it is full, free, and split.
 struct Slot {
@@ -91,13 +105,13 @@ struct Corner {
 
 INLINE void produce(const Arguments& arguments, const Maps& maps) {
   Slot slot(0);
-  NO_UNROLL for (uint32 tile = blockIdx.x; tile < kTiles; tile += gridDim.x) {
+  NO_UNROLL for (uint32 tile = first_tile(); tile < kTiles; tile += tiles_apart()) {
     const Corner corner(arguments, tile);
     NO_UNROLL for (int step = 0; step < kSteps; ++step, slot.advance()) {
       await_barrier(slot.free(), slot.phase ^ 1);
       expect_bytes(slot.full(), kLeftBytes + kRightBytes);
-      copy_left(arguments, slot, maps.left, corner.row, step);
-      copy_right(slot, maps.right, corner.column, step);
+      copy_left(arguments, slot, maps.left, corner.row, first_step() + step);
+      copy_right(slot, maps.right, corner.column, first_step() + step);
     }
   }
 }
@@ -105,7 +119,7 @@ INLINE void produce(const Arguments& arguments, const Maps& maps) {
 #if IS_SPLIT
 INLINE void split_tiles(const Arguments& arguments, int worker) {
   Slot slot(0);
-  NO_UNROLL for (uint32 tile = blockIdx.x; tile < kTiles; tile += gridDim.x) {
+  NO_UNROLL for (uint32 tile = first_tile(); tile < kTiles; tile += tiles_apart()) {
     NO_UNROLL for (int step = 0; step < kSteps; ++step, slot.advance()) {
       await_barrier(slot.full(), slot.phase);
       split_right_tile<kSplittingWarps * 32>(slot.buffer(), worker);
@@ -158,8 +172,22 @@ struct Epilogue {
     return column_of_slot<32>(first_column + strip * 32) / 8 + threadIdx.x % 4;
   }
 
+  /// With split-K, the blocks of a cluster own the groups in turn, each with its partner.
+  static INLINE int turn_of(int strip, int part) { return strip / kTogether * kParts + part; }
+
+  static INLINE bool owns(int strip, int part) {
+    return turn_of(strip, part) % kSplits == blockIdx.x % kSplits;
+  }
+
+  static INLINE Sum& sum_of(Sums& sums, int strip, int part, int lane) {
+    return sums[part / 2][strip * 16 + lane / 2 * 4 + part % 2 * 2 + lane % 2];
+  }
+
   INLINE void fetch(int strip) {
     UNROLL for (int part = 0; part < kParts; ++part) {
+      if (!owns(strip, part)) {
+        continue;
+      }
       const index_t inside = !kRaggedRows ? row(part) : lesser(row(part), kRows - 1);
       bodies[strip][part].prefetch(arguments, inside, group(strip));
       bodies[strip][part].fetch(arguments, inside, group(strip));
@@ -173,7 +201,7 @@ struct Epilogue {
   }
 
   INLINE bool exists(int strip, int part) const {
-    return has_group(strip) && (!kRaggedRows || row(part) < kRows);
+    return owns(strip, part) && has_group(strip) && (!kRaggedRows || row(part) < kRows);
   }
 
   /// Runs the followers on the values of one of kTogether strips.
@@ -187,7 +215,7 @@ struct Epilogue {
     }
   }
 
-  INLINE void finish(const Sums& sums) {
+  INLINE void finish(Sums& sums) {
     UNROLL for (int strip = kEarly; strip < kAhead; ++strip) {
       fetch(strip);
     }
@@ -197,7 +225,7 @@ struct Epilogue {
         UNROLL for (int i = 0; i < kTogether; ++i) {
           const int strip = first + i;
           UNROLL for (int lane = 0; lane < 8; ++lane) {
-            values[i][lane] = sums[part / 2][strip * 16 + lane / 2 * 4 + part % 2 * 2 + lane % 2];
+            values[i][lane] = sum_of(sums, strip, part, lane);
           }
           if (exists(strip, part)) {
             bodies[strip][part].finish(arguments, row(part), group(strip), values[i]);
@@ -216,10 +244,58 @@ struct Epilogue {
   }
 };
 
+/// Where in its owner's ring four of a thread's sums arrive from the block `source`.
+INLINE Sum* parcel(int strip, int part, int lane, uint32 source) {
+  constexpr int kTogether = Epilogue::kTogether;
+  constexpr int kTurns = Epilogue::kStrips / kTogether * Epilogue::kParts;
+  constexpr int kOwnGroups = divide_up(kTurns, kSplits) * kTogether;
+  static_assert(kOwnGroups * kSplits * 8 * 256 * sizeof(Sum) <= kStages * kStageBytes);
+  const int group = Epilogue::turn_of(strip, part) / kSplits * kTogether + strip % kTogether;
+  const int row = (group * kSplits + source) * 2 + lane / 4;
+  return reinterpret_cast<Sum*>(shared_memory) + (row * 256 + threadIdx.x) * 4;
+}
+
+/// Leaves the whole sums of each group with the block that owns it.
+INLINE void merge_splits(Sums& sums) {
+  const auto for_each_four = [&](auto action) {
+    UNROLL for (int strip = 0; strip < Epilogue::kStrips; ++strip) {
+      UNROLL for (int part = 0; part < Epilogue::kParts; ++part) {
+        UNROLL for (int lane = 0; lane < 8; lane += 4) {
+          action(strip, part, lane, Epilogue::turn_of(strip, part) % kSplits);
+        }
+      }
+    }
+  };
+  // After this, no block reads its ring any more.
+  synchronize_cluster();
+  for_each_four([&](int strip, int part, int lane, int owner) {
+    const auto bits = [&](int i) { return encode<Sum>(Epilogue::sum_of(sums, strip, part, i)); };
+    if (!Epilogue::owns(strip, part)) {
+      const uint32 local = shared_address(parcel(strip, part, lane, blockIdx.x % kSplits));
+      asm volatile(
+          "st.shared::cluster.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address_in_block(local, owner)),
+          "r"(bits(lane)), "r"(bits(lane + 1)), "r"(bits(lane + 2)), "r"(bits(lane + 3))
+          : "memory");
+    }
+  });
+  synchronize_cluster();
+  for_each_four([&](int strip, int part, int lane, int owner) {
+    if (Epilogue::owns(strip, part)) {
+      UNROLL for (int other = 1; other < kSplits; ++other) {
+        const auto four = load_pack<4>(parcel(strip, part, lane, (owner + other) % kSplits));
+        UNROLL for (int i = 0; i < 4; ++i) {
+          Sum& sum = Epilogue::sum_of(sums, strip, part, lane + i);
+          sum = op::add(sum, four[i]);
+        }
+      }
+    }
+  });
+}
+
 INLINE void consume(const Arguments& arguments) {
   const uint32 team = kTeams == 1 ? 0 : threadIdx.x / 128;
-  NO_UNROLL for (uint32 turn = team; blockIdx.x + turn * gridDim.x < kTiles; turn += kTeams) {
-    const uint32 tile = blockIdx.x + turn * gridDim.x;
+  NO_UNROLL for (uint32 turn = team; first_tile() + turn * tiles_apart() < kTiles; turn += kTeams) {
+    const uint32 tile = first_tile() + turn * tiles_apart();
     const Corner corner(arguments, tile);
     Epilogue epilogue{arguments, corner.row, corner.column};
     epilogue.start();
@@ -254,12 +330,15 @@ INLINE void consume(const Arguments& arguments) {
       }
       previous = slot.free();
       slot.advance();
-      if (kTeams > 1 && step == kSteps - 1 && tile + gridDim.x < kTiles) {
+      if (kTeams > 1 && step == kSteps - 1 && tile + tiles_apart() < kTiles) {
         asm volatile("bar.arrive %0, 256;" ::"r"(2 - team) : "memory");
       }
     });
     release(previous);
 #endif
+    if constexpr (kSplits > 1) {
+      merge_splits(sums);
+    }
     epilogue.finish(sums);
   }
 }
@@ -287,6 +366,12 @@ INLINE void run(const Arguments& arguments, const Maps& maps) {
       split_tiles(arguments, worker);
     }
 #endif
+    if constexpr (kSplits > 1) {
+      // Those of `merge_splits`.
+      __syncwarp();
+      synchronize_cluster();
+      synchronize_cluster();
+    }
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     consume(arguments);
