@@ -10,6 +10,7 @@ import importlib.util
 import os
 
 import pytest
+import torch
 
 DEVICES = ("cpu", "mlx", "cuda")
 
@@ -64,3 +65,11 @@ def pytest_collection_modifyitems(config, items):
 def device(request):
     """Each device in turn. `@pytest.mark.parametrize("device", ["mlx"])` narrows it."""
     return request.param
+
+
+@pytest.fixture
+def first_choices(monkeypatch):
+    """The cuda device's tuner would let the GPU decide which kernel is tested."""
+    monkeypatch.setenv("ENVOI_CUDA_CHOICES", "1")
+    monkeypatch.setenv("ENVOI_SPECIALIZE", "0")
+    torch.manual_seed(0)

@@ -9,18 +9,10 @@ from torch.export import Dim
 
 from support.running import export, has_wgmma, load
 
-pytestmark = pytest.mark.parametrize("device", ["cuda"])
+pytestmark = [pytest.mark.parametrize("device", ["cuda"]), pytest.mark.usefixtures("first_choices")]
 
 #: Of each row of the result.
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
-
-
-@pytest.fixture(autouse=True)
-def first_choices(monkeypatch):
-    """The tuner would let the GPU decide which kernel is tested."""
-    monkeypatch.setenv("ENVOI_CUDA_CHOICES", "1")
-    monkeypatch.setenv("ENVOI_SPECIALIZE", "0")
-    torch.manual_seed(0)
 
 
 def attend(queries, keys, values, mask=None, **options):

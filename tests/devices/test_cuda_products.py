@@ -11,17 +11,9 @@ from torch.testing import assert_close
 
 from support.running import export, has_wgmma, load
 
-pytestmark = pytest.mark.parametrize("device", ["cuda"])
+pytestmark = [pytest.mark.parametrize("device", ["cuda"]), pytest.mark.usefixtures("first_choices")]
 
 each_half = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-
-
-@pytest.fixture(autouse=True)
-def first_choices(monkeypatch):
-    """The tuner would let the GPU decide which kernel is tested."""
-    monkeypatch.setenv("ENVOI_CUDA_CHOICES", "1")
-    monkeypatch.setenv("ENVOI_SPECIALIZE", "0")
-    torch.manual_seed(0)
 
 
 class Compared:
