@@ -1,4 +1,3 @@
-
 #include "ir/bounds.h"
 #include "ir/rewrite.h"
 #include "passes/optimize.h"

@@ -1,4 +1,3 @@
-
 #include "ir/rewrite.h"
 #include "passes/optimize.h"
 
